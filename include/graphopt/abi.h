@@ -1,0 +1,122 @@
+/* The C interface of a library that graphopt compiled.
+ *
+ * A library exports one function, graphopt_entry. It keeps no state between calls except a cache
+ * of plans, and the caller owns all memory, so every function may be called from any thread.
+ * Later versions only append members to graphopt_library and graphopt_plan. */
+#ifndef GRAPHOPT_ABI_H
+#define GRAPHOPT_ABI_H
+
+#include <dlpack/dlpack.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* NOLINTBEGIN(modernize-*, readability-identifier-naming, performance-enum-size): this is C. */
+
+#define GRAPHOPT_ABI_VERSION 1
+#define GRAPHOPT_ENTRY_NAME "graphopt_entry"
+#define GRAPHOPT_ARENA_ALIGNMENT 64
+
+typedef enum {
+  GRAPHOPT_OK = 0,
+  GRAPHOPT_BAD_ARGUMENT = 1,  /* a guard failed; nothing was written */
+  GRAPHOPT_BAD_INDEX = 2,     /* an index held in a tensor was out of range */
+  GRAPHOPT_FAILED = 3         /* anything else: a division by zero, an op that libtorch refused */
+} graphopt_status;
+
+typedef struct {
+  char message[1024];
+} graphopt_error;
+
+enum {
+  GRAPHOPT_PARAMETER = 1 << 0,
+  GRAPHOPT_BUFFER = 1 << 1,
+  GRAPHOPT_INTEGER = 1 << 2, /* a size or other integer, passed as a 0-dim int64 tensor */
+  GRAPHOPT_SAVED = 1 << 3,   /* backward reads this input or output, so it must stay unchanged */
+  GRAPHOPT_MUTATED = 1 << 4, /* forward writes this input */
+  GRAPHOPT_MUTATED_IN_BACKWARD = 1 << 5 /* backward writes this input; it is also SAVED */
+};
+
+/* An input, output, tangent or gradient. */
+typedef struct {
+  const char* name;
+  const char* type; /* for people: "f32[s0, 64]" */
+  DLDataType dtype;
+  int32_t rank;
+  const int64_t* example_shape; /* the sizes and strides at capture */
+  const int64_t* example_strides;
+  uint32_t flags;
+  int32_t of; /* a tangent's output, or a gradient's input; otherwise -1 */
+} graphopt_port;
+
+typedef enum {
+  GRAPHOPT_OWN_STORAGE = 0,   /* the caller allocates storage_bytes and stores it in `data` */
+  GRAPHOPT_INPUT_STORAGE = 1, /* a view; byte_offset counts from input `owner`'s first element */
+  GRAPHOPT_OUTPUT_STORAGE = 2 /* a view; shares `data` with the earlier output `owner` */
+} graphopt_storage;
+
+/* Where a result lives. Tangents and gradients always have their own, dense storage. */
+typedef struct {
+  DLTensor tensor; /* complete but for `data` */
+  graphopt_storage storage;
+  int32_t owner;
+  size_t storage_bytes;
+} graphopt_layout;
+
+/* Everything that follows from the inputs' sizes. */
+typedef struct {
+  size_t arena_bytes;
+  const graphopt_layout* outputs;
+  const graphopt_layout* tangents;
+  const graphopt_layout* gradients;
+} graphopt_plan;
+
+/* The tensors of one call, each array in the order and of the length of the library's ports.
+ * Null strides mean row-major. Outputs without their own storage are ignored. Backward reads only
+ * the SAVED inputs and outputs, and forward reads neither tangents nor gradients. */
+typedef struct {
+  const DLTensor* inputs;
+  const DLTensor* outputs;
+  const DLTensor* tangents;
+  const DLTensor* gradients;
+  /* arena_bytes of aligned memory. Forward leaves in it what backward needs, and backward
+   * overwrites that. It holds no pointers: to run backward twice, give the first run a copy. */
+  void* arena;
+  uint64_t seed; /* of the random numbers that this call draws */
+} graphopt_call;
+
+typedef struct {
+  uint32_t abi_version;
+  int32_t input_count, output_count, tangent_count, gradient_count;
+  const graphopt_port *inputs, *outputs, *tangents, *gradients;
+  int32_t has_backward;
+  int32_t forward_is_random, backward_is_random; /* whether `seed` matters */
+  /* A JSON object: "compiler", "arch", "fallbacks", and the graph file's "metadata". */
+  const char* description;
+
+  /* Checks the inputs and plans for their sizes and the calling thread's OpenMP thread count.
+   * Plans are cached, so this is cheap. Each plan obtained must be released. */
+  graphopt_status (*prepare)(const DLTensor* inputs, const graphopt_plan** plan,
+                             graphopt_error* error);
+  /* Obtains the plan of the forward call that filled `arena`. */
+  graphopt_status (*resume)(const void* arena, const graphopt_plan** plan, graphopt_error* error);
+  void (*release)(const graphopt_plan* plan);
+  graphopt_status (*forward)(const graphopt_plan* plan, const graphopt_call* call,
+                             graphopt_error* error);
+  graphopt_status (*backward)(const graphopt_plan* plan, const graphopt_call* call,
+                              graphopt_error* error);
+} graphopt_library;
+
+typedef const graphopt_library* (*graphopt_entry_function)(void);
+const graphopt_library* graphopt_entry(void);
+
+/* NOLINTEND(modernize-*, readability-identifier-naming, performance-enum-size) */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,42 @@
+// The C interface of libgraphopt_torch, the only library that includes or links libtorch.
+// Compiled libraries that users keep link to it, so these functions never change.
+//
+// A call is JSON text:
+//   {"op": "aten.sort.default", "tensors": 1, "args": [{"tensor": 0}, {"int_slot": 0}, false]}
+// It lists every argument of the schema in order, spelled as in the graph format, except that
+// {"tensor": i}, {"int_slot": i} and {"float_slot": i} stand for what is passed when it runs.
+// "tensors" counts the tensors passed in. The op's tensor results follow those, with lists
+// flattened and undefined tensors counted.
+//
+// Functions that return int give 0 on success, and otherwise fill in `error`.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <cstdint>
+
+#include "graphopt/abi.h"
+
+extern "C" {
+
+struct GraphoptTorchCall;
+
+// The op's schema, or null if none is registered. Valid until this thread's next call.
+const char* graphopt_torch_schema(const char* op);
+
+// Returns null on failure.
+GraphoptTorchCall* graphopt_torch_prepare(const char* call, graphopt_error* error);
+void graphopt_torch_release(GraphoptTorchCall* call);
+
+// Runs the op below autograd and autocast, and copies its results into the last tensors, after
+// checking their dtypes and sizes. A result with a negative `ndim` is not wanted.
+int graphopt_torch_run(const GraphoptTorchCall* call, const DLTensor* tensors, int tensor_count,
+                       const int64_t* integers, const double* reals, graphopt_error* error);
+
+// Runs the op's Meta kernel on tensors without data, and passes each result's type to `receive`;
+// null for an undefined one.
+int graphopt_torch_infer(const GraphoptTorchCall* call, const DLTensor* tensors,
+                         const int64_t* integers, const double* reals,
+                         void (*receive)(void* context, const DLTensor* result), void* context,
+                         graphopt_error* error);
+}
