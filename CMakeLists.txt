@@ -24,6 +24,10 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_subdirectory(src/runtime)
 
+if(GRAPHOPT_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+
 if(GRAPHOPT_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

@@ -1,24 +1,28 @@
+# Read by ./dev, which expects each dependency as name=version or name=version=build.
 name: graphopt
 channels:
   - conda-forge
 dependencies:
-  - python=3.13
+  - python=3.13.16
   - pytorch=2.14.1=cpu_mkl*
-  - onednn
-  - nlohmann_json
-  - fmt
-  - cli11
-  - catch2
-  - dlpack
-  - cxx-compiler
-  - cmake
-  - ninja
-  - ccache
-  - clang-tools
-  - ruff
-  - mypy
-  - pytest
-  - transformers
-  - jsonschema
-  - pip
-  - scikit-build-core
+  - onednn=3.13.4
+  - nlohmann_json=3.12.0
+  - fmt=12.1.0
+  - cli11=2.7.2
+  - catch2=3.16.0
+  - dlpack=1.3
+  - pybind11=3.0.4
+  - cxx-compiler=2.0.0
+  - gxx=15.3.0
+  - cmake=4.4.4
+  - ninja=1.13.2
+  - ccache=4.14
+  - clang-tools=22.1.0
+  - clang-22=22.1.0
+  - ruff=0.16.9
+  - mypy=1.20.0
+  - pytest=9.1.1
+  - transformers=5.9.0
+  - jsonschema=4.26.0
+  - pip=26.2.1
+  - scikit-build-core=1.1.1

@@ -22,9 +22,9 @@ extern "C" {
 
 typedef enum {
   GRAPHOPT_OK = 0,
-  GRAPHOPT_BAD_ARGUMENT = 1,  /* a guard failed; nothing was written */
-  GRAPHOPT_BAD_INDEX = 2,     /* an index held in a tensor was out of range */
-  GRAPHOPT_FAILED = 3         /* anything else: a division by zero, an op that libtorch refused */
+  GRAPHOPT_BAD_ARGUMENT = 1, /* a guard failed; nothing was written */
+  GRAPHOPT_BAD_INDEX = 2,    /* an index held in a tensor was out of range */
+  GRAPHOPT_FAILED = 3        /* anything else: a division by zero, an op that libtorch refused */
 } graphopt_status;
 
 typedef struct {
