@@ -1,0 +1,13 @@
+"""The package's exceptions."""
+
+
+class Error(RuntimeError):
+    """graphopt could not capture, compile or load what it was given."""
+
+    __module__ = "graphopt"
+
+
+class UnsupportedError(Error):
+    """The program is valid, but graphopt cannot express or compile it."""
+
+    __module__ = "graphopt"

@@ -1,0 +1,106 @@
+"""Which module call and which source line each node came from."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx import traceback as fx_traceback
+from torch.overrides import TorchFunctionMode
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
+
+
+def attribute_path(source: str) -> str:
+    """Spells Dynamo's L['self']._modules['fc']._parameters['weight'] as fc.weight."""
+    source = re.sub(r"\._(modules|parameters|buffers)\['([^']*)'\]", r".\2", source)
+    source = re.sub(r"^[LG]\['([^']*)'\]", r"\1", source)
+    return re.sub(r"^(self|fn)(\.|$)", "", source)
+
+
+@functools.cache
+def _package_relative(file: str) -> str:
+    """Leaves out where a package is installed, so that a graph is the same on every machine."""
+    root = Path(file).parent
+    while root != root.parent and (root / "__init__.py").exists():
+        root = root.parent
+    return str(Path(file).relative_to(root))
+
+
+class OriginRecorder(TorchFunctionMode):
+    """Gives nodes that are traced without Dynamo the metadata that Dynamo would."""
+
+    def __init__(self, model: object) -> None:
+        super().__init__()
+        modules = model.named_modules() if isinstance(model, nn.Module) else ()
+        self._paths = {id(module): path for path, module in modules}
+        self._calls: dict[FrameType, str] = {}
+        self._outermost = sys._getframe(1)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        stack = []
+        line = ""
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame is not self._outermost:
+            if frame.f_code is nn.Module._call_impl.__code__:
+                module = frame.f_locals["self"]
+                if id(module) in self._paths:
+                    call = self._calls.setdefault(frame, str(len(self._calls)))
+                    stack.append((call, (self._paths[id(module)], type(module))))
+            elif not line and not frame.f_code.co_filename.startswith(_LIBRARIES):
+                line = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}'
+            frame = frame.f_back
+        meta = fx_traceback.get_current_meta()
+        meta.update(nn_module_stack=dict(reversed(stack)), stack_trace=line)
+        return func(*args, **(kwargs or {}))
+
+
+class Origins:
+    """The `modules` table, and each node's `module`, `source` and `seq`."""
+
+    def __init__(self) -> None:
+        self.modules: list[dict[str, Any]] = []
+        self._calls: dict[tuple[int | None, str], int] = {}
+        self._differentiated: dict[int, dict[str, Any]] = {}
+
+    def of_forward(self, node: fx.Node) -> dict[str, Any]:
+        origin: dict[str, Any] = {}
+        if stack := node.meta.get("nn_module_stack"):
+            origin["module"] = self._enter(stack.items())
+        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+        if frames := [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]:
+            file, line = frames[-1]
+            origin["source"] = f"{_package_relative(file)}:{line}"
+        if (number := node.meta.get("seq_nr")) is not None:
+            # An op without a gradient repeats the number of the last op with one.
+            origin["seq"] = len(self._differentiated)
+            origin["seq"] = self._differentiated.setdefault(number, origin)["seq"]
+        return origin
+
+    def of_backward(self, node: fx.Node) -> dict[str, Any]:
+        if node.meta.get("is_gradient_acc"):
+            return {}
+        return self._differentiated.get(node.meta.get("seq_nr", -1), {})
+
+    def _enter(self, stack: Iterable[tuple[str, tuple[str, type | str]]]) -> int | None:
+        parent = None
+        for call, (path, kind) in stack:
+            if (parent, call) not in self._calls:
+                self._calls[parent, call] = len(self.modules)
+                name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__qualname__}"
+                entry = {"path": attribute_path(path), "class": name}
+                self.modules.append(entry if parent is None else {**entry, "parent": parent})
+            parent = self._calls[parent, call]
+        return parent

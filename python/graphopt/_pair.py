@@ -1,0 +1,155 @@
+"""Splits AOTAutograd's joint graph into forward and backward, recomputing nothing."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch._aot_autograd import descriptors
+from torch.utils import _pytree as pytree
+
+from graphopt._errors import UnsupportedError
+from graphopt._symbols import SYMBOLIC
+
+aten = torch.ops.aten
+
+# These check what the graph's types and guards already say.
+_TYPE_CHECKS = (
+    aten._assert_scalar.default,
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+)
+
+
+@dataclass
+class Phase:
+    nodes: list[fx.Node]
+    mutations: dict[fx.Node, fx.Node]  # an input, and the value that it ends with
+
+
+@dataclass
+class Pair:
+    module: fx.GraphModule
+    inputs: list[fx.Node]
+    outputs: list[Any]  # nodes, and Python constants
+    output_roles: list[descriptors.AOTOutput]
+    tangents: dict[fx.Node, int]  # the index of the output that each is the gradient of
+    gradients: dict[fx.Node, fx.Node]  # by input
+    saved: list[fx.Node]
+    forward: Phase
+    backward: Phase | None
+
+
+def is_scalar(node: fx.Node) -> bool:
+    """Whether the node computes a number, which is written as an expression where it is used."""
+    return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+
+
+def is_input_write(node: fx.Node) -> bool:
+    if node.target is not aten.copy_.default:
+        return False
+    target = node.args[0]
+    return isinstance(target, fx.Node) and (target.op == "placeholder" or is_input_write(target))
+
+
+def _written_input(node: fx.Node) -> fx.Node:
+    while node.op != "placeholder":
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _has_effect(node: fx.Node) -> bool:
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or op in _TYPE_CHECKS:
+        return False
+    return op.namespace != "profiler" and (op._schema.is_mutable or not op._schema.returns)
+
+
+def _ancestors(roots: Iterable[object], known: set[fx.Node]) -> set[fx.Node]:
+    """The nodes that compute `roots`, down to and including those of `known`."""
+    found: set[fx.Node] = set()
+    pending = [root for root in roots if isinstance(root, fx.Node)]
+    while pending:
+        node = pending.pop()
+        if node not in found and not is_scalar(node):
+            found.add(node)
+            if node not in known:
+                pending += node.all_input_nodes
+    return found
+
+
+def _phase(nodes: Iterable[fx.Node], inputs: list[fx.Node]) -> Phase:
+    phase = Phase([], {})
+    for node in nodes:
+        if is_input_write(node):
+            value = node.args[1]
+            assert isinstance(value, fx.Node)
+            # A write to a tangent is dropped: the library reads tangents but does not own them.
+            if (target := _written_input(node)) in inputs:
+                phase.mutations[target] = value
+        if node.op != "placeholder":
+            phase.nodes.append(node)
+    return phase
+
+
+def split(module: fx.GraphModule) -> Pair:
+    nodes = list(module.graph.nodes)
+    placeholders = [node for node in nodes if node.op == "placeholder"]
+    for node in nodes:
+        if node.target is torch.ops.higher_order.with_effects:
+            raise UnsupportedError(f"{node.args[1]} has a side effect that must stay in order")
+    inputs = [node for node in placeholders if not node.meta["desc"].is_tangent()]
+    tangents = [node for node in placeholders if node.meta["desc"].is_tangent()]
+
+    results, roles = nodes[-1].args[0], pytree.tree_leaves(nodes[-1].meta["desc"])
+    results = pytree.tree_leaves(results)
+    # A joint graph ends with a gradient or None for each input.
+    is_joint = any(node.meta.get("partitioner_tag") == "is_forward" for node in nodes)
+    count = len(results) - len(inputs) if is_joint else len(results)
+    outputs, roles = results[:count], roles[:count]
+    gradients = {x: dx for x, dx in zip(inputs, results[count:], strict=False) if dx is not None}
+
+    # Nodes that later passes inserted have no tag, so the phases are told apart by position.
+    tags = [node.meta.get("partitioner_tag") for node in nodes]
+    end = len(nodes) - tags[::-1].index("is_forward") if is_joint else len(nodes)
+    early = set(nodes[:end]) - set(tangents)
+    early |= {node for node, tag in zip(nodes, tags, strict=True) if tag == "must_be_in_forward"}
+    effects = [node for node in nodes if _has_effect(node)]
+
+    forward = _ancestors([*outputs, *(node for node in effects if node in early)], set())
+    early |= forward
+    # Only tensors can be saved, so a tuple is unpacked in the phase that made it.
+    early |= {n for n in nodes if n.target is operator.getitem and n.args[0] in early}
+    backward = _ancestors([*gradients.values(), *(e for e in effects if e not in early)], early)
+    saved = {node for node in backward & early if node.op != "get_attr"}
+    forward |= _ancestors(saved, set())
+    backward -= saved
+
+    return Pair(
+        module=module,
+        inputs=inputs,
+        outputs=outputs,
+        output_roles=roles,
+        tangents={node: _output_of(node, roles) for node in tangents},
+        gradients=gradients,
+        saved=[node for node in nodes if node in saved],
+        forward=_phase((n for n in nodes if n in forward), inputs),
+        backward=_phase((n for n in nodes if n in backward), inputs) if is_joint else None,
+    )
+
+
+def _output_of(tangent: fx.Node, roles: list[descriptors.AOTOutput]) -> int:
+    def role_of_output(role: descriptors.AOTInput) -> descriptors.AOTOutput:
+        if isinstance(role, descriptors.SubclassGetAttrAOTInput):
+            return descriptors.SubclassGetAttrAOTOutput(role_of_output(role.base), role.attr)
+        if not isinstance(role, descriptors.TangentAOTInput):
+            raise UnsupportedError("a tensor subclass with symbolic sizes needs a gradient")
+        return role.output
+
+    role = role_of_output(tangent.meta["desc"])
+    if role not in roles:
+        raise UnsupportedError(f"the tangent {tangent.meta['desc'].expr()} matches no output")
+    return roles.index(role)

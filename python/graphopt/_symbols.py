@@ -1,0 +1,152 @@
+"""Writes PyTorch's symbolic sizes as the expressions of the graph format."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.value_ranges import bound_sympy
+
+from graphopt._errors import UnsupportedError
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_INT64_MAX = 2**63 - 1
+
+# Both are keyed by the name of the sympy class.
+_INFIX = {
+    "FloorDiv": "//",
+    "CleanDiv": "//",
+    "Mod": "%",
+    "PythonMod": "%",
+    "PowByNatural": "**",
+    "FloatPow": "**",
+    "FloatTrueDiv": "/",
+}
+_CALLS = {
+    "ToFloat": "float",
+    "FloorToInt": "floor",
+    "CeilToInt": "ceil",
+    "TruncToInt": "trunc",
+    "RoundToInt": "round",
+    "OpaqueUnaryFn_sqrt": "sqrt",
+}
+
+
+class Symbols:
+    """The symbols that a graph's inputs define, renamed in the order in which they appear."""
+
+    def __init__(
+        self, env: ShapeEnv | None, sizes: Iterable[Any], names: Mapping[str, torch.SymInt]
+    ) -> None:
+        self._env = env
+        chosen: dict[sympy.Expr, str] = {}
+        for name, size in names.items():
+            chosen.setdefault(size.node.expr, name)
+        fresh = (f"s{n}" for n in itertools.count() if f"s{n}" not in names)
+        self._names: dict[sympy.Symbol, str] = {}
+        for size in sizes:
+            if isinstance(size, torch.SymInt):
+                for symbol in sorted(size.node.expr.free_symbols - self._names.keys(), key=str):
+                    self._names[symbol] = chosen.get(symbol) or next(fresh)
+
+    def declarations(self) -> list[dict[str, Any]]:
+        return [self._declaration(symbol) for symbol in self._names]
+
+    def guards(self) -> list[str]:
+        """What tracing assumed of the symbols, beyond their ranges."""
+        if self._env is None:
+            return []
+        conditions = [guard.expr for guard in self._env.guards]
+        for assertions in self._env.deferred_runtime_asserts.values():
+            conditions += [assertion.expr for assertion in assertions]
+        remaining = (self._env.replace(condition) for condition in conditions)
+        return sorted({self._text(c) for c in remaining if not self._follows_from_ranges(c)})
+
+    def integer(self, value: int | torch.SymInt) -> int | str:
+        if not isinstance(value, torch.SymInt):
+            return value
+        expr = value.node.expr
+        return int(expr) if expr.is_Integer else self._text(expr)
+
+    def real(self, value: float | torch.SymFloat) -> float | str:
+        if isinstance(value, torch.SymFloat):
+            expr = value.node.expr
+            if not expr.is_number:
+                return self._text(expr)
+            value = float(expr)
+        return value if math.isfinite(value) else str(value)
+
+    def _declaration(self, symbol: sympy.Symbol) -> dict[str, Any]:
+        assert self._env is not None
+        if symbol not in self._env.backed_var_to_val:
+            raise UnsupportedError("an input has a size that is not known while tracing")
+        entry: dict[str, Any] = {"name": self._names[symbol]}
+        bounds = self._env.var_to_range[symbol]
+        for key, bound in (("min", bounds.lower), ("max", bounds.upper)):
+            if bound.is_Integer and abs(int(bound)) < _INT64_MAX - 1:
+                entry[key] = int(bound)
+        entry["example"] = int(self._env.backed_var_to_val[symbol])
+        return entry
+
+    def _follows_from_ranges(self, condition: sympy.Basic) -> bool:
+        assert self._env is not None
+        try:
+            return bound_sympy(condition, self._env.var_to_range).lower is sympy.true
+        except (KeyError, NotImplementedError):  # a function that has no interval arithmetic
+            return False
+
+    def _operand(self, expr: sympy.Basic) -> str:
+        text = self._text(expr)
+        plain = expr.is_Symbol or (expr.is_Number and expr >= 0) or type(expr).__name__ in _CALLS
+        return text if plain else f"({text})"
+
+    def _text(self, expr: sympy.Basic) -> str:
+        # Commutative operands are sorted, since sympy's order depends on PyTorch's symbol names.
+        kind = type(expr).__name__
+        if expr.is_Symbol:
+            if expr not in self._names:
+                raise UnsupportedError("a size or number depends on the values in a tensor")
+            return self._names[expr]
+        if expr.is_Integer:
+            return str(expr)
+        if expr.is_Number:
+            return repr(float(expr))
+        if (expr.is_Add or expr.is_Mul) and not expr.has(sympy.Float):
+            numerator, denominator = expr.as_numer_denom()
+            if denominator != 1 and numerator.is_integer and denominator.is_integer:
+                return f"{self._operand(numerator)}//{self._operand(denominator)}"
+        if expr.is_Add:
+            terms = sorted((term.is_Number, self._summand(term)) for term in expr.args)
+            return " + ".join(text for _, text in terms)
+        if expr.is_Mul:
+            factors = sorted((not factor.is_Number, self._operand(factor)) for factor in expr.args)
+            return "*".join(text for _, text in factors)
+        if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
+            return "*".join([self._operand(expr.base)] * int(expr.exp))
+        if kind in _INFIX:
+            return _INFIX[kind].join(map(self._operand, expr.args))
+        if kind in _CALLS:
+            return f"{_CALLS[kind]}({self._text(expr.args[0])})"
+        if kind == "IntTrueDiv":
+            return "/".join(f"float({self._text(operand)})" for operand in expr.args)
+        if kind in ("Min", "Max"):
+            text, *others = sorted(map(self._text, expr.args))
+            for other in others:
+                text = f"{kind.lower()}({text}, {other})"
+            return text
+        if kind == "Identity":
+            return self._operand(expr.args[0])
+        if expr.is_Relational and expr.lhs.is_integer and expr.rhs.is_integer:
+            return f"{self._text(expr.lhs)} {expr.rel_op} {self._text(expr.rhs)}"
+        if kind in ("And", "Or"):
+            return f" {kind.lower()} ".join(sorted(map(self._operand, expr.args)))
+        if kind == "Not":
+            return f"not {self._operand(expr.args[0])}"
+        raise UnsupportedError(f"the graph format cannot express the size computation {expr}")
+
+    def _summand(self, term: sympy.Basic) -> str:
+        return self._text(term) if term.is_Mul or term.is_Number else self._operand(term)
