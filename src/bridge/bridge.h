@@ -8,7 +8,7 @@
 // "tensors" counts the tensors passed in. The op's tensor results follow those, with lists
 // flattened and undefined tensors counted.
 //
-// Functions that return int give 0 on success, and otherwise fill in `error`.
+// Functions that return int give a graphopt_status, and on failure fill in `error`.
 #pragma once
 
 #include <dlpack/dlpack.h>

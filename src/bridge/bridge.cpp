@@ -1,0 +1,250 @@
+#include "bridge/bridge.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/strides.h>
+
+#include <cstdio>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "bridge/arguments.h"
+#include "bridge/dtypes.h"
+
+struct GraphoptTorchCall {
+  std::string name;
+  c10::OperatorHandle op;
+  size_t tensor_count;
+  std::vector<graphopt::bridge::Argument> arguments;
+};
+
+namespace graphopt::bridge {
+namespace {
+
+// No exception may reach a caller, which could be C.
+template <class Function>
+int guarded(const std::string& op, graphopt_error* error, Function function) noexcept {
+  const auto report = [&](graphopt_status status, const char* message) {
+    if (error != nullptr) {
+      std::snprintf(error->message, sizeof error->message, "%s%s%s", op.c_str(),
+                    op.empty() ? "" : ": ", message);
+    }
+    return status;
+  };
+  try {
+    function();
+    return GRAPHOPT_OK;
+  } catch (const c10::IndexError& failure) {
+    return report(GRAPHOPT_BAD_INDEX, failure.what_without_backtrace());
+  } catch (const c10::Error& failure) {
+    return report(GRAPHOPT_FAILED, failure.what_without_backtrace());
+  } catch (const std::exception& failure) {
+    return report(GRAPHOPT_FAILED, failure.what());
+  } catch (...) {
+    return report(GRAPHOPT_FAILED, "an exception of unknown type");
+  }
+}
+
+// Takes aten.sort.default, aten::sort.stable or aten::sort.
+std::optional<c10::OperatorHandle> find_op(std::string name) {
+  if (const size_t dot = name.find('.'); name.find("::") == name.npos && dot != name.npos) {
+    name.replace(dot, 1, "::");
+  }
+  const size_t dot = name.find('.');
+  const std::string overload = dot == name.npos ? "" : name.substr(dot + 1);
+  return c10::Dispatcher::singleton().findSchema(
+      {name.substr(0, dot), overload == "default" ? "" : overload});
+}
+
+GraphoptTorchCall parse_call(const nlohmann::json& text) {
+  const auto name = text.at("op").get<std::string>();
+  const auto op = find_op(name);
+  TORCH_CHECK(op, "no such op is registered in this process");
+  GraphoptTorchCall call{name, *op, text.at("tensors").get<size_t>(), {}};
+  const auto& parameters = op->schema().arguments();
+  const auto& values = text.at("args");
+  TORCH_CHECK(values.is_array() && values.size() == parameters.size(), "expected ",
+              parameters.size(), " arguments, found ", values.dump());
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    call.arguments.push_back(parse_argument(values[i], parameters[i], call.tensor_count));
+  }
+  return call;
+}
+
+// A tensor over the caller's memory, or over none on the Meta device.
+at::Tensor borrow(const DLTensor& tensor, c10::DeviceType device) {
+  if (tensor.ndim < 0) return {};
+  const auto dtype = c10::scalarTypeToTypeMeta(to_torch(tensor.dtype));
+  const c10::IntArrayRef sizes(tensor.shape, tensor.ndim);
+  const c10::DimVector strides = tensor.strides != nullptr
+                                     ? c10::DimVector(tensor.strides, tensor.strides + tensor.ndim)
+                                     : c10::contiguous_strides(sizes);
+  const bool is_meta = device == c10::kMeta;
+  // An offset that is not a whole number of elements can only go into the pointer.
+  const size_t offset = tensor.byte_offset / dtype.itemsize();
+  void* data =
+      is_meta ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset % dtype.itemsize();
+  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, dtype.itemsize(), offset);
+  c10::Storage storage({}, bytes, c10::DataPtr(data, device), c10::GetAllocator(device));
+  const c10::DispatchKeySet keys(is_meta ? c10::DispatchKey::Meta : c10::DispatchKey::CPU);
+  auto result = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype);
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return result;
+}
+
+std::vector<at::Tensor> borrow_all(std::span<const DLTensor> tensors, c10::DeviceType device) {
+  std::vector<at::Tensor> borrowed;
+  for (const DLTensor& tensor : tensors) borrowed.push_back(borrow(tensor, device));
+  return borrowed;
+}
+
+// A custom op may keep an argument, in a log or in an exception's traceback. That one gets a copy
+// of the data, since the caller is about to reuse its memory.
+void give_back(const std::vector<at::Tensor>& borrowed) {
+  for (const at::Tensor& tensor : borrowed) {
+    if (!tensor.defined()) continue;
+    const c10::Storage& storage = tensor.storage();
+    if (tensor.use_count() > 1 || storage.use_count() > 1) {
+      storage.set_data_ptr(c10::GetCPUAllocator()->clone(storage.data(), storage.nbytes()));
+    }
+  }
+}
+
+void flatten(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
+  if (value.isTensor()) {
+    tensors.push_back(value.toTensor());
+  } else if (value.isNone()) {
+    tensors.emplace_back();
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) flatten(item, tensors);
+  }
+}
+
+std::vector<at::Tensor> dispatch(const GraphoptTorchCall& call, c10::Stack stack) {
+  call.op.callBoxed(stack);
+  std::vector<at::Tensor> results;
+  for (const c10::IValue& value : stack) flatten(value, results);
+  return results;
+}
+
+c10::Stack stack_of(const GraphoptTorchCall& call, const Slots& slots) {
+  c10::Stack stack;
+  stack.reserve(call.arguments.size());
+  for (const Argument& argument : call.arguments) stack.push_back(argument(slots));
+  return stack;
+}
+
+// The graph has been differentiated and cast already.
+struct BelowAutograd {
+  c10::AutoGradMode no_grad{false};
+  at::AutoDispatchBelowADInplaceOrView no_autograd;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
+};
+
+void deliver(const std::vector<at::Tensor>& results, std::span<const DLTensor> destinations) {
+  TORCH_CHECK(results.size() == destinations.size(), "expected ", destinations.size(),
+              " results, found ", results.size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    const at::Tensor destination = borrow(destinations[i], c10::kCPU);
+    if (!destination.defined()) continue;
+    const at::Tensor& result = results[i];
+    TORCH_CHECK(result.defined(), "result ", i, " is undefined");
+    TORCH_CHECK(result.dtype() == destination.dtype() && result.sizes() == destination.sizes(),
+                "result ", i, " should be ", destination.scalar_type(), destination.sizes(),
+                ", but is ", result.scalar_type(), result.sizes());
+    destination.copy_(result);
+  }
+}
+
+void run(const GraphoptTorchCall& call, std::span<const DLTensor> tensors, const int64_t* integers,
+         const double* reals) {
+  TORCH_CHECK(tensors.size() >= call.tensor_count, "expected ", call.tensor_count,
+              " tensors, found ", tensors.size());
+  const BelowAutograd below_autograd;
+  const auto borrowed = borrow_all(tensors.first(call.tensor_count), c10::kCPU);
+  try {
+    deliver(dispatch(call, stack_of(call, {borrowed, integers, reals})),
+            tensors.subspan(call.tensor_count));
+  } catch (...) {
+    give_back(borrowed);
+    throw;
+  }
+  give_back(borrowed);
+}
+
+std::vector<at::Tensor> infer(const GraphoptTorchCall& call, const DLTensor* tensors,
+                              const int64_t* integers, const double* reals) {
+  const BelowAutograd below_autograd;
+  const auto borrowed = borrow_all({tensors, call.tensor_count}, c10::kMeta);
+  c10::Stack stack = stack_of(call, {borrowed, integers, reals});
+  // A factory op is told where to run by an argument.
+  const auto& parameters = call.op.schema().arguments();
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (c10::DeviceObjType::get()->isSubtypeOf(*parameters[i].type())) {
+      stack[i] = c10::Device(c10::kMeta);
+    }
+  }
+  return dispatch(call, std::move(stack));
+}
+
+DLTensor type_of(const at::Tensor& tensor) {
+  return {.device = {kDLCPU, 0},
+          .ndim = static_cast<int32_t>(tensor.dim()),
+          .dtype = to_dlpack(tensor.scalar_type()),
+          .shape = const_cast<int64_t*>(tensor.sizes().data()),
+          .strides = const_cast<int64_t*>(tensor.strides().data()),
+          .byte_offset = static_cast<uint64_t>(tensor.storage_offset() * tensor.element_size())};
+}
+
+}  // namespace
+}  // namespace graphopt::bridge
+
+using namespace graphopt::bridge;
+
+const char* graphopt_torch_schema(const char* op) {
+  thread_local std::string schema;
+  schema.clear();
+  guarded({}, nullptr, [&] {
+    if (const auto handle = find_op(op)) schema = c10::toString(handle->schema());
+  });
+  return schema.empty() ? nullptr : schema.c_str();
+}
+
+GraphoptTorchCall* graphopt_torch_prepare(const char* call, graphopt_error* error) {
+  GraphoptTorchCall* prepared = nullptr;
+  std::string op;
+  guarded(op, error, [&] {
+    const auto text = nlohmann::json::parse(call);
+    op = text.at("op").get<std::string>();
+    prepared = new GraphoptTorchCall(parse_call(text));
+  });
+  return prepared;
+}
+
+void graphopt_torch_release(GraphoptTorchCall* call) { delete call; }
+
+int graphopt_torch_run(const GraphoptTorchCall* call, const DLTensor* tensors, int tensor_count,
+                       const int64_t* integers, const double* reals, graphopt_error* error) {
+  return guarded(call->name, error, [&] {
+    run(*call, {tensors, static_cast<size_t>(tensor_count)}, integers, reals);
+  });
+}
+
+int graphopt_torch_infer(const GraphoptTorchCall* call, const DLTensor* tensors,
+                         const int64_t* integers, const double* reals,
+                         void (*receive)(void* context, const DLTensor* result), void* context,
+                         graphopt_error* error) {
+  return guarded(call->name, error, [&] {
+    for (const at::Tensor& result : infer(*call, tensors, integers, reals)) {
+      const DLTensor type = result.defined() ? type_of(result) : DLTensor{};
+      receive(context, result.defined() ? &type : nullptr);
+    }
+  });
+}
