@@ -1,7 +1,28 @@
 # Linked statically into each compiled library, which therefore outlives this release.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp *.h)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp attention/*.cpp convolution/*.cpp matmul/*.cpp
+     onednn/*.cpp support/*.cpp)
 add_library(graphopt_runtime STATIC ${sources})
 target_include_directories(graphopt_runtime PUBLIC ${PROJECT_SOURCE_DIR}/src
                                                    ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(graphopt_runtime PUBLIC dlpack::dlpack OpenMP::OpenMP_CXX DNNL::dnnl)
-set_target_properties(graphopt_runtime PROPERTIES CXX_VISIBILITY_PRESET hidden LINKER_LANGUAGE CXX)
+set_target_properties(graphopt_runtime PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
+# The kernels are compiled once per instruction set, and optimized in every kind of build.
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
+function(add_kernels isa)
+  string(TOLOWER graphopt_kernels_${isa} target)
+  add_library(${target} OBJECT ${kernel_sources})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(${target} PRIVATE GRAPHOPT_ISA=${isa})
+  target_compile_options(${target} PRIVATE -O2 -ffp-contract=fast ${ARGN})
+  set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden)
+  target_sources(graphopt_runtime PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(Baseline -march=x86-64 -mtune=generic)
+  add_kernels(Avx2 -march=x86-64 -mtune=generic -mavx2 -mfma -mf16c)
+  add_kernels(Avx512 -march=x86-64-v4 -mtune=generic)
+else()
+  add_kernels(Baseline)
+endif()

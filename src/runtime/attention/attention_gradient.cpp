@@ -1,0 +1,242 @@
+// Attention's gradient. Each tile of probabilities is computed again from the logsumexp.
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "runtime/attention/tiling.h"
+#include "runtime/routine.h"
+#include "runtime/support/precision.h"
+
+namespace graphopt::runtime {
+namespace {
+
+enum : uint8_t { GradOut, Query, Key, Value, Mask, Out, Logsumexp, GradQuery, GradKey, GradValue };
+
+// A task alone writes the gradients of its queries, of its keys and values, or of both.
+struct Task {
+  Interval queries;
+  Interval keys;
+  bool for_queries;
+  bool for_keys;
+};
+
+template <typename T>
+class AttentionGradient final : public Routine {
+  using Tiling = AttentionTiling<T>;
+
+ public:
+  explicit AttentionGradient(const RoutineSpec& spec)
+      : tiling_(spec, spec.operands.at(Query), spec.operands.at(Key), spec.operands.at(Value)),
+        tasks_(divide_key_head()),
+        grad_out_(spec, GradOut),
+        query_(spec, Query),
+        key_(spec, Key),
+        value_(spec, Value),
+        mask_(spec, Mask),
+        out_(spec, Out),
+        logsumexp_(spec, Logsumexp),
+        grad_query_(spec, GradQuery),
+        grad_key_(spec, GradKey),
+        grad_value_(spec, GradValue),
+        key_columns_(reserve_panels(tiling_.depth, tiling_.tile_keys)),
+        value_columns_(reserve_panels(tiling_.value_depth, tiling_.tile_keys)),
+        key_rows_(reserve_panels(tiling_.tile_keys, tiling_.depth)),
+        key_sums_(reserve_panels(tiling_.tile_keys, tiling_.depth)),
+        value_sums_(reserve_panels(tiling_.tile_keys, tiling_.value_depth)),
+        query_rows_(reserve_panels(Tiling::tile_queries, tiling_.depth)),
+        grad_out_rows_(reserve_panels(Tiling::tile_queries, tiling_.value_depth)),
+        probabilities_(scratch_.reserve<T>(tiling_.tile_size(), tiling_.threads)),
+        gradients_(scratch_.reserve<T>(tiling_.tile_size(), tiling_.threads)),
+        mask_tile_(scratch_.reserve<T>(tiling_.tile_size(), tiling_.threads)) {}
+
+  [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
+
+  void run(void* const* data, std::byte* scratch) const override {
+    const int64_t parts = std::ssize(tasks_);
+    const auto run_task = [&](int64_t index, int worker) {
+      const Head key_head{index / parts / tiling_.key_heads, index / parts % tiling_.key_heads};
+      differentiate({data, scratch, worker, key_head, tasks_[index % parts]});
+    };
+    if (parts > 1) {
+      for_each_uneven_task(tiling_.threads, tiling_.batch * tiling_.key_heads * parts, run_task);
+    } else {
+      for_each_task(tiling_.threads, tiling_.batch * tiling_.key_heads, run_task);
+    }
+  }
+
+ private:
+  struct Context {
+    void* const* data;
+    std::byte* scratch;
+    int worker;
+    Head key_head;
+    Task task;
+
+    [[nodiscard]] T* memory(ScratchArray<T> array) const { return array.in(scratch, worker); }
+  };
+
+  // Some keys and their values, packed for each product that reads them.
+  struct KeyBlock {
+    Interval keys;
+    Panels<T> key_columns;
+    Panels<T> value_columns;
+    Panels<T> key_rows;
+    Matrix<T> key_sums;
+    Matrix<T> value_sums;
+  };
+
+  ScratchArray<T> reserve_panels(int64_t rows, int64_t columns) {
+    return scratch_.reserve<T>(packed_size(tiling_.matrices, rows, columns), tiling_.threads);
+  }
+
+  // A whole head takes five products. Separate tasks for queries and for keys take seven, but can
+  // be cut as finely as the threads need, and still sum in a fixed order.
+  [[nodiscard]] std::vector<Task> divide_key_head() const {
+    const Interval queries{0, tiling_.queries};
+    const Interval keys{0, tiling_.keys};
+    const int64_t heads = tiling_.batch * tiling_.key_heads;
+    if (5 * round_up(heads, tiling_.threads) <= 7 * heads) return {{queries, keys, true, true}};
+
+    const int64_t parts = ceil_div(int64_t{2} * tiling_.threads, heads);
+    std::vector<Task> tasks;
+    for (int64_t part = 0; part < parts; ++part) {
+      const Interval some_keys = share(keys.end, part, parts, tiling_.matrices.panel_width);
+      const Interval some_queries =
+          share(queries.end, parts - 1 - part, parts, Tiling::tile_queries);
+      if (!some_keys.empty()) tasks.push_back({queries, some_keys, false, true});
+      if (!some_queries.empty()) tasks.push_back({some_queries, keys, true, false});
+    }
+    if (tasks.empty()) tasks.push_back({queries, keys, true, true});
+    return tasks;
+  }
+
+  template <typename Body>
+  void for_each_query_head(Head key_head, const Body& body) const {
+    for (int64_t index = 0; index < tiling_.heads_per_key(); ++index) {
+      body(Head{key_head.batch, (key_head.index * tiling_.heads_per_key()) + index});
+    }
+  }
+
+  void differentiate(const Context& c) const {
+    const Tiling& t = tiling_;
+    if (c.task.for_queries && c.task.keys.empty()) {
+      for_each_query_head(c.key_head, [&](Head head) {
+        fill_rows(grad_query_.of(c.data, head), c.task.queries, t.depth, T{0});
+      });
+    }
+    for (int64_t first = c.task.keys.begin; first < c.task.keys.end; first += t.tile_keys) {
+      const KeyBlock block = start_block(c, block_at(first, t.tile_keys, c.task.keys));
+      for_each_query_head(c.key_head, [&](Head head) { visit_head(c, block, head); });
+      if (!c.task.for_keys) continue;
+      scatter<T>(t.matrices, block.key_sums.rows(), grad_key_.of(c.data, c.key_head).from(first, 0),
+                 block.keys.size(), t.depth);
+      scatter<T>(t.matrices, block.value_sums.rows(),
+                 grad_value_.of(c.data, c.key_head).from(first, 0), block.keys.size(),
+                 t.value_depth);
+    }
+  }
+
+  [[nodiscard]] KeyBlock start_block(const Context& c, Interval keys) const {
+    const Tiling& t = tiling_;
+    const Matrix<const T> key = key_.of(c.data, c.key_head).from(keys.begin, 0);
+    const Matrix<const T> value = value_.of(c.data, c.key_head).from(keys.begin, 0);
+    const auto zeros = [&](ScratchArray<T> array, int64_t columns) {
+      const Matrix<T> sums{c.memory(array), round_up(columns, t.matrices.lanes)};
+      if (c.task.for_keys) std::fill_n(sums.data, keys.size() * sums.row_stride, T{0});
+      return sums;
+    };
+    return {
+        keys,
+        pack(t.matrices, key.transposed(), t.depth, keys.size(), c.memory(key_columns_)),
+        pack(t.matrices, value.transposed(), t.value_depth, keys.size(), c.memory(value_columns_)),
+        c.task.for_queries ? pack(t.matrices, key, keys.size(), t.depth, c.memory(key_rows_))
+                           : Panels<T>{},
+        zeros(key_sums_, t.depth),
+        zeros(value_sums_, t.value_depth)};
+  }
+
+  void visit_head(const Context& c, const KeyBlock& block, Head head) const {
+    const Tiling& t = tiling_;
+    const Interval queries = c.task.queries;
+    auto finite = lazily([&] {
+      return t.is_finite(key_.of(c.data, c.key_head), block.keys, t.depth) &&
+             t.is_finite(value_.of(c.data, c.key_head), block.keys, t.value_depth) &&
+             t.is_finite(query_.of(c.data, head), queries, t.depth) &&
+             t.is_finite(grad_out_.of(c.data, head), queries, t.value_depth) &&
+             t.is_finite(out_.of(c.data, head), queries, t.value_depth);
+    });
+    for (int64_t first = queries.begin; first < queries.end; first += Tiling::tile_queries) {
+      const Interval rows = block_at(first, Tiling::tile_queries, queries);
+      const Interval visible = t.visible_keys(rows, block.keys, mask_.of(c.data, head), finite);
+      if (!visible.empty()) {
+        visit_tile(c, block, head, rows, visible);
+      } else if (c.task.for_queries && block.keys.begin == 0) {
+        fill_rows(grad_query_.of(c.data, head), rows, t.depth, T{0});
+      }
+    }
+  }
+
+  void visit_tile(const Context& c, const KeyBlock& block, Head head, Interval rows,
+                  Interval visible) const {
+    const Tiling& t = tiling_;
+    const int64_t first_key = block.keys.begin;
+    const Matrix<const T> query = query_.of(c.data, head);
+    const Matrix<const T> grad_out = grad_out_.of(c.data, head);
+    T* probabilities = c.memory(probabilities_);
+    T* gradients = c.memory(gradients_);
+
+    std::array<T, Tiling::tile_queries> logsumexp{};
+    std::array<T, Tiling::tile_queries> out_dot_grad{};
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      logsumexp[row] = *logsumexp_.of(c.data, head).from(rows.begin + row, 0).data;
+    }
+    t.kernels.dot_rows(out_.of(c.data, head).from(rows.begin, 0).rows(),
+                       grad_out.from(rows.begin, 0).rows(), out_dot_grad.data(), rows.size(),
+                       t.value_depth);
+    t.multiply_by_keys(query, rows, t.depth, block.key_columns, first_key, visible, probabilities);
+    t.multiply_by_keys(grad_out, rows, t.value_depth, block.value_columns, first_key, visible,
+                       gradients);
+    t.kernels.softmax_gradient(
+        t.scores(probabilities, rows, visible, mask_.of(c.data, head), c.memory(mask_tile_)),
+        logsumexp.data(), out_dot_grad.data(), {gradients, t.tile_stride()});
+
+    if (c.task.for_queries) {
+      const Rows<T> sums = grad_query_.of(c.data, head).from(rows.begin, 0).rows();
+      t.sum_over_keys(gradients, rows, block.key_rows, first_key, visible, t.depth,
+                      first_key > 0 ? sums : Rows<T>{}, sums);
+    }
+    if (c.task.for_keys) {
+      const auto sum_over_queries = [&](const T* tile, Matrix<const T> factor, int64_t columns,
+                                        T* memory, Matrix<T> block_sums) {
+        const Rows<T> sums = block_sums.from(visible.begin - first_key, 0).rows();
+        multiply<T>(t.matrices, {visible.size(), columns, rows.size()}, {tile, 1, t.tile_stride()},
+                    pack(t.matrices, factor.from(rows.begin, 0), rows.size(), columns, memory),
+                    sums, sums);
+      };
+      sum_over_queries(gradients, query, t.depth, c.memory(query_rows_), block.key_sums);
+      sum_over_queries(probabilities, grad_out, t.value_depth, c.memory(grad_out_rows_),
+                       block.value_sums);
+    }
+  }
+
+  Tiling tiling_;
+  std::vector<Task> tasks_;  // for each key head
+  HeadMatrices<T> grad_out_, query_, key_, value_, mask_, out_, logsumexp_;
+  HeadMatrices<T> grad_query_, grad_key_, grad_value_;
+  ScratchLayout scratch_;
+  ScratchArray<T> key_columns_, value_columns_, key_rows_, key_sums_, value_sums_;
+  ScratchArray<T> query_rows_, grad_out_rows_, probabilities_, gradients_, mask_tile_;
+};
+
+template <typename T>
+RoutinePointer make_in(const RoutineSpec& spec) {
+  return std::make_unique<AttentionGradient<T>>(spec);
+}
+
+}  // namespace
+
+RoutinePointer make_attention_gradient(const RoutineSpec& spec) {
+  return make_widened(spec, 3, make_in<float>, make_in<double>);
+}
+
+}  // namespace graphopt::runtime

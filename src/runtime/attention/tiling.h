@@ -1,0 +1,176 @@
+// What attention and its gradient share: their sizes, and the tiles of scores that they visit.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <optional>
+
+#include "runtime/kernels/kernels.h"
+#include "runtime/routine.h"
+#include "runtime/support/matrix.h"
+#include "runtime/support/work.h"
+
+namespace graphopt::runtime {
+
+struct Head {
+  int64_t batch = 0;
+  int64_t index = 0;
+};
+
+// One operand, as a matrix for each head.
+template <typename T>
+class HeadMatrices {
+ public:
+  HeadMatrices(const RoutineSpec& spec, size_t index)
+      : index_(index), present_(spec.operands.at(index).present) {
+    const Operand& operand = spec.operands[index];
+    for (size_t dim = 0; present_ && dim < operand.sizes.size(); ++dim) {
+      if (operand.sizes[dim] > 1) strides_.at(dim) = operand.strides[dim];
+    }
+  }
+
+  // Null for an absent operand.
+  Matrix<T> of(void* const* data, Head head) const {
+    if (!present_) return {};
+    return {static_cast<T*>(data[index_]) + (head.batch * strides_[0]) + (head.index * strides_[1]),
+            strides_[2], strides_[3]};
+  }
+
+ private:
+  size_t index_;
+  bool present_;
+  std::array<int64_t, 4> strides_{0, 0, 0, 1};
+};
+
+template <typename T>
+struct AttentionTiling {
+  // Both tiles of the gradient fit the second-level cache with their keys and values.
+  static constexpr int64_t tile_queries = 48;
+  static constexpr int64_t max_tile_keys = 2048 / sizeof(T);
+  static constexpr T infinity = std::numeric_limits<T>::infinity();
+
+  AttentionTiling(const RoutineSpec& spec, const Operand& query, const Operand& key,
+                  const Operand& value)
+      : batch(query.sizes.at(0)),
+        heads(query.sizes.at(1)),
+        key_heads(key.sizes.at(1)),
+        queries(query.sizes.at(2)),
+        keys(key.sizes.at(2)),
+        depth(query.sizes.at(3)),
+        value_depth(value.sizes.at(3)),
+        is_causal(spec.integers.at(0) != 0),
+        scale(static_cast<T>(spec.reals.at(0))),
+        tile_keys(even_block(keys, max_tile_keys, matrices.panel_width)),
+        threads(useful_threads(static_cast<double>(batch * heads * queries) *
+                                   static_cast<double>(keys * (depth + value_depth + 32)),
+                               spec.threads)) {}
+
+  // Not a power of two, so that a column of the tile falls into different cache sets.
+  [[nodiscard]] int64_t tile_stride() const { return tile_keys + matrices.lanes; }
+  [[nodiscard]] int64_t tile_size() const { return tile_queries * tile_stride(); }
+  [[nodiscard]] int64_t heads_per_key() const { return heads / key_heads; }
+
+  [[nodiscard]] bool is_finite(Matrix<const T> matrix, Interval rows, int64_t columns) const {
+    return kernels.all_finite(matrix.from(rows.begin, 0).rows(), rows.size(), columns);
+  }
+
+  // The part of a block of keys that some of the queries can see. It starts on a panel. A key that
+  // the mask hides still spreads a NaN or an infinity, so it is dropped only if all is `finite`.
+  template <typename Finite>
+  Interval visible_keys(Interval rows, Interval block, Matrix<const T> mask, Finite& finite) const {
+    Interval visible{block.begin, is_causal ? std::min(block.end, rows.end) : block.end};
+    if (mask.data == nullptr || mask.column_stride != 1 || visible.empty()) return visible;
+
+    const auto hides = [&](int64_t begin, int64_t end) {
+      // The corners settle most cases without a scan.
+      return *mask.from(rows.end - 1, begin).data == -infinity &&
+             *mask.from(rows.begin, end - 1).data == -infinity &&
+             kernels.all_equal(mask.from(rows.begin, begin).rows(), -infinity,
+                               mask.row_stride == 0 ? 1 : rows.size(), end - begin);
+    };
+    // Bisects the last row for where a hidden tail would start, then checks the guess.
+    int64_t low = 0;
+    for (int64_t high = ceil_div(visible.size(), matrices.lanes); low < high;) {
+      const int64_t middle = (low + high) / 2;
+      if (*mask.from(rows.end - 1, block.begin + (middle * matrices.lanes)).data == -infinity) {
+        high = middle;
+      } else {
+        low = middle + 1;
+      }
+    }
+    const int64_t tail = block.begin + (low * matrices.lanes);
+    if (tail < visible.end && hides(tail, visible.end) && finite()) visible.end = tail;
+    while (visible.size() > matrices.panel_width &&
+           hides(visible.begin, visible.begin + matrices.panel_width) && finite()) {
+      visible.begin += matrices.panel_width;
+    }
+    return visible;
+  }
+
+  // tile = a b, where b is the `visible` columns of a packed block that starts at `first_key`.
+  void multiply_by_keys(Matrix<const T> a, Interval rows, int64_t length, Panels<T> b,
+                        int64_t first_key, Interval visible, T* tile) const {
+    b.data += (visible.begin - first_key) / matrices.panel_width * b.panel_stride;
+    multiply<T>(matrices, {rows.size(), visible.size(), length}, a.from(rows.begin, 0), b, {},
+                {tile, tile_stride()});
+  }
+
+  // out = tile b + addend, where b is the `visible` rows of such a block.
+  void sum_over_keys(const T* tile, Interval rows, Panels<T> b, int64_t first_key, Interval visible,
+                     int64_t columns, Rows<const T> addend, Rows<T> out) const {
+    b.data += (visible.begin - first_key) * b.row_stride;
+    multiply<T>(matrices, {rows.size(), columns, visible.size()}, {tile, tile_stride()}, b, addend,
+                out);
+  }
+
+  // `spare` is a tile for a mask whose rows are not contiguous.
+  Scores<T> scores(T* tile, Interval rows, Interval visible, Matrix<const T> mask, T* spare) const {
+    Scores<T> result{.queries = rows.size(),
+                     .keys = visible.size(),
+                     .values = {tile, tile_stride()},
+                     .scale = scale,
+                     .first_query_sees = is_causal ? rows.begin + 1 - visible.begin : keys};
+    if (mask.data == nullptr) return result;
+    mask = mask.from(rows.begin, visible.begin);
+    if (mask.column_stride != 1) {
+      gather<T>(matrices, mask, {spare, tile_stride()}, rows.size(), visible.size(), Padding::None);
+      mask = {spare, tile_stride()};
+    }
+    result.mask = mask.rows();
+    return result;
+  }
+
+  MatrixKernels<T> matrices = best_kernels<MatrixKernels<T>>();
+  AttentionKernels<T> kernels = best_kernels<AttentionKernels<T>>();
+  int64_t batch;
+  int64_t heads;
+  int64_t key_heads;
+  int64_t queries;
+  int64_t keys;
+  int64_t depth;
+  int64_t value_depth;
+  bool is_causal;
+  T scale;
+  int64_t tile_keys;
+  int threads;
+};
+
+// Evaluates a condition at most once, and only if asked.
+template <typename Condition>
+auto lazily(Condition condition) {
+  return [condition, known = std::optional<bool>()]() mutable {
+    if (!known) known = condition();
+    return *known;
+  };
+}
+
+template <typename T>
+void fill_rows(Matrix<T> matrix, Interval rows, int64_t columns, T value) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    std::fill_n(matrix.from(row, 0).data, columns, value);
+  }
+}
+
+}  // namespace graphopt::runtime

@@ -1,0 +1,140 @@
+// Reduces the three convolution routines, plain or transposed, to two problems, and picks an
+// algorithm for each.
+#include <array>
+#include <utility>
+
+#include "runtime/convolution/algorithms.h"
+#include "runtime/routine.h"
+#include "runtime/support/precision.h"
+
+namespace graphopt::runtime {
+namespace {
+
+// Which of a routine's operands an algorithm takes in each place.
+using Binding = std::array<int, 4>;
+constexpr int unbound = -1;
+
+class Bound final : public Routine {
+ public:
+  Bound(RoutinePointer algorithm, Binding binding)
+      : algorithm_(std::move(algorithm)), binding_(binding) {}
+
+  [[nodiscard]] size_t scratch_bytes() const override { return algorithm_->scratch_bytes(); }
+
+  void run(void* const* data, std::byte* scratch) const override {
+    std::array<void*, 4> operands{};
+    for (size_t place = 0; place < operands.size(); ++place) {
+      if (binding_[place] != unbound) operands[place] = data[binding_[place]];
+    }
+    algorithm_->run(operands.data(), scratch);
+  }
+
+ private:
+  RoutinePointer algorithm_;
+  Binding binding_;
+};
+
+bool is_transposed(const RoutineSpec& spec) { return spec.integers.at(1) != 0; }
+
+// The operands are in the order of `convolving`.
+RoutineSpec as_product(const RoutineSpec& spec, const Geometry& geometry, Direction direction) {
+  const int64_t m = geometry.feature_pixels();
+  const Channels k = geometry.source_channels(direction);
+  const Channels n = geometry.target_channels(direction);
+  const auto matrix = [&](size_t index, std::vector<int64_t> sizes, std::vector<int64_t> strides) {
+    const Operand& operand = spec.operands[index];
+    return Operand{operand.present, operand.dtype, std::move(sizes), std::move(strides)};
+  };
+  return {
+      .operands = {matrix(convolving::Source, {m, k.count}, {k.count, 1}),
+                   matrix(convolving::Weight, {k.count, n.count}, {k.weight_step, n.weight_step}),
+                   matrix(convolving::Bias, {m, n.count}, {0, 1}),
+                   matrix(convolving::Target, {m, n.count}, {n.count, 1})},
+      .threads = spec.threads};
+}
+
+// The operands are in the order of `correlating`.
+RoutineSpec gradient_as_product(const RoutineSpec& spec, const Geometry& geometry) {
+  const Channels m = geometry.feature_channels;
+  const Channels n = geometry.image_channels;
+  const int64_t k = geometry.feature_pixels();
+  const DLDataType dtype = spec.operands[correlating::Features].dtype;
+  return {.operands = {{true, dtype, {m.count, k}, {1, m.count}},
+                       {true, dtype, {k, n.count}, {n.count, 1}},
+                       {},
+                       {true, dtype, {m.count, n.count}, {m.weight_step, n.weight_step}}},
+          .threads = spec.threads};
+}
+
+Geometry convolving_geometry(const RoutineSpec& spec, Direction direction) {
+  const Operand& source = spec.operands[convolving::Source];
+  const Operand& weight = spec.operands[convolving::Weight];
+  const Operand& target = spec.operands[convolving::Target];
+  return direction == Direction::ToFeatures ? Geometry(spec, source, weight, target)
+                                            : Geometry(spec, target, weight, source);
+}
+
+Geometry correlating_geometry(const RoutineSpec& spec) {
+  return {spec, spec.operands[correlating::Image], spec.operands[correlating::GradWeight],
+          spec.operands[correlating::Features]};
+}
+
+template <typename T, Direction Towards>
+RoutinePointer convolve_in(const RoutineSpec& spec) {
+  const Geometry geometry = convolving_geometry(spec, Towards);
+  return geometry.is_depthwise() ? make_depthwise_convolution<T>(geometry, Towards, spec.threads)
+                                 : make_dense_convolution<T>(geometry, Towards, spec.threads);
+}
+
+template <typename T>
+RoutinePointer correlate_in(const RoutineSpec& spec) {
+  const Geometry geometry = correlating_geometry(spec);
+  return geometry.is_depthwise() ? make_depthwise_weight_gradient<T>(geometry, spec.threads)
+                                 : make_dense_weight_gradient<T>(geometry, spec.threads);
+}
+
+template <Direction Towards>
+RoutinePointer convolve(const RoutineSpec& spec) {
+  const Geometry geometry = convolving_geometry(spec, Towards);
+  if (geometry.is_pointwise()) return make_matmul(as_product(spec, geometry, Towards));
+  return make_widened(spec, 1, convolve_in<float, Towards>, convolve_in<double, Towards>);
+}
+
+RoutinePointer correlate(const RoutineSpec& spec) {
+  const Geometry geometry = correlating_geometry(spec);
+  if (geometry.is_pointwise() &&
+      (geometry.image_channels.weight_step == 1 || geometry.feature_channels.weight_step == 1)) {
+    return make_matmul(gradient_as_product(spec, geometry));
+  }
+  return make_widened(spec, 1, correlate_in<float>, correlate_in<double>);
+}
+
+RoutinePointer make_bound(const RoutineSpec& spec, Binding binding, MakeRoutine make) {
+  RoutineSpec bound = spec;
+  bound.operands.clear();
+  for (const int index : binding) {
+    bound.operands.push_back(index == unbound ? Operand{} : spec.operands.at(index));
+  }
+  return std::make_unique<Bound>(make(bound), binding);
+}
+
+}  // namespace
+
+RoutinePointer make_convolution(const RoutineSpec& spec) {
+  return make_bound(
+      spec, {0, 1, spec.operands.at(2).present ? 2 : unbound, 3},
+      is_transposed(spec) ? convolve<Direction::ToImage> : convolve<Direction::ToFeatures>);
+}
+
+RoutinePointer make_convolution_input_gradient(const RoutineSpec& spec) {
+  return make_bound(
+      spec, {0, 1, unbound, 2},
+      is_transposed(spec) ? convolve<Direction::ToFeatures> : convolve<Direction::ToImage>);
+}
+
+RoutinePointer make_convolution_weight_gradient(const RoutineSpec& spec) {
+  return make_bound(
+      spec, is_transposed(spec) ? Binding{1, 0, unbound, 2} : Binding{0, 1, unbound, 2}, correlate);
+}
+
+}  // namespace graphopt::runtime

@@ -1,0 +1,124 @@
+// Convolution as products that read their pixels in place. A task packs one panel of weights at a
+// time and uses it while it is in cache, so the weights cross the memory bus once.
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "runtime/convolution/algorithms.h"
+#include "runtime/convolution/weight_panel.h"
+
+namespace graphopt::runtime {
+namespace {
+
+template <typename T>
+class DenseConvolution final : public Routine {
+ public:
+  DenseConvolution(const Geometry& geometry, Direction direction, int threads)
+      : groups_(geometry.groups),
+        weight_group_step_(geometry.weight_group_step()),
+        sources_(geometry.source_channels(direction)),
+        targets_(geometry.target_channels(direction)),
+        regions_(find_regions(geometry, direction)),
+        depth_(even_block(sources_.count, panel_rows() / geometry.taps())),
+        panel_(geometry, sources_, depth_, targets_, even_panel_width(kernels_, targets_.count)),
+        panels_(ceil_div(targets_.count, panel_.width())),
+        threads_(useful_threads(geometry.work(), threads)),
+        parts_(groups_ * panels_ < int64_t{8} * threads_
+                   ? threads_ / std::gcd(groups_ * panels_, threads_)
+                   : 1),
+        panel_memory_(scratch_.reserve<T>(panel_.size(), threads_)),
+        run_memory_(scratch_.reserve<Run>(geometry.taps(), threads_)) {}
+
+  [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
+
+  void run(void* const* data, std::byte* scratch) const override {
+    for_each_task(threads_, parts_ * groups_ * panels_, [&](int64_t task, int worker) {
+      const int64_t first_column = task % panels_ * panel_.width();
+      convolve(data, task / panels_ % groups_,
+               block_at(first_column, panel_.width(), {0, targets_.count}),
+               task / panels_ / groups_, panel_memory_.in(scratch, worker),
+               run_memory_.in(scratch, worker));
+    });
+  }
+
+ private:
+  [[nodiscard]] int64_t panel_rows() const {
+    return core_cache_bytes() / 3 / (kernels_.panel_width * int64_t{sizeof(T)});
+  }
+
+  // Returns their number. Taps that follow each other in both factors share a run.
+  int64_t list_runs(const Region& region, int64_t channels, Run* runs) const {
+    int64_t count = 0;
+    for (const Tap& tap : region.taps) {
+      const Run next{tap.source, panel_.offset(tap.index, 0), channels};
+      Run* last = count > 0 ? &runs[count - 1] : nullptr;
+      if (last != nullptr && last->a + last->length == next.a &&
+          last->b + (last->length * panel_.width()) == next.b) {
+        last->length += channels;
+      } else {
+        runs[count++] = next;
+      }
+    }
+    return count;
+  }
+
+  void convolve(void* const* data, int64_t group, Interval columns, int64_t part, T* panel,
+                Run* runs) const {
+    const int64_t first_target = (group * targets_.count) + columns.begin;
+    const T* source = static_cast<const T*>(data[convolving::Source]) + (group * sources_.count);
+    const T* weight =
+        static_cast<const T*>(data[convolving::Weight]) + (group * weight_group_step_);
+    const T* bias = static_cast<const T*>(data[convolving::Bias]);
+    T* target = static_cast<T*>(data[convolving::Target]) + first_target;
+    const Rows<const T> start{bias != nullptr ? bias + first_target : nullptr};
+
+    // Without source channels there is still one pass, which writes the bias or zeros.
+    for (int64_t first = 0; first == 0 || first < sources_.count; first += depth_) {
+      const Interval channels = block_at(first, depth_, {0, sources_.count});
+      panel_.pack(kernels_, weight, channels, columns, panel);
+      for (const Region& region : regions_) {
+        const int64_t run_count = list_runs(region, channels.size(), runs);
+        for_each_pixel_block<192>(region, part, parts_,
+                                  [&](int64_t count, const int64_t* from, const int64_t* to) {
+                                    const Rows<T> out{target, 0, to};
+                                    kernels_.multiply({.rows = count,
+                                                       .columns = columns.size(),
+                                                       .runs = runs,
+                                                       .run_count = run_count,
+                                                       .a = {source + first, 0, from},
+                                                       .b = panel,
+                                                       .b_step = panel_.width(),
+                                                       .addend = first == 0 ? start : out,
+                                                       .out = out});
+                                  });
+      }
+    }
+  }
+
+  MatrixKernels<T> kernels_ = best_kernels<MatrixKernels<T>>();
+  int64_t groups_;
+  int64_t weight_group_step_;
+  Channels sources_;
+  Channels targets_;
+  std::vector<Region> regions_;
+  int64_t depth_;  // source channels in a panel
+  WeightPanel<T> panel_;
+  int64_t panels_;  // across a group's target channels
+  int threads_;
+  int64_t parts_;  // of the pixels
+  ScratchLayout scratch_;
+  ScratchArray<T> panel_memory_;
+  ScratchArray<Run> run_memory_;
+};
+
+}  // namespace
+
+template <typename T>
+RoutinePointer make_dense_convolution(const Geometry& geometry, Direction direction, int threads) {
+  return std::make_unique<DenseConvolution<T>>(geometry, direction, threads);
+}
+
+template RoutinePointer make_dense_convolution<float>(const Geometry&, Direction, int);
+template RoutinePointer make_dense_convolution<double>(const Geometry&, Direction, int);
+
+}  // namespace graphopt::runtime

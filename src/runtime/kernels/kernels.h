@@ -1,0 +1,130 @@
+// The inner loops of the library routines. Each runs on one thread, for T float or double.
+//
+// The sources in this folder are compiled once per instruction set. The linker keeps one copy of an
+// inline function, whichever set it was compiled for, so they call only functions that are always
+// inlined or have internal linkage, and nothing from the standard library.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/support/isa.h"
+
+namespace graphopt::runtime {
+
+// The rows of a matrix: evenly spaced, or at listed offsets.
+template <typename T>
+struct Rows {
+  T* data = nullptr;
+  int64_t stride = 0;
+  const int64_t* offsets = nullptr;
+
+  [[gnu::always_inline]] T* operator[](int64_t row) const {
+    return data + (offsets != nullptr ? offsets[row] : row * stride);
+  }
+  [[gnu::always_inline]] operator Rows<const T>() const { return {data, stride, offsets}; }
+};
+
+// A stretch of a product's summed axis, and its offset in each factor.
+struct Run {
+  int64_t a = 0;
+  int64_t b = 0;
+  int64_t length = 0;
+};
+
+// out = a b + addend. A matrix product has one run; a convolution has one for each tap.
+template <typename T>
+struct Product {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  const Run* runs = nullptr;
+  int64_t run_count = 0;
+  Rows<const T> a;
+  int64_t a_step = 1;    // along a run
+  const T* b = nullptr;  // each row is readable up to a whole number of vectors
+  int64_t b_step = 0;
+  int64_t b_panel_stride = 0;  // between groups of `panel_width` columns
+  Rows<const T> addend;        // optional; may be `out`
+  Rows<T> out;
+};
+
+// Whether each row that is written goes on with zeros up to a whole number of vectors.
+enum class Padding : uint8_t { None, Zeros };
+
+template <typename T>
+struct MatrixKernels {
+  int64_t lanes;
+  int64_t panel_width;
+  void (*multiply)(const Product<T>& product);
+  // `rows` and `columns` are those of `from`.
+  void (*copy)(Rows<const T> from, Rows<T> to, int64_t rows, int64_t columns, Padding padding);
+  void (*transpose)(Rows<const T> from, Rows<T> to, int64_t rows, int64_t columns, Padding padding);
+  void (*accumulate)(const T* from, T* to, int64_t count);
+};
+
+// A kernel position of a convolution, and the offset of the pixel that it reads.
+struct Tap {
+  int64_t index = 0;
+  int64_t source = 0;
+};
+
+// Pixels of a depthwise convolution that all have the same taps.
+template <typename T>
+struct DepthwisePixels {
+  int64_t count = 0;
+  int64_t channels = 0;
+  const Tap* taps = nullptr;
+  int64_t tap_count = 0;
+  Rows<const T> source;
+};
+
+// Weights have a row for each tap, padded to a whole number of vectors.
+template <typename T>
+struct DepthwiseKernels {
+  void (*convolve)(const DepthwisePixels<T>& pixels, Rows<const T> weights, const T* bias,
+                   Rows<T> out);
+  void (*accumulate_gradient)(const DepthwisePixels<T>& pixels, Rows<const T> grad_out,
+                              Rows<T> grad_weights);
+};
+
+// A tile of attention scores, a row for each query, padded to a whole number of vectors. The logits
+// are scale * score + mask.
+template <typename T>
+struct Scores {
+  int64_t queries = 0;
+  int64_t keys = 0;
+  Rows<T> values;
+  T scale = 1;
+  Rows<const T> mask;            // optional
+  int64_t first_query_sees = 0;  // how many keys; each later query sees one more
+};
+
+// A softmax over the keys seen so far.
+template <typename T>
+struct RunningSoftmax {
+  T* maximum;
+  T* sum;  // of exp(logit - maximum)
+};
+
+template <typename T>
+struct AttentionKernels {
+  // Turns scores into exp(logit - maximum). Each query's earlier terms shrink by its `correction`.
+  void (*advance_softmax)(const Scores<T>& scores, RunningSoftmax<T> softmax, T* correction);
+  // Turns scores into probabilities, and the probabilities' gradients into the scores'.
+  void (*softmax_gradient)(const Scores<T>& scores, const T* logsumexp, const T* out_dot_grad,
+                           Rows<T> gradients);
+  void (*scale_rows)(Rows<T> matrix, const T* factors, int64_t rows, int64_t columns);
+  void (*dot_rows)(Rows<const T> a, Rows<const T> b, T* dots, int64_t rows, int64_t columns);
+  bool (*all_finite)(Rows<const T> matrix, int64_t rows, int64_t columns);
+  bool (*all_equal)(Rows<const T> matrix, T value, int64_t rows, int64_t columns);
+};
+
+struct ConversionKernels {
+  using Convert = void (*)(const void* from, void* to, int64_t count);
+  Convert bf16_to_f32;
+  Convert f32_to_bf16;
+  Convert f16_to_f32;
+  Convert f32_to_f16;
+  Convert f32_to_f64;
+};
+
+}  // namespace graphopt::runtime

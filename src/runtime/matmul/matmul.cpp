@@ -1,0 +1,261 @@
+// Matrix products. Each thread takes a box of the iteration space and packs what it needs itself,
+// so no thread waits for another.
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <stdexcept>
+#include <utility>
+
+#include "runtime/routine.h"
+#include "runtime/support/matrix.h"
+#include "runtime/support/precision.h"
+#include "runtime/support/work.h"
+
+namespace graphopt::runtime {
+namespace {
+
+enum : uint8_t { A, B, Addend, Out };
+
+// Where to find a batch of matrices among a routine's operands.
+struct Layout {
+  size_t operand = 0;
+  int64_t batch_stride = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 1;
+
+  Layout(const RoutineSpec& spec, size_t index) : operand(index) {
+    const Operand& tensor = spec.operands.at(index);
+    if (!tensor.present) return;
+    const size_t rank = tensor.sizes.size();
+    const auto stride = [&](size_t dim) { return tensor.sizes[dim] > 1 ? tensor.strides[dim] : 1; };
+    batch_stride = rank == 3 ? tensor.strides[0] : 0;
+    row_stride = stride(rank - 2);
+    column_stride = stride(rank - 1);
+  }
+
+  template <typename T>
+  Matrix<T> matrix(void* const* data, int64_t batch) const {
+    return {static_cast<T*>(data[operand]) + (batch * batch_stride), row_stride, column_stride};
+  }
+};
+
+// A product whose result is row-major.
+struct Problem {
+  Layout a;
+  Layout b;
+  Layout addend;
+  Layout out;
+  bool has_addend;
+  int64_t batch = 1;
+  ProductSizes sizes;
+
+  explicit Problem(const RoutineSpec& spec)
+      : a(spec, A),
+        b(spec, B),
+        addend(spec, Addend),
+        out(spec, Out),
+        has_addend(spec.operands[Addend].present) {
+    const std::vector<int64_t>& shape = spec.operands[Out].sizes;
+    if (shape.size() == 3) batch = shape[0];
+    sizes = {shape[shape.size() - 2], shape.back(), spec.operands[A].sizes.back()};
+    // Vectors run along rows, so a single column is better computed as a single row.
+    if (out.row_stride == 1 && (out.column_stride != 1 || sizes.columns == 1)) transpose();
+    if (out.column_stride != 1 && !is_empty(spec.operands[Out])) {
+      throw std::invalid_argument("a matrix product's result must be dense");
+    }
+  }
+
+  void transpose() {
+    std::swap(a, b);
+    std::swap(sizes.rows, sizes.columns);
+    for (Layout* layout : {&a, &b, &addend, &out}) {
+      std::swap(layout->row_stride, layout->column_stride);
+    }
+  }
+};
+
+// The largest box, when each axis is cut into that many `parts`.
+ProductSizes box_sizes(ProductSizes sizes, ProductSizes parts, int64_t lanes) {
+  return {ceil_div(sizes.rows, parts.rows), round_up(ceil_div(sizes.columns, parts.columns), lanes),
+          ceil_div(sizes.depth, parts.depth)};
+}
+
+// Cuts a product into at most `count` boxes, so that the slowest is done soonest.
+ProductSizes choose_parts(const Problem& problem, int64_t count, int64_t lanes) {
+  constexpr int64_t barrier_cost = 100'000;
+  const int64_t a_cost = problem.a.column_stride == 1 ? move_cost * 3 / 4 : move_cost;
+  ProductSizes best{1, 1, 1};
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for (int64_t depth = 1; depth <= count; ++depth) {
+    for (int64_t columns = 1; columns * depth <= count; ++columns) {
+      const ProductSizes parts{count / (columns * depth), columns, depth};
+      const ProductSizes box = box_sizes(problem.sizes, parts, lanes);
+      const int64_t area = box.rows * box.columns;
+      const int64_t cost = (box.depth * (area + (box.rows * a_cost) + (box.columns * move_cost))) +
+                           (depth > 1 ? (area * 3 * move_cost) + barrier_cost : 0);
+      if (cost < least) {
+        least = cost;
+        best = parts;
+      }
+    }
+  }
+  return best;
+}
+
+template <typename T>
+class Matmul final : public Routine {
+ public:
+  explicit Matmul(const RoutineSpec& spec) : problem_(spec) {
+    if (is_empty(spec.operands[Out])) {
+      problem_.batch = 0;
+      return;
+    }
+    const auto [rows, columns, depth] = problem_.sizes;
+    const int64_t moved = (rows * depth) + (depth * columns) + (rows * columns);
+    threads_ =
+        useful_threads(static_cast<double>(problem_.batch) *
+                           static_cast<double>((rows * columns * depth) + (moved * move_cost)),
+                       spec.threads);
+    if (problem_.batch < int64_t{8} * threads_) {
+      parts_ =
+          choose_parts(problem_, threads_ / std::gcd(problem_.batch, threads_), kernels_.lanes);
+    }
+    choose_blocks(box_sizes(problem_.sizes, parts_, kernels_.lanes));
+    partials_ = scratch_.reserve<T>(rows * columns, problem_.batch * (parts_.depth - 1));
+  }
+
+  [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
+
+  void run(void* const* data, std::byte* scratch) const override {
+    const int64_t boxes = parts_.rows * parts_.columns * parts_.depth;
+    for_each_task(threads_, problem_.batch * boxes, [&](int64_t task, int worker) {
+      multiply_box(data, task / boxes, task % boxes, scratch, worker);
+    });
+    if (parts_.depth > 1) add_partials(data, scratch);
+  }
+
+ private:
+  void choose_blocks(ProductSizes box) {
+    constexpr int64_t element = sizeof(T);
+    constexpr int64_t strip_bytes = 2048;  // of each row of `a`, in the first-level cache
+    constexpr int64_t near_bytes = 512;    // a stride that neither aliases nor leaves the page
+    const int64_t cache = core_cache_bytes() / element;
+    const Layout& a = problem_.a;
+    const Layout& b = problem_.b;
+
+    packs_a_ = a.column_stride * element > near_bytes && box.columns > kernels_.panel_width;
+    packs_b_ = b.column_stride != 1 || problem_.sizes.columns % kernels_.lanes != 0 ||
+               (b.row_stride * element > near_bytes && box.rows > 6);
+
+    block_.depth =
+        even_block(box.depth, (packs_a_ ? strip_bytes / 2 : strip_bytes) / element, kernels_.lanes);
+    block_.columns = even_block(box.columns, cache / 2 / block_.depth, kernels_.panel_width);
+    block_.rows = packs_a_ ? even_block(box.rows, cache / 8 / block_.depth, 48) : box.rows;
+    if (packs_a_) a_memory_ = scratch_.reserve<T>(block_.rows * packed_a_stride(), threads_);
+    if (packs_b_) b_memory_ = scratch_.reserve<T>(block_.depth * block_.columns, threads_);
+  }
+
+  // Not a power of two, so that the rows fall into different cache sets.
+  [[nodiscard]] int64_t packed_a_stride() const { return block_.depth + kernels_.lanes; }
+
+  // The first part of the summed axis goes to the result itself, each later one to scratch.
+  Matrix<T> target(void* const* data, std::byte* scratch, int64_t batch, int64_t depth_part) const {
+    if (depth_part == 0) return problem_.out.matrix<T>(data, batch);
+    return {partials_.in(scratch, (batch * (parts_.depth - 1)) + depth_part - 1),
+            problem_.sizes.columns};
+  }
+
+  void multiply_box(void* const* data, int64_t batch, int64_t box, std::byte* scratch,
+                    int worker) const {
+    const int64_t depth_part = box % parts_.depth;
+    const int64_t tile = box / parts_.depth;
+    const Interval rows = share(problem_.sizes.rows, tile / parts_.columns, parts_.rows);
+    const Interval columns =
+        share(problem_.sizes.columns, tile % parts_.columns, parts_.columns, kernels_.lanes);
+    const Interval depths = share(problem_.sizes.depth, depth_part, parts_.depth);
+
+    const Matrix<T> out = target(data, scratch, batch, depth_part).from(rows.begin, columns.begin);
+    Matrix<const T> addend;
+    if (problem_.has_addend && depth_part == 0) {
+      addend = problem_.addend.matrix<const T>(data, batch).from(rows.begin, columns.begin);
+      if (addend.column_stride != 1) {
+        gather(kernels_, addend, out.rows(), rows.size(), columns.size(), Padding::None);
+        addend = out;
+      }
+    }
+
+    // An empty sum still takes one pass, which writes the addend or zeros.
+    int64_t depth = depths.begin;
+    do {
+      const ProductSizes sizes{rows.size(), columns.size(),
+                               std::min(block_.depth, depths.end - depth)};
+      multiply_slab(sizes, problem_.a.matrix<const T>(data, batch).from(rows.begin, depth),
+                    problem_.b.matrix<const T>(data, batch).from(depth, columns.begin), addend, out,
+                    a_memory_.in(scratch, worker), b_memory_.in(scratch, worker));
+      addend = out;
+      depth += block_.depth;
+    } while (depth < depths.end);
+  }
+
+  void multiply_slab(ProductSizes sizes, Matrix<const T> a, Matrix<const T> b,
+                     Matrix<const T> addend, Matrix<T> out, T* a_memory, T* b_memory) const {
+    for (int64_t column = 0; column < sizes.columns; column += block_.columns) {
+      const int64_t width = std::min(block_.columns, sizes.columns - column);
+      const Panels<T> panels =
+          packs_b_ ? pack(kernels_, b.from(0, column), sizes.depth, width, b_memory)
+                   : Panels<T>{b.from(0, column).data, b.row_stride, kernels_.panel_width};
+      for (int64_t row = 0; row < sizes.rows; row += block_.rows) {
+        const int64_t height = std::min(block_.rows, sizes.rows - row);
+        Matrix<const T> strips = a.from(row, 0);
+        if (packs_a_) {
+          gather<T>(kernels_, strips, {a_memory, packed_a_stride()}, height, sizes.depth,
+                    Padding::Zeros);
+          strips = {a_memory, packed_a_stride()};
+        }
+        multiply(kernels_, {height, width, sizes.depth}, strips, panels,
+                 addend.data != nullptr ? addend.from(row, column).rows() : Rows<const T>{},
+                 out.from(row, column).rows());
+      }
+    }
+  }
+
+  void add_partials(void* const* data, std::byte* scratch) const {
+    const int64_t rows = problem_.sizes.rows;
+    const int64_t columns = problem_.sizes.columns;
+    const int64_t moved = problem_.batch * rows * columns * parts_.depth;
+    const int threads = useful_threads(static_cast<double>(moved * move_cost), threads_);
+    for_each_task(threads, problem_.batch * rows, [&](int64_t task, int) {
+      const auto row_of = [&](int64_t part) {
+        return target(data, scratch, task / rows, part).from(task % rows, 0).data;
+      };
+      for (int64_t part = 1; part < parts_.depth; ++part) {
+        kernels_.accumulate(row_of(part), row_of(0), columns);
+      }
+    });
+  }
+
+  MatrixKernels<T> kernels_ = best_kernels<MatrixKernels<T>>();
+  Problem problem_;
+  int threads_ = 1;
+  ProductSizes parts_{1, 1, 1};
+  ProductSizes block_;
+  bool packs_a_ = false;
+  bool packs_b_ = false;
+  ScratchLayout scratch_;
+  ScratchArray<T> a_memory_;
+  ScratchArray<T> b_memory_;
+  ScratchArray<T> partials_;
+};
+
+template <typename T>
+RoutinePointer make_in(const RoutineSpec& spec) {
+  return std::make_unique<Matmul<T>>(spec);
+}
+
+}  // namespace
+
+RoutinePointer make_matmul(const RoutineSpec& spec) {
+  return make_widened(spec, 1, make_in<float>, make_in<double>);
+}
+
+}  // namespace graphopt::runtime

@@ -1,0 +1,30 @@
+// Chooses among the variants of the hand-written kernels.
+#pragma once
+
+#include <cstdint>
+
+namespace graphopt::runtime {
+
+enum class Isa : uint8_t { Baseline, Avx2, Avx512 };
+
+// The widest that this CPU has and GRAPHOPT_MAX_ISA allows.
+Isa best_isa();
+
+// The size of one core's second-level cache.
+int64_t core_cache_bytes();
+
+// Specialized in kernels/, whose sources are compiled once per instruction set.
+template <typename Kernels, Isa>
+Kernels kernels_for();
+
+template <typename Kernels>
+Kernels best_kernels() {
+  [[maybe_unused]] const Isa isa = best_isa();
+#ifdef __x86_64__
+  if (isa == Isa::Avx512) return kernels_for<Kernels, Isa::Avx512>();
+  if (isa == Isa::Avx2) return kernels_for<Kernels, Isa::Avx2>();
+#endif
+  return kernels_for<Kernels, Isa::Baseline>();
+}
+
+}  // namespace graphopt::runtime

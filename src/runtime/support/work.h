@@ -1,0 +1,107 @@
+// Divides a routine's work among threads, and its scratch memory among uses.
+#pragma once
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+namespace graphopt::runtime {
+
+constexpr int64_t ceil_div(int64_t count, int64_t divisor) {
+  return (count + divisor - 1) / divisor;
+}
+
+constexpr int64_t round_up(int64_t count, int64_t multiple) {
+  return ceil_div(count, multiple) * multiple;
+}
+
+// The size of the fewest equal blocks of at most about `limit` that cover `count`.
+constexpr int64_t even_block(int64_t count, int64_t limit, int64_t multiple = 1) {
+  if (count == 0) return multiple;
+  return round_up(ceil_div(count, ceil_div(count, std::max(limit, multiple))), multiple);
+}
+
+struct Interval {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  [[nodiscard]] constexpr int64_t size() const { return end - begin; }
+  [[nodiscard]] constexpr bool empty() const { return end <= begin; }
+  bool operator==(const Interval&) const = default;
+};
+
+// One of `parts` nearly equal pieces of [0, count), cut at multiples of `multiple`.
+constexpr Interval share(int64_t count, int64_t part, int64_t parts, int64_t multiple = 1) {
+  if (parts == 1) return {0, count};
+  const int64_t units = ceil_div(count, multiple);
+  return {units * part / parts * multiple, std::min(count, units * (part + 1) / parts * multiple)};
+}
+
+// The piece of `whole` that starts at `begin` and has at most `size` elements.
+constexpr Interval block_at(int64_t begin, int64_t size, Interval whole) {
+  return {begin, std::min(begin + size, whole.end)};
+}
+
+// Work is counted in multiply-adds of a matrix product. Moving an element costs about this many.
+constexpr int64_t move_cost = 8;
+
+// How many threads repay being woken.
+inline int useful_threads(double work, int threads) {
+  constexpr double work_per_thread = 400'000;
+  return static_cast<int>(std::clamp<double>(work / work_per_thread, 1, std::max(threads, 1)));
+}
+
+// Calls body(task, worker) with worker < threads. A thread takes adjacent tasks, as in a generated
+// kernel, so it tends to find its part of a tensor in its own cache.
+template <typename Body>
+void for_each_task(int threads, int64_t tasks, const Body& body) {
+  if (threads == 1 || tasks <= 1) {
+    for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+    return;
+  }
+#pragma omp parallel for num_threads(threads) schedule(static)
+  for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
+}
+
+// The same for tasks of unequal cost, each of which goes to the next free thread.
+template <typename Body>
+void for_each_uneven_task(int threads, int64_t tasks, const Body& body) {
+  if (threads == 1 || tasks <= threads) {
+    for_each_task(threads, tasks, body);
+    return;
+  }
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+  for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
+}
+
+// An array in scratch memory, possibly with a copy for each worker.
+template <typename T>
+struct ScratchArray {
+  size_t offset = 0;
+  size_t copy_bytes = 0;
+
+  T* in(std::byte* scratch, int64_t copy = 0) const {
+    return reinterpret_cast<T*>(scratch + offset + (static_cast<size_t>(copy) * copy_bytes));
+  }
+};
+
+class ScratchLayout {
+ public:
+  template <typename T>
+  ScratchArray<T> reserve(int64_t count, int64_t copies = 1) {
+    constexpr int64_t cache_line = 64;
+    const ScratchArray<T> array{
+        bytes_, static_cast<size_t>(round_up(count * static_cast<int64_t>(sizeof(T)), cache_line))};
+    bytes_ += array.copy_bytes * static_cast<size_t>(copies);
+    return array;
+  }
+
+  [[nodiscard]] size_t bytes() const { return bytes_; }
+
+ private:
+  size_t bytes_ = 0;
+};
+
+}  // namespace graphopt::runtime
