@@ -1,7 +1,9 @@
 """Turns example tensors into the fake tensors that are traced, with symbolic sizes on request."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -68,6 +70,14 @@ class Examples:
         with self.mode:
             fake = torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=tensor.device)
         return fake.requires_grad_(tensor.requires_grad)
+
+    def unguarded_convolution_choice(self) -> AbstractContextManager[object]:
+        """Tracing asks which of PyTorch's kernels would run a convolution, to learn its layout.
+
+        The answer is a heuristic on the sizes, which would limit a symbolic batch to 15.
+        """
+        choose = self.env.suppress_guards()(torch._C._select_conv_backend)
+        return mock.patch.object(torch._C, "_select_conv_backend", choose)
 
     def check_names_stayed_symbolic(self) -> None:
         for name, size in self.named_sizes.items():

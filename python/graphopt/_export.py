@@ -60,14 +60,14 @@ def export(
         model = model._orig_mod
     call = _Call(model, (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}))
     examples = Examples()
-    pair = split(_trace(call, call.fake_inputs(examples, dynamic)))
+    pair = split(_trace(call, examples, dynamic))
     examples.check_names_stayed_symbolic()
     _check_is_self_contained(pair, call)
     written = _writer.write(
         pair, call.inputs, examples.env, keep=kept, guarded=True, size_names=examples.named_sizes
     )
     document = {**written.document, "metadata": {"python": call.convention(written.results)}}
-    write_atomically(Path(path), _writer.to_text(document))
+    write_atomically(Path(path), _writer.to_text(document).encode())
 
 
 def _argument_names(model: Callable[..., Any], count: int, taken: Iterable[str]) -> list[str]:
@@ -221,7 +221,9 @@ def _separately_differentiable(outputs: list[Any], inputs: Sequence[Tensor]) -> 
     return [hide(value) if isinstance(value, Tensor) else value for value in outputs]
 
 
-def _trace(call: _Call, fakes: list[Tensor]) -> fx.GraphModule:
+def _trace(call: _Call, examples: Examples, dynamic: Any) -> fx.GraphModule:
+    fakes = call.fake_inputs(examples, dynamic)
+
     class Flat(nn.Module):
         def forward(self, *inputs: Tensor) -> list[Any]:
             return call.run(inputs)
@@ -230,8 +232,7 @@ def _trace(call: _Call, fakes: list[Tensor]) -> fx.GraphModule:
         stack.enter_context(_compiling_state_context())
         # Backward runs outside autocast in eager.
         stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
-        # Asking whether NNPACK would run a convolution limits a symbolic batch to 15.
-        stack.enter_context(torch.backends.nnpack.flags(enabled=False))
+        stack.enter_context(examples.unguarded_convolution_choice())
         try:
             joint = aot_export_joint_with_descriptors(
                 stack, Flat(), tuple(fakes), keep_inference_input_mutations=True

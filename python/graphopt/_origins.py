@@ -50,6 +50,12 @@ class OriginRecorder(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        # torch.cond and its kin run Dynamo, which traces this method but cannot look at frames.
+        if not torch.compiler.is_dynamo_compiling():
+            self._record()
+        return func(*args, **(kwargs or {}))
+
+    def _record(self) -> None:
         stack = []
         line = ""
         frame: FrameType | None = sys._getframe(1)
@@ -64,7 +70,6 @@ class OriginRecorder(TorchFunctionMode):
             frame = frame.f_back
         meta = fx_traceback.get_current_meta()
         meta.update(nn_module_stack=dict(reversed(stack)), stack_trace=line)
-        return func(*args, **(kwargs or {}))
 
 
 class Origins:

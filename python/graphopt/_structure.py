@@ -84,16 +84,20 @@ def map_leaves(value: Any, path: str, leaf: Callable[[Any, str], Description]) -
     }
 
 
+def tuple_of(items: list[Description]) -> Description:
+    return {"type": "builtins:tuple", "context": None, "items": items}
+
+
 def leaves(description: Description) -> list[Description]:
     if "items" not in description:
         return [description]
     return [leaf for item in description["items"] for leaf in leaves(item)]
 
 
-def collect(description: Description, value: Any, path: str, tensors: list[Any]) -> None:
-    """Appends the tensors in `value`, and checks the rest of it against the description."""
+def collect(description: Description, value: Any, path: str, tensors: dict[int, Any]) -> None:
+    """Files the tensors in `value` by input index, and checks that the rest is as described."""
     if "tensor" in description:
-        tensors.append(value)
+        tensors[description["tensor"]] = value
         return
     if "constant" in description:
         expected = _constant(description["constant"])

@@ -121,7 +121,7 @@ class Symbols:
                 return f"{self._operand(numerator)}//{self._operand(denominator)}"
         if expr.is_Add:
             terms = sorted((term.is_Number, self._summand(term)) for term in expr.args)
-            return " + ".join(text for _, text in terms)
+            return " + ".join(text for _, text in terms).replace("+ -", "- ")
         if expr.is_Mul:
             factors = sorted((not factor.is_Number, self._operand(factor)) for factor in expr.args)
             return "*".join(text for _, text in factors)
