@@ -1,5 +1,19 @@
-# With this folder on PYTHONPATH, torch.compile finds the backend as it would an installed one.
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 REQUIRED)
+find_package(Libtorch REQUIRED)
+
 set(site ${PROJECT_BINARY_DIR}/python)
+
+Python_add_library(_graphopt MODULE WITH_SOABI native/call.cpp native/library.cpp
+                   native/module.cpp native/pool.cpp)
+target_include_directories(_graphopt PRIVATE ${PROJECT_SOURCE_DIR}/src
+                                             ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(_graphopt PRIVATE Libtorch::python dlpack::dlpack pybind11::headers
+                                        ${CMAKE_DL_LIBS})
+set_target_properties(_graphopt PROPERTIES CXX_VISIBILITY_PRESET hidden
+                                           LIBRARY_OUTPUT_DIRECTORY ${site})
+
+# With this folder on PYTHONPATH, torch.compile finds the backend as it would an installed one.
 set(dist_info ${site}/graphopt-${PROJECT_VERSION}.dist-info)
 file(WRITE ${dist_info}/METADATA
      "Metadata-Version: 2.1\nName: graphopt\nVersion: ${PROJECT_VERSION}\n")

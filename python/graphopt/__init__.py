@@ -2,5 +2,6 @@
 
 from graphopt._errors import Error, UnsupportedError
 from graphopt._export import export
+from graphopt._load import load
 
-__all__ = ["Error", "UnsupportedError", "export"]
+__all__ = ["Error", "UnsupportedError", "export", "load"]

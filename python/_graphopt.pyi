@@ -1,0 +1,31 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
+def trim_pool() -> None:
+    """Returns the memory that is kept for later steps to the system."""
+
+class Port:
+    name: str
+    of: int
+    is_saved: bool
+    is_state: bool
+
+class Library:
+    description: str
+    inputs: list[Port]
+    outputs: list[Port]
+    tangents: list[Port]
+    gradients: list[Port]
+
+    def __init__(self, path: str) -> None: ...
+    def call(self, *inputs: Tensor | int) -> tuple[Tensor, ...]:
+        """Returns the outputs, with history."""
+
+    def forward(self, *inputs: Tensor | int) -> tuple[Tensor, ...]:
+        """Returns the outputs and then the arena, without history."""
+
+    def backward(
+        self, saved: Sequence[Tensor], tangents: Sequence[Tensor | None]
+    ) -> tuple[Tensor, ...]:
+        """Takes the arena, the saved inputs and the saved outputs, and returns the gradients."""

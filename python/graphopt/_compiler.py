@@ -1,0 +1,132 @@
+"""Runs the graphopt CLI on a graph, through a content-addressed cache."""
+
+import functools
+import hashlib
+import io
+import json
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+import warnings
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import _graphopt
+from graphopt._errors import Error, UnsupportedError
+from graphopt._files import write_atomically
+
+_EXIT_UNSUPPORTED = 3
+
+
+@dataclass(frozen=True)
+class Compiled:
+    image: bytes
+    report: dict[str, Any]
+
+
+def compile_text(graph: str, rules: Sequence[Path], fallback: bool) -> Compiled:
+    flags = [] if fallback else ["--no-fallback"]
+    parts = [graph.encode(), repr(flags).encode(), _identity(), *(r.read_bytes() for r in rules)]
+    key = hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+    folder = _cache_folder()
+    if folder and (cached := _read_entry(folder / f"{key}.zip")):
+        return cached
+    compiled = _run(graph, [*flags, *(f"--rules={rule}" for rule in rules)])
+    if folder:
+        _write_entry(folder / f"{key}.zip", compiled)
+    return compiled
+
+
+@functools.cache
+def _executable() -> Path:
+    """The CLI that was built with the extension, or else the one on PATH."""
+    beside = Path(_graphopt.__file__).parent.parent / "bin"
+    found = shutil.which("graphopt", path=beside) or shutil.which("graphopt")
+    if found is None:
+        raise Error("the graphopt executable is not on PATH")
+    return Path(found).resolve()
+
+
+def _identity() -> bytes:
+    """All that decides a library's bytes, other than the graph and the options."""
+    executable = _executable()
+    files = [executable, *sorted(executable.parent.parent.glob("lib*/libgraphopt*"))]
+    if cxx := shutil.which(os.environ.get("CXX", "c++")):
+        files.append(Path(cxx).resolve())
+    # Libraries find their dependencies by path, so where these files are matters too.
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return repr((stamps, torch.__version__, _processor())).encode()
+
+
+@functools.cache
+def _processor() -> list[str]:
+    keys = ("model name", "flags", "Features", "CPU part")
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return [platform.machine(), *sorted({line for line in lines if line.startswith(keys)})]
+
+
+def _run(graph: str, flags: list[str]) -> Compiled:
+    with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
+        source, library, report = (Path(folder, n) for n in ("in.json", "out.so", "report.json"))
+        source.write_text(graph, encoding="utf-8")
+        command = [_executable(), source, "-o", library, "--report", report, "--quiet", *flags]
+        run = subprocess.run(
+            list(map(str, command)),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            check=False,
+        )
+        if run.returncode != 0:
+            message = run.stderr.strip() or f"graphopt ended with status {run.returncode}"
+            raise (UnsupportedError if run.returncode == _EXIT_UNSUPPORTED else Error)(message)
+        if run.stderr:
+            warnings.warn(f"graphopt: {run.stderr.strip()}", stacklevel=1)
+        return Compiled(library.read_bytes(), json.loads(report.read_bytes()))
+
+
+def _cache_folder() -> Path | None:
+    """The cache holds code that will run, so it is used only if no one else can write to it."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = Path(os.environ.get("GRAPHOPT_CACHE_DIR") or Path(home, "graphopt"))
+    folder = root / f"user-{os.geteuid()}"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise PermissionError(f"others can write to {folder}")
+    except OSError as error:
+        warnings.warn(f"graphopt compiles without its cache: {error}", stacklevel=1)
+        return None
+    return folder
+
+
+# An entry is one zip file, so it appears whole or not at all, and its checksums reveal damage.
+
+
+def _read_entry(path: Path) -> Compiled | None:
+    try:
+        with zipfile.ZipFile(path) as entry:
+            return Compiled(entry.read("out.so"), json.loads(entry.read("report.json")))
+    except (OSError, EOFError, KeyError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error):
+        return None
+
+
+def _write_entry(path: Path, compiled: Compiled) -> None:
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as entry:
+        entry.writestr("out.so", compiled.image)
+        entry.writestr("report.json", json.dumps(compiled.report))
+    try:
+        write_atomically(path, archive.getvalue())
+    except OSError as error:
+        warnings.warn(f"graphopt could not cache a library: {error}", stacklevel=1)

@@ -1,0 +1,45 @@
+// A compiled library, loaded into this process.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "graphopt/abi.h"
+
+namespace graphopt::python {
+
+using Ports = std::span<const graphopt_port>;
+using Plan = std::unique_ptr<const graphopt_plan, void (*)(const graphopt_plan*)>;
+
+// The C ABI, with exceptions in place of statuses.
+class Library {
+ public:
+  explicit Library(const std::string& path);
+  Library(const Library&) = delete;
+  Library& operator=(const Library&) = delete;
+  ~Library();
+
+  [[nodiscard]] const graphopt_library& abi() const { return *abi_; }
+  [[nodiscard]] Ports inputs() const { return ports(abi_->inputs, abi_->input_count); }
+  [[nodiscard]] Ports outputs() const { return ports(abi_->outputs, abi_->output_count); }
+  [[nodiscard]] Ports tangents() const { return ports(abi_->tangents, abi_->tangent_count); }
+  [[nodiscard]] Ports gradients() const { return ports(abi_->gradients, abi_->gradient_count); }
+
+  [[nodiscard]] Plan prepare(const DLTensor* inputs) const;
+  [[nodiscard]] Plan resume(const void* arena) const;
+  void forward(const Plan& plan, const graphopt_call& call) const;
+  void backward(const Plan& plan, const graphopt_call& call) const;
+
+ private:
+  static Ports ports(const graphopt_port* first, int32_t count) {
+    return {first, static_cast<size_t>(count)};
+  }
+
+  std::unique_ptr<void, int (*)(void*)> handle_;
+  const graphopt_library* abi_;
+};
+
+}  // namespace graphopt::python

@@ -1,0 +1,121 @@
+// The Python face of call.h. Its types are declared in _graphopt.pyi.
+#include <ATen/ScalarOps.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "call.h"
+#include "pool.h"
+
+namespace graphopt::python {
+namespace {
+
+namespace py = pybind11;
+using Handle = std::shared_ptr<Library>;
+
+at::Tensor to_input(py::handle value, const graphopt_port& port) {
+  if (THPVariable_Check(value.ptr())) return THPVariable_Unpack(value.ptr());
+  const bool is_integer = port.flags & GRAPHOPT_INTEGER;
+  TORCH_CHECK_TYPE(is_integer && PyIndex_Check(value.ptr()), "input '", port.name, "' must be ",
+                   is_integer ? "an int" : "a tensor", ", not ", Py_TYPE(value.ptr())->tp_name);
+  return c10::scalar_to_tensor(value.cast<int64_t>());
+}
+
+Tensors to_inputs(const Library& library, const py::tuple& values) {
+  const Ports ports = library.inputs();
+  TORCH_CHECK_TYPE(values.size() == ports.size(), "expected ", ports.size(), " inputs, found ",
+                   values.size());
+  Tensors inputs;
+  inputs.reserve(ports.size());
+  for (size_t i = 0; i < ports.size(); ++i) inputs.push_back(to_input(values[i], ports[i]));
+  return inputs;
+}
+
+py::tuple to_tuple(Tensors tensors) {
+  py::tuple tuple(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) tuple[i] = py::cast(std::move(tensors[i]));
+  return tuple;
+}
+
+template <class Function>
+auto without_gil(Function function) {
+  const py::gil_scoped_release release;
+  return function();
+}
+
+Handle open(const std::string& path) {
+  HANDLE_TH_ERRORS
+  return std::make_shared<Library>(path);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+py::tuple call_with_autograd(const Handle& library, const py::args& values) {
+  HANDLE_TH_ERRORS
+  const Tensors inputs = to_inputs(*library, values);
+  return to_tuple(without_gil([&] { return call(library, inputs); }));
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+py::tuple forward(const Library& library, const py::args& values) {
+  HANDLE_TH_ERRORS
+  const Tensors inputs = to_inputs(library, values);
+  ForwardResult result = without_gil([&] { return run_forward(library, inputs); });
+  result.outputs.push_back(std::move(result.arena));
+  return to_tuple(std::move(result.outputs));
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+py::tuple backward(const Library& library, const Tensors& saved,
+                   const std::vector<std::optional<at::Tensor>>& optional_tangents) {
+  HANDLE_TH_ERRORS
+  Tensors tangents;
+  for (const auto& tangent : optional_tangents) tangents.push_back(tangent.value_or(at::Tensor()));
+  return to_tuple(without_gil([&] { return run_backward(library, saved, tangents); }));
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+// What Python needs of a graphopt_port. It is a copy, so it may outlive the library.
+struct Port {
+  std::string name;
+  uint32_t flags;
+  int32_t of;
+};
+
+template <Ports (Library::*get)() const>
+std::vector<Port> ports(const Library& library) {
+  std::vector<Port> copies;
+  for (const auto& port : (library.*get)()) copies.push_back({port.name, port.flags, port.of});
+  return copies;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_graphopt, module) {
+  py::module_::import("torch");
+  module.def("trim_pool", &trim_pool);
+  py::class_<Port>(module, "Port")
+      .def_readonly("name", &Port::name)
+      .def_readonly("of", &Port::of)
+      .def_property_readonly("is_saved",
+                             [](const Port& p) { return (p.flags & GRAPHOPT_SAVED) != 0; })
+      .def_property_readonly("is_state", [](const Port& p) {
+        return (p.flags & (GRAPHOPT_PARAMETER | GRAPHOPT_BUFFER)) != 0;
+      });
+  py::class_<Library, Handle>(module, "Library")
+      .def(py::init(&open))
+      .def_property_readonly("description", [](const Library& l) { return l.abi().description; })
+      .def_property_readonly("inputs", &ports<&Library::inputs>)
+      .def_property_readonly("outputs", &ports<&Library::outputs>)
+      .def_property_readonly("tangents", &ports<&Library::tangents>)
+      .def_property_readonly("gradients", &ports<&Library::gradients>)
+      .def("call", &call_with_autograd)
+      .def("forward", &forward)
+      .def("backward", &backward);
+}
+
+}  // namespace graphopt::python

@@ -1,0 +1,15 @@
+// Memory for arenas, outputs and gradients that is reused from step to step.
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+namespace graphopt::python {
+
+// malloc hands large blocks back to the kernel, so that every step would fault them in again. This
+// allocator keeps them, up to twice the most that was ever in use at once.
+c10::Allocator& pooled_allocator();
+
+// Unmaps the blocks that are not in use, and starts the bound afresh.
+void trim_pool();
+
+}  // namespace graphopt::python
