@@ -32,5 +32,6 @@ endif()
 
 if(GRAPHOPT_BUILD_TESTS)
   enable_testing()
+  add_subdirectory(examples/train_in_c)
   add_subdirectory(tests/cpp)
 endif()
