@@ -160,7 +160,7 @@ class Parser {
       c10::impl::GenericList list(item_type);
       list.reserve(items.size());
       for (const Argument& item : items) list.push_back(item(slots));
-      return IValue(std::move(list));
+      return IValue(list);
     };
   }
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import graphopt
 import workloads
+from agreement import leaf
 
 
 @torch.library.custom_op("export_test::scale_", mutates_args=["x"])
@@ -30,10 +31,6 @@ def node_of(graph, op):
 
 def inputs_of(document):
     return {entry["label"]: entry for entry in document["forward"]["inputs"]}
-
-
-def leaf(*sizes):
-    return torch.randn(*sizes, requires_grad=True)
 
 
 def test_a_pair_is_linked_by_saved_values_tangents_and_gradients(exported):
