@@ -20,7 +20,7 @@ import _graphopt
 from graphopt import _stand_ins, _writer
 from graphopt._compiler import compile_text
 from graphopt._errors import UnsupportedError
-from graphopt._keep import checked_keep
+from graphopt._keep import checked_keep, tracing_whole
 from graphopt._load import open_library
 from graphopt._origins import attribute_path
 from graphopt._pair import Pair, split
@@ -57,14 +57,17 @@ def compile_graph(
     """The entry point that `torch.compile(backend="graphopt")` calls for each graph."""
     if mode is not None:
         raise ValueError(f"graphopt has no mode '{mode}'; it is configured through options")
-    compilation = _Compilation(module, _parse_options(options or {}))
-    wrapped: Callable[..., Any] = aot_autograd(
+    settings = _parse_options(options or {})
+    compilation = _Compilation(module, settings)
+    through_aot_autograd = aot_autograd(
         partition_fn=compilation.partition,
         fw_compiler=compilation.compile_forward,
         bw_compiler=_run_as_is,
         inference_compiler=compilation.compile_inference,
         keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    )
+    with tracing_whole(settings.keep):
+        wrapped: Callable[..., Any] = through_aot_autograd(module, example_inputs)
     return compilation.direct_call or wrapped
 
 

@@ -5,7 +5,7 @@ import copy
 import inspect
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,16 @@ from torch._subclasses import fake_tensor
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree as pytree
 
 from graphopt import _structure, _writer
 from graphopt._errors import UnsupportedError
 from graphopt._examples import Examples, request_at, requested_dims
 from graphopt._files import write_atomically
-from graphopt._keep import checked_keep
+from graphopt._keep import checked_keep, tracing_whole
 from graphopt._origins import OriginRecorder
 from graphopt._pair import Pair, split
+from graphopt._state import UNREGISTERED_STATE, substituted
 from graphopt._structure import Description
 from graphopt._symbols import SYMBOLIC
 
@@ -60,7 +60,8 @@ def export(
         model = model._orig_mod
     call = _Call(model, (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}))
     examples = Examples()
-    pair = split(_trace(call, examples, dynamic))
+    with tracing_whole(kept):
+        pair = split(_trace(call, examples, dynamic))
     examples.check_names_stayed_symbolic()
     _check_is_self_contained(pair, call)
     written = _writer.write(
@@ -90,6 +91,7 @@ class _Call:
         self.model = model
         self.inputs: list[_writer.Input] = []
         self.tensors: list[Tensor] = []
+        self.replaced: list[Tensor] = []
         self._storages: dict[StorageWeakRef, int] = {}
         if isinstance(model, nn.Module):
             for name, parameter in model.named_parameters():
@@ -131,7 +133,7 @@ class _Call:
         args, kwargs = pytree.tree_map_only(
             Tensor, lambda _: next(remaining), (self._args, self._kwargs)
         )
-        with _substituted(self.model, state), fx_traceback.preserve_node_meta():
+        with substituted(self.model, state, self.replaced), fx_traceback.preserve_node_meta():
             meta = fx_traceback.get_current_meta()
             try:
                 with OriginRecorder(self.model):
@@ -181,32 +183,6 @@ class _Call:
         self.tensors.append(tensor)
 
 
-@contextlib.contextmanager
-def _substituted(model: object, state: dict[str, Tensor]) -> Iterator[None]:
-    """Runs a module on other parameters and buffers, and undoes what it assigns to itself."""
-    if not isinstance(model, nn.Module):
-        yield
-        return
-    containers: list[Any] = [vars(module) for module in model.modules()]
-    containers += [v for c in containers for v in c.values() if type(v) in (dict, list, set)]
-    contents = [container.copy() for container in containers]
-    final = dict(state)
-    try:
-        with _reparametrize_module(model, final, tie_weights=True):
-            yield
-    finally:
-        for container, content in zip(containers, contents, strict=True):
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
-    for name, old in state.items():
-        new = final[name]
-        if new is not old:
-            if not isinstance(new, Tensor) or (new.shape, new.dtype) != (old.shape, old.dtype):
-                raise UnsupportedError(f"the model replaces {name} with another size or dtype")
-            with torch.no_grad():
-                old.copy_(new)
-
-
 def _separately_differentiable(outputs: list[Any], inputs: Sequence[Tensor]) -> list[Any]:
     """Hides aliasing from AOTAutograd, which gives no tangent to a view of an input or output."""
     tensors = [value for value in (*inputs, *outputs) if isinstance(value, Tensor)]
@@ -251,11 +227,13 @@ def _check_is_self_contained(pair: Pair, call: _Call) -> None:
     for role in pair.output_roles:
         if not isinstance(role, PlainAOTOutput):
             raise UnsupportedError(
-                "the model changes an input's shape in place, or writes to it a value that "
-                "needs a gradient; work on a clone, or use torch.compile"
+                "the model changes an input's shape in place, or writes to it in a way that needs "
+                "a gradient; work on a clone, write under no_grad, or use torch.compile"
             )
     for node in pair.module.graph.find_nodes(op="get_attr"):
         constant = getattr(pair.module, node.target)
+        if any(constant is tensor for tensor in call.replaced):
+            raise UnsupportedError(UNREGISTERED_STATE)
         if isinstance(constant, Tensor) and constant.requires_grad and torch.is_grad_enabled():
             raise UnsupportedError(
                 f"a tensor of shape {list(constant.shape)} needs a gradient, but is neither an "

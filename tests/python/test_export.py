@@ -222,6 +222,32 @@ def test_keep(exported):
         exported(F.gelu, leaf(2), keep=["aten.linear"])
 
 
+@pytest.mark.parametrize(("mode", "op"), [("nearest", "nearest2d"), ("bilinear", "bilinear2d")])
+def test_kept_upsampling_stays_whole_for_that_export_only(exported, mode, op):
+    model, x, name = nn.Upsample(scale_factor=2, mode=mode), leaf(2, 3, 4, 5), f"aten.upsample_{op}"
+    document = exported(model, x, dynamic=True, keep=[name])
+    assert ops(document["forward"]) == [f"{name}.default"]
+    assert ops(document["backward"]) == [f"{name}_backward.default"]
+    assert document["forward"]["nodes"][0]["args"][1] == [{"int": "2*s2"}, {"int": "2*s3"}]
+    assert "aten._unsafe_index.Tensor" in ops(exported(model, x)["forward"])
+
+
+@pytest.mark.parametrize(
+    "update", [lambda m: m.total.add_(1), lambda m: setattr(m, "total", m.total + 1)]
+)
+def test_state_outside_buffers_is_refused_and_unchanged(exported, update):
+    class Counting(nn.Module):
+        def forward(self, x):
+            update(self)
+            return x * self.total
+
+    model = Counting()
+    model.total = torch.zeros(2)
+    with pytest.raises(graphopt.UnsupportedError, match="register_buffer"):
+        exported(model, leaf(2))
+    assert model.total.tolist() == [0, 0]
+
+
 CLOSED_OVER = leaf(3)
 
 
@@ -233,6 +259,7 @@ CLOSED_OVER = leaf(3)
         (lambda x: x * x.sum().item(), "depends on the values"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cannot express 'cond'"),
         (lambda x: x.unsqueeze_(0), "shape in place"),
+        (lambda x: setattr(x, "data", x + 1), "assigns to a tensor's .data"),
         (lambda x: x * CLOSED_OVER, "neither an argument nor a parameter"),
         (lambda x: (x, object()), "result.1 has the type object"),
     ],
