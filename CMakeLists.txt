@@ -24,6 +24,8 @@ find_package(nlohmann_json REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_subdirectory(src/bridge)
+add_subdirectory(src)
+add_subdirectory(tools)
 add_subdirectory(src/runtime)
 
 if(GRAPHOPT_BUILD_PYTHON)

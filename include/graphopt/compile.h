@@ -1,0 +1,61 @@
+// The whole compiler, as the command line runs it.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "graphopt/graph.h"
+
+namespace graphopt {
+
+const char* version();
+
+enum class Emit : uint8_t { Library, Json, Ir, Source };
+
+struct CompileOptions {
+  std::vector<std::string> keep;  ///< ops that are not decomposed, such as "aten.native_layer_norm"
+  bool allow_fallback = true;     ///< whether libtorch may run ATen ops; custom ops it always does
+  std::string arch = "native";    ///< as the C++ compiler's -march
+  Emit emit = Emit::Library;
+};
+
+/// What a compilation did. Byte counts are at the example sizes.
+struct Report {
+  int64_t forward_nodes = 0;   ///< as read
+  int64_t backward_nodes = 0;
+  /// The nodes whose types inference did not reproduce, so that PyTorch's record was used.
+  std::vector<std::string> recorded_types;
+  int64_t saved_tensors = 0;  ///< other than inputs
+  int64_t saved_bytes = 0;
+  std::map<std::string, int64_t> fallbacks;   ///< calls of each ATen op that libtorch runs
+  std::map<std::string, int64_t> custom_ops;  ///< calls of each other op that it runs
+  std::map<std::string, int64_t> routines;    ///< calls of each library routine
+  int64_t forward_kernels = 0;
+  int64_t backward_kernels = 0;
+  int64_t distinct_kernels = 0;
+  int64_t arena_bytes = 0;  ///< without the scratch memory, which depends on the thread count
+  std::vector<std::pair<std::string, double>> stage_seconds;
+};
+
+std::string to_json(const Report& report);
+/// A few lines for people.
+std::string summarize(const Report& report);
+
+struct Compilation {
+  std::string artifact;  ///< the bytes of what `emit` asked for
+  Report report;
+};
+
+/// Rewrites `graph` in place, and compiles it.
+Compilation compile(Graph& graph, const CompileOptions& options = {});
+
+/// Reads a graph, as JSON or as text, from a file or with "-" from standard input. `output` is
+/// replaced whole, or on an error left as it was.
+Report compile_file(const std::filesystem::path& input, const std::filesystem::path& output,
+                    const CompileOptions& options = {});
+
+}  // namespace graphopt

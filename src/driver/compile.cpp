@@ -1,0 +1,115 @@
+#include "graphopt/compile.h"
+
+#include <chrono>
+#include <ranges>
+
+#include "graphopt/builder.h"
+#include "graphopt/json.h"
+#include "graphopt/passes.h"
+#include "graphopt/text.h"
+#include "ir/consumers.h"
+#include "loops/lowering.h"
+#include "ops/torch_ops.h"
+#include "support/files.h"
+#include "support/format.h"
+
+namespace graphopt {
+namespace {
+
+template <class Stage>
+auto timed(Report& report, const char* name, const Stage& stage) {
+  using Clock = std::chrono::steady_clock;
+  const auto start = Clock::now();
+  auto result = stage();
+  report.stage_seconds.emplace_back(name, std::chrono::duration<double>(Clock::now() - start).count());
+  return result;
+}
+
+void clean_up(Graph& graph) {
+  remove_identities(graph);
+  eliminate_common_subexpressions(graph);
+  eliminate_dead_code(graph);
+}
+
+void survey_input(const Graph& graph, Report& report) {
+  for (const Node* node : graph.nodes()) {
+    ++(node->phase == Phase::Forward ? report.forward_nodes : report.backward_nodes);
+    if (node->has_recorded_types) report.recorded_types.push_back(describe(*node));
+  }
+}
+
+void survey_result(const Graph& graph, Report& report) {
+  for (const Node* node : graph.nodes()) {
+    if (!node->is_opaque) continue;
+    ++(ops::is_torch_builtin(node->op()) ? report.fallbacks : report.custom_ops)[short_op_name(node->op())];
+  }
+  for (const Value* saved : graph.saved()) {
+    if (saved->kind() == Value::Kind::Input) continue;
+    ++report.saved_tensors;
+    report.saved_bytes += saved->type().bytes().example();
+  }
+}
+
+void refuse_fallbacks(const Graph& graph) {
+  std::map<std::string, std::string> first_uses;
+  for (const Node* node : graph.nodes()) {
+    if (node->is_opaque && ops::is_torch_builtin(node->op())) first_uses.emplace(node->op().name(), describe(*node));
+  }
+  if (first_uses.empty()) return;
+  fail<UnsupportedError>("fallback is off, but only libtorch can run these:\n  {}\n  help: allow fallback, or replace them by a rule",
+                         fmt::join(std::views::values(first_uses), "\n  "));
+}
+
+std::unique_ptr<Graph> read_graph(const std::filesystem::path& path, std::shared_ptr<OpTable> ops) {
+  const std::string text = read_text_file(path);
+  const std::string name = path == "-" ? "<stdin>" : path.string();
+  const size_t start = text.find_first_not_of(" \t\r\n");
+  if (start == std::string::npos) fail("{}: the file is empty", name);
+  const bool is_json = text[start] == '{' || text[start] == '[' || path.extension() == ".json";
+  return is_json ? parse_json(text, std::move(ops), name) : parse_text(text, std::move(ops), name);
+}
+
+}  // namespace
+
+const char* version() { return GRAPHOPT_VERSION; }
+
+Compilation compile(Graph& graph, const CompileOptions& options) {
+  Report report;
+  const auto pass = [&](const char* name, const auto& run) {
+    timed(report, name, [&] {
+      run(graph);
+      try {
+        verify(graph);
+      } catch (const Error& error) {
+        fail<InternalError>("the pass '{}' broke the graph: {}", name, error.what());
+      }
+      return true;
+    });
+  };
+  survey_input(graph, report);
+  graph.keep.insert(graph.keep.end(), options.keep.begin(), options.keep.end());
+
+  pass("simplify", clean_up);
+  pass("fold", fold_constants);
+  pass("decompose", decompose);
+  pass("simplify", clean_up);
+  pass("partition", partition);
+  survey_result(graph, report);
+  if (!options.allow_fallback) refuse_fallbacks(graph);
+  if (options.emit == Emit::Json) return {to_json(graph), report};
+  if (options.emit == Emit::Ir) return {to_text(graph), report};
+
+  const LoopProgram loops = timed(report, "lower", [&] { return Lowering::run(graph, ops::lower_in_torch); });
+  fail<UnsupportedError>("there is no code generator for {} steps", loops.steps.size());
+}
+
+Report compile_file(const std::filesystem::path& input, const std::filesystem::path& output, const CompileOptions& options) {
+  Report reading;
+  const std::unique_ptr<Graph> graph = timed(reading, "read", [&] { return read_graph(input, standard_ops()); });
+  auto [artifact, report] = compile(*graph, options);
+  report.stage_seconds.insert(report.stage_seconds.begin(), reading.stage_seconds.begin(), reading.stage_seconds.end());
+  replace_file(output, artifact, options.emit == Emit::Library);
+  return report;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,252 @@
+#include <unordered_map>
+
+#include "graphopt/builder.h"
+#include "graphopt/json.h"
+#include "import/json_args.h"
+#include "support/encoding.h"
+#include "support/format.h"
+
+namespace graphopt {
+namespace {
+
+enum class Presence : uint8_t { Required, Optional };
+
+class Reader {
+ public:
+  explicit Reader(Graph& graph) : graph_(graph) {}
+
+  void run(const Json& root) {
+    check_version(root);
+    read_declarations(root);
+    const Scope constants = scope_;
+    const Json& forward = member(root, "forward");
+    in_context([] { return "forward"; }, [&] { read_forward(forward); });
+    forward_scope_ = std::exchange(scope_, constants);
+    if (const Json* backward = optional_member(root, "backward")) {
+      graph_.has_backward = true;
+      phase_ = Phase::Backward;
+      in_context([] { return "backward"; }, [&] { read_backward(*backward); });
+    }
+    verify(graph_);
+  }
+
+ private:
+  using Scope = std::unordered_map<std::string, Value*>;
+
+  static const std::string& text(const Json& object, const char* key) {
+    return as_string(member(object, key), fmt::format("\"{}\"", key));
+  }
+
+  static std::string optional_text(const Json& object, const char* key) {
+    return optional_member(object, key) != nullptr ? text(object, key) : "";
+  }
+
+  static int64_t integer_or(const Json& object, const char* key, int64_t otherwise) {
+    const Json* value = optional_member(object, key);
+    return value != nullptr ? as_integer(*value, fmt::format("\"{}\"", key)) : otherwise;
+  }
+
+  // Errors in an entry say which it is.
+  template <class Read>
+  static void each(const Json& object, const char* key, Presence presence, const Read& read) {
+    if (presence == Presence::Optional && optional_member(object, key) == nullptr) return;
+    const Json& entries = as_array(member(object, key), fmt::format("\"{}\"", key));
+    for (size_t i = 0; i < entries.size(); ++i) {
+      in_context([&] { return fmt::format("{}[{}]{}", key, i, sketch(entries[i])); }, [&] { read(entries[i]); });
+    }
+  }
+
+  static std::string sketch(const Json& entry) {
+    std::vector<std::string> details;
+    for (const char* pointer : {"/results/0/name", "/name", "/op", "/source"}) {
+      const Json::json_pointer at(pointer);
+      if (entry.contains(at) && entry[at].is_string()) details.push_back(entry[at].get<std::string>());
+    }
+    return details.empty() ? "" : fmt::format(" ({})", fmt::join(details, ", "));
+  }
+
+  static void check_version(const Json& root) {
+    if (!root.is_object() || root.value("format", Json()) != "graphopt") {
+      fail("this is not a graph file: it lacks \"format\": \"graphopt\"\n  help: graphopt.export writes one");
+    }
+    const int64_t version = as_integer(member(root, "version"), "\"version\"");
+    if (version > kFormatVersion) {
+      fail<UnsupportedError>("the file has format version {}, and this graphopt reads up to {}\n  help: upgrade graphopt",
+                             version, kFormatVersion);
+    }
+    if (version < 1) fail("there is no format version {}", version);
+  }
+
+  void define(const std::string& name, Value* value) {
+    if (!scope_.emplace(name, value).second) fail("'{}' is defined twice", name);
+  }
+
+  [[nodiscard]] Value* lookup(const std::string& name) const {
+    const auto found = scope_.find(name);
+    if (found != scope_.end()) return found->second;
+    if (phase_ == Phase::Backward && forward_scope_.contains(name)) {
+      fail("'{}' is not defined in backward: forward has it, but backward does not take it as saved", name);
+    }
+    fail("'{}' is not defined before this use", name);
+  }
+
+  [[nodiscard]] int input_named(const std::string& name) const {
+    const Scope& scope = phase_ == Phase::Forward ? scope_ : forward_scope_;
+    const auto found = scope.find(name);
+    if (found == scope.end() || found->second->kind() != Value::Kind::Input) fail("'{}' is not an input of forward", name);
+    return found->second->index();
+  }
+
+  [[nodiscard]] int module_index(const Json& object, const char* key) const {
+    const int64_t index = integer_or(object, key, -1);
+    if (index < -1 || index >= std::ssize(graph_.modules)) fail("there is no module {} before this use", index);
+    return static_cast<int>(index);
+  }
+
+  [[nodiscard]] TensorType type_of(const Json& entry) const { return read_type(member(entry, "type"), symbols_); }
+
+  void read_declarations(const Json& root) {
+    each(root, "symbols", Presence::Optional, [&](const Json& symbol) {
+      const Interval bounds{integer_or(symbol, "min", Interval().min), integer_or(symbol, "max", Interval().max)};
+      graph_.symbols.push_back(
+          declare_symbol(symbols_, text(symbol, "name"), bounds, as_integer(member(symbol, "example"), "\"example\"")));
+    });
+    each(root, "guards", Presence::Optional, [&](const Json& guard) {
+      graph_.require(parse_whole(parse_condition, as_string(guard, "a guard"), symbols_), "the model was captured for certain sizes");
+    });
+    if (const Json* schemas = optional_member(root, "schemas")) {
+      for (const auto& [name, schema] : schemas->items()) graph_.ops().declare(Schema::parse(as_string(schema, "a schema")));
+    }
+    each(root, "keep", Presence::Optional, [&](const Json& op) { graph_.keep.push_back(as_string(op, "an op's name")); });
+    each(root, "modules", Presence::Optional, [&](const Json& module) {
+      graph_.modules.push_back({text(module, "path"), text(module, "class"), module_index(module, "parent")});
+    });
+    each(root, "constants", Presence::Optional, [&](const Json& constant) {
+      const std::string& name = text(constant, "name");
+      define(name, graph_.add_constant(name, type_of(constant), decode_base64(text(constant, "data"))));
+    });
+    if (const Json* metadata = optional_member(root, "metadata")) graph_.metadata = metadata->dump();
+  }
+
+  void read_input(const Json& entry) {
+    Input input{.label = optional_text(entry, "label")};
+    if (optional_member(entry, "role") != nullptr) input.role = parse_role(text(entry, "role"));
+    if (optional_member(entry, "aliases") != nullptr) input.aliases = input_named(text(entry, "aliases"));
+    if (const Json* integer = optional_member(entry, "int")) input.integer = read_sym(*integer, symbols_);
+    const TensorType type = input.integer ? TensorType{.dtype = DType::I64} : type_of(entry);
+    define(text(entry, "name"), graph_.add_input(text(entry, "name"), type, std::move(input)));
+  }
+
+  void read_node(const Json& entry) {
+    const Op& op = graph_.ops().get(text(entry, "op"));
+    const auto arg = [&](const Json& json) {
+      return read_arg(json, symbols_, [&](const std::string& name) { return lookup(name); });
+    };
+    std::vector<Arg> positional;
+    for (const Json& json : as_array(member(entry, "args"), "\"args\"")) positional.push_back(arg(json));
+    Keywords keywords;
+    if (const Json* kwargs = optional_member(entry, "kwargs")) {
+      for (const auto& [name, json] : kwargs->items()) keywords.emplace_back(name, arg(json));
+    }
+    const Json& results = as_array(member(entry, "results"), "\"results\"");
+    Types types;
+    for (const Json& result : results) types.push_back(result.is_null() ? std::nullopt : std::optional(type_of(result)));
+
+    Node& node = *add_recorded(graph_, op, op.schema.bind(std::move(positional), std::move(keywords)), types, phase_).first;
+    node.origin = {module_index(entry, "module"), optional_text(entry, "source"), integer_or(entry, "seq", -1)};
+    for (Value* result : node.results()) {
+      if (result == nullptr) continue;
+      result->set_name(text(results[result->index()], "name"));
+      define(result->name(), result);
+    }
+  }
+
+  void read_exits(const Json& object, const char* key, Presence presence, Exit::Kind kind) {
+    each(object, key, presence, [&](const Json& entry) {
+      const char* input = kind == Exit::Kind::Output ? "aliases" : "input";
+      const bool has_input = kind != Exit::Kind::Output || optional_member(entry, input) != nullptr;
+      graph_.add_exit({kind, phase_, lookup(text(entry, "value")), has_input ? input_named(text(entry, input)) : -1});
+    });
+  }
+
+  void read_forward(const Json& forward) {
+    each(forward, "inputs", Presence::Required, [&](const Json& input) { read_input(input); });
+    each(forward, "nodes", Presence::Required, [&](const Json& node) { read_node(node); });
+    read_exits(forward, "outputs", Presence::Required, Exit::Kind::Output);
+    read_exits(forward, "mutations", Presence::Optional, Exit::Kind::Mutation);
+    each(forward, "saved", Presence::Optional, [&](const Json& name) { saved_.push_back(lookup(as_string(name, "a name"))); });
+  }
+
+  void link_saved(const Json& entry, Value* saved) {
+    const TensorType& given = saved->type();
+    const TensorType taken = type_of(entry);
+    if (given.dtype != taken.dtype || given.sizes != taken.sizes || !same_strides(given.sizes, given.strides, taken.strides)) {
+      fail("forward saves '{}' as {}, but backward takes it as {}\n  help: both graphs must come from one capture; "
+           "to change a saved tensor, use a rule", saved->name(), given, taken);
+    }
+    define(text(entry, "name"), saved);
+  }
+
+  void read_backward(const Json& backward) {
+    const size_t taken = as_array(member(backward, "saved"), "\"saved\"").size();
+    if (taken != saved_.size()) {
+      fail("forward saves {} tensors, but backward takes {}\n  help: both graphs must come from one capture", saved_.size(), taken);
+    }
+    auto next = saved_.begin();
+    each(backward, "saved", Presence::Required, [&](const Json& entry) { link_saved(entry, *next++); });
+    each(backward, "tangents", Presence::Required, [&](const Json& tangent) {
+      const int64_t output = std::clamp<int64_t>(as_integer(member(tangent, "output"), "\"output\""), -1, INT32_MAX);
+      define(text(tangent, "name"), graph_.add_tangent(text(tangent, "name"), type_of(tangent), static_cast<int>(output)));
+    });
+    each(backward, "nodes", Presence::Required, [&](const Json& node) { read_node(node); });
+    read_exits(backward, "gradients", Presence::Required, Exit::Kind::Gradient);
+    read_exits(backward, "mutations", Presence::Optional, Exit::Kind::Mutation);
+  }
+
+  Graph& graph_;
+  Phase phase_ = Phase::Forward;
+  SymbolScope symbols_;
+  Scope scope_;
+  Scope forward_scope_;
+  std::vector<Value*> saved_;
+};
+
+// The library's own way to limit depth, a callback, takes time quadratic in an array's length.
+void check_nesting(std::string_view text) {
+  constexpr int kDeepestNesting = 200;
+  int depth = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char letter = text[at];
+    if (letter == '"') in_string = !in_string;
+    if (in_string) {
+      if (letter == '\\') ++at;
+    } else if (letter == ']' || letter == '}') {
+      --depth;
+    } else if ((letter == '[' || letter == '{') && ++depth > kDeepestNesting) {
+      fail("the JSON is nested more than {} deep", kDeepestNesting);
+    }
+  }
+}
+
+Json parse(std::string_view text) {
+  check_nesting(text);
+  try {
+    return Json::parse(text);
+  } catch (const Json::exception& error) {
+    // The library's message starts with its own error code in brackets.
+    const std::string_view message = error.what();
+    constexpr size_t kLongestMessage = 300;
+    fail("this is not valid JSON: {}", message.substr(message.find("] ") + 2, kLongestMessage));
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Graph> parse_json(std::string_view text, std::shared_ptr<OpTable> ops, const std::string& file) {
+  auto graph = std::make_unique<Graph>(std::move(ops));
+  in_context([&] { return file; }, [&] { Reader(*graph).run(parse(text)); });
+  return graph;
+}
+
+}  // namespace graphopt

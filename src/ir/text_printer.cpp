@@ -1,0 +1,145 @@
+#include <set>
+
+#include "graphopt/text.h"
+#include "ir/interval.h"
+#include "ir/value_names.h"
+#include "support/encoding.h"
+#include "support/format.h"
+
+namespace graphopt {
+namespace {
+
+class Printer {
+ public:
+  Printer(const Graph& graph, TextOptions options)
+      : graph_(graph), options_(options), names_(unique_value_names(graph)) {}
+
+  std::string run() {
+    print_declarations();
+    for (const Input& input : graph_.inputs()) print_input(input);
+    for (const auto& [value, bytes] : graph_.constants()) {
+      if (!value->is_used()) continue;
+      line("constant {}: {} = \"{}\"", name(*value), value->type(), encode_base64(*bytes));
+    }
+    print_phase(Phase::Forward);
+    if (graph_.has_backward) print_phase(Phase::Backward);
+    return std::move(text_);
+  }
+
+ private:
+  template <class... Args>
+  void put(fmt::format_string<Args...> format, Args&&... args) {
+    fmt::format_to(std::back_inserter(text_), format, std::forward<Args>(args)...);
+  }
+  template <class... Args>
+  void line(fmt::format_string<Args...> format, Args&&... args) {
+    put(format, std::forward<Args>(args)...);
+    text_ += '\n';
+  }
+
+  [[nodiscard]] std::string name(const Value& value) const { return "%" + names_[value.id()]; }
+  [[nodiscard]] std::string input_name(int input) const {
+    return name(*graph_.inputs()[input].value);
+  }
+
+  void print_declarations() {
+    for (const Sym& symbol : graph_.symbols) {
+      const Atom& atom = *symbol.atom();
+      put("symbol {} = {}", atom.name, atom.example);
+      if (!is_infinite(atom.bounds.min)) put(" min {}", atom.bounds.min);
+      if (!is_infinite(atom.bounds.max)) put(" max {}", atom.bounds.max);
+      line("");
+    }
+    for (const auto& [condition, reason] : graph_.guards()) {
+      line("guard {} because {}", condition, quote(reason));
+    }
+    std::set<std::string> schemas;
+    for (const Node* node : graph_.nodes()) {
+      if (graph_.ops().own().contains(node->op().name())) schemas.insert(node->op().schema.text);
+    }
+    for (const std::string& schema : schemas) line("op {}", quote(schema));
+    for (const std::string& op : graph_.keep) line("keep {}", quote(op));
+    if (!options_.origins) return;
+    if (!graph_.metadata.empty()) line("metadata {}", quote(graph_.metadata));
+    for (size_t i = 0; i < graph_.modules.size(); ++i) {
+      const Module& module = graph_.modules[i];
+      put("module {} {} {}", i, quote(module.path), quote(module.class_name));
+      line("{}", module.parent < 0 ? "" : fmt::format(" in {}", module.parent));
+    }
+  }
+
+  void print_input(const Input& input) {
+    put("{} {}: ", input.role, name(*input.value));
+    put("{}",
+        input.integer ? fmt::format("int({})", *input.integer) : to_string(input.value->type()));
+    if (input.label != names_[input.value->id()]) put(" label {}", quote(input.label));
+    if (input.aliases >= 0) put(" aliases {}", input_name(input.aliases));
+    line("");
+  }
+
+  void print_phase(Phase phase) {
+    line("{}:", phase);
+    if (phase == Phase::Backward) {
+      for (const auto& [value, output] : graph_.tangents()) {
+        line("  tangent {}: {} of {}", name(*value), value->type(), output);
+      }
+    }
+    for (const Node* node : graph_.nodes()) {
+      if (node->phase == phase) print_node(*node);
+    }
+    for (const Exit& exit : graph_.exits()) {
+      if (exit.phase != phase) continue;
+      if (exit.kind == Exit::Kind::Output) {
+        line("  output {}{}", name(*exit.value),
+             exit.input < 0 ? "" : " aliases " + input_name(exit.input));
+      } else {
+        line("  {} {} = {}", exit.kind == Exit::Kind::Gradient ? "gradient" : "mutate",
+             input_name(exit.input), name(*exit.value));
+      }
+    }
+  }
+
+  void print_node(const Node& node) {
+    std::vector<std::string> results;
+    for (const Value* result : node.results()) {
+      results.push_back(result == nullptr ? "None" : name(*result));
+      if (result != nullptr && (options_.types || node.has_recorded_types)) {
+        results.back() += ": " + to_string(result->type());
+      }
+    }
+    put("  {} = {}({})", results.empty() ? "()" : fmt::format("{}", fmt::join(results, ", ")),
+        short_op_name(node.op()), fmt::join(arguments(node), ", "));
+    if (options_.origins) {
+      if (node.origin.module >= 0) put(" in {}", node.origin.module);
+      if (!node.origin.source.empty()) put(" at {}", quote(node.origin.source));
+      if (node.origin.sequence >= 0) put(" seq {}", node.origin.sequence);
+    }
+    line("");
+  }
+
+  // Defaults are left out, and what follows one is named.
+  [[nodiscard]] std::vector<std::string> arguments(const Node& node) const {
+    std::vector<std::string> printed;
+    for (size_t i = 0; i < node.args().size(); ++i) {
+      const Parameter& parameter = node.op().schema.parameters[i];
+      if (parameter.default_value == node.args()[i]) continue;
+      const bool is_named = parameter.is_keyword_only || printed.size() != i;
+      printed.push_back((is_named ? parameter.name + "=" : "") +
+                        to_string(node.args()[i], [&](const Value& value) { return name(value); }));
+    }
+    return printed;
+  }
+
+  const Graph& graph_;
+  TextOptions options_;
+  std::vector<std::string> names_;
+  std::string text_;
+};
+
+}  // namespace
+
+std::string to_text(const Graph& graph, TextOptions options) {
+  return Printer(graph, options).run();
+}
+
+}  // namespace graphopt

@@ -1,0 +1,151 @@
+#include "loops/access.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+namespace graphopt {
+namespace {
+
+bool has_variables(const Sym& value) {
+  bool found = false;
+  value.visit([&](const Atom& atom) { found = found || atom.kind == Atom::Kind::Variable; });
+  return found;
+}
+
+// How far the address moves per step along each dim, on average at the example sizes.
+std::vector<double> example_strides(const Sym& address, const Shape& sizes) {
+  std::vector<double> strides(sizes.size());
+  const int64_t origin = address.example();
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    const int64_t last = sizes[dim].example() - 1;
+    if (last < 1) continue;
+    std::vector<Sym> corner(sizes.size());
+    corner[dim] = last;
+    const int64_t distance = std::abs(substitute_axes(address, corner).example() - origin);
+    strides[dim] = static_cast<double>(distance) / static_cast<double>(last);
+  }
+  return strides;
+}
+
+bool moves_along_every_dim(const std::vector<double>& strides, const Shape& sizes) {
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (strides[dim] == 0 && sizes[dim].example() > 1) return false;
+  }
+  return true;
+}
+
+// The extent of the inner of the two axes into which `quotient` asks for `axis` to be split.
+std::optional<Sym> split_factor(const Atom& quotient, const Sym& axis, const Sym& extent) {
+  if (axis.atom() == nullptr || has_variables(quotient.rhs)) return std::nullopt;
+  const auto linear = as_linear(quotient.lhs, *axis.atom());
+  if (!linear || has_variables(linear->slope) || !always(less(0, linear->slope)) ||
+      mod(quotient.rhs, linear->slope) != 0) {
+    return std::nullopt;
+  }
+  Sym factor = floordiv(quotient.rhs, linear->slope);
+  if (factor == 1 || factor == extent || !always(less(0, factor)) || mod(extent, factor) != 0) {
+    return std::nullopt;
+  }
+  return factor;
+}
+
+bool split_one_axis(Computation& computation) {
+  constexpr int64_t kShortestVectorLoop = 8;
+  const Shape& extents = computation.extents;
+  const std::vector<Sym> variables = axes(extents);
+  std::optional<std::pair<size_t, Sym>> choice;
+  const auto consider = [&](const Atom& atom) {
+    if (atom.kind != Atom::Kind::FloorDiv) return;
+    for (size_t axis = 0; axis < extents.size() && !choice; ++axis) {
+      const auto factor = split_factor(atom, variables[axis], extents[axis]);
+      if (factor && (axis + 1 < extents.size() || factor->example() >= kShortestVectorLoop)) {
+        choice.emplace(axis, *factor);
+      }
+    }
+  };
+  computation.for_each_node([&](const ExprNode& node) {
+    for_each_sym(node, [&](const Sym& sym) { sym.visit(consider); });
+  });
+  if (!choice) return false;
+
+  const auto& [axis, factor] = *choice;
+  const auto at = static_cast<std::ptrdiff_t>(axis);
+  Shape finer = extents;
+  finer[axis] = floordiv(extents[axis], factor);
+  finer.insert(finer.begin() + at + 1, factor);
+  std::vector<Sym> old_axes = axes(finer);
+  old_axes[axis] = old_axes[axis] * factor + old_axes[axis + 1];
+  old_axes.erase(old_axes.begin() + at + 1);
+  if (computation.split > axis) ++computation.split;
+  computation.reindex(std::move(finer), old_axes);
+  return true;
+}
+
+}  // namespace
+
+ElementCost cost_of(const Expr& element, const Shape& sizes) {
+  constexpr int kRandomCost = 70;
+  constexpr int kCheckCost = 4;
+  ElementCost cost;
+  std::set<std::pair<int, Sym>> loads;
+  for_each_node(element, [&](const ExprNode& node) {
+    ++cost.nodes;
+    if (node.kind == ExprNode::Kind::Apply) cost.arithmetic += info(node.primitive).cost;
+    if (node.kind == ExprNode::Kind::Random) cost.arithmetic += kRandomCost;
+    if (node.kind == ExprNode::Kind::Bind) cost.arithmetic += kCheckCost;
+    if (node.kind == ExprNode::Kind::Cast && !is_half(node.operands[0]->dtype)) ++cost.arithmetic;
+    if (node.kind == ExprNode::Kind::Load && loads.emplace(node.id, node.index).second &&
+        (!node.operands.empty() ||
+         moves_along_every_dim(example_strides(node.index, sizes), sizes))) {
+      ++cost.streams;
+    }
+  });
+  return cost;
+}
+
+std::optional<Strided> as_strided_load(const Expr& element, const Shape& sizes) {
+  if (element->kind != ExprNode::Kind::Load || !is_true(element->guard)) return std::nullopt;
+  Strided tensor{element->id, contiguous_type(element->dtype, sizes)};
+  Sym rest = element->index;
+  const std::vector<Sym> variables = axes(sizes);
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (variables[dim].atom() == nullptr) continue;
+    const auto linear = as_linear(rest, *variables[dim].atom());
+    if (!linear || has_variables(linear->slope) || linear->slope.example() < 0) return std::nullopt;
+    tensor.type.strides[dim] = linear->slope;
+    rest = linear->rest;
+  }
+  if (has_variables(rest)) return std::nullopt;
+  tensor.type.offset = rest;
+  return tensor;
+}
+
+DimOrder preferred_order(const Expr& element, const Shape& sizes, const DimOrder& fallback) {
+  std::map<DimOrder, int> votes = {{fallback, 0}};
+  for_each_node(element, [&](const ExprNode& node) {
+    if (node.kind != ExprNode::Kind::Load) return;
+    const std::vector<double> strides = example_strides(node.index, sizes);
+    if (!moves_along_every_dim(strides, sizes)) return;
+    // Dims of size 1 keep their places, so that equal orders look equal.
+    DimOrder moving = fallback;
+    std::erase_if(moving, [&](int dim) { return strides[dim] == 0; });
+    std::ranges::stable_sort(moving, std::greater(), [&](int dim) { return strides[dim]; });
+    DimOrder order = fallback;
+    auto next = moving.begin();
+    for (int& dim : order) {
+      if (strides[dim] != 0) dim = *next++;
+    }
+    votes[order] += byte_size(node.dtype);
+  });
+  const auto winner = std::ranges::max_element(votes, {}, &decltype(votes)::value_type::second);
+  return winner->second > votes[fallback] ? winner->first : fallback;
+}
+
+void split_divided_axes(Computation& computation) {
+  constexpr int kMostSplits = 8;
+  for (int splits = 0; splits < kMostSplits && split_one_axis(computation); ++splits) {
+  }
+}
+
+}  // namespace graphopt

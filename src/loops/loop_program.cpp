@@ -1,0 +1,66 @@
+#include "loops/loop_program.h"
+
+#include <array>
+#include <limits>
+
+namespace graphopt {
+
+Expr identity(Combiner combiner, DType dtype) {
+  if (combiner == Combiner::Sum) return constant(0, dtype);
+  if (combiner == Combiner::Product) return constant(1, dtype);
+  const bool lowest = combiner == Combiner::Max;
+  if (is_float(dtype)) {
+    constexpr double kInfinity = std::numeric_limits<double>::infinity();
+    return constant(lowest ? -kInfinity : kInfinity, dtype);
+  }
+  if (dtype == DType::U8 || dtype == DType::Bool) return integer(lowest ? 0 : 255, dtype);
+  const int64_t highest = std::numeric_limits<int64_t>::max() >> (64 - 8 * byte_size(dtype));
+  return integer(lowest ? -highest - 1 : highest, dtype);
+}
+
+Expr combine(Combiner combiner, const Expr& a, const Expr& b) {
+  constexpr std::array kPrimitives = {Primitive::Add, Primitive::Multiply, Primitive::Max,
+                                      Primitive::Min};
+  return apply(kPrimitives[static_cast<size_t>(combiner)], {a, b});
+}
+
+void Computation::for_each_node(const std::function<void(const ExprNode&)>& visitor) const {
+  graphopt::for_each_node(value, visitor);
+  graphopt::for_each_node(target, visitor);
+}
+
+void Computation::reindex(Shape new_extents, const std::vector<Sym>& old_axes) {
+  extents = std::move(new_extents);
+  value = substitute_axes(value, old_axes);
+  target = substitute_axes(target, old_axes);
+}
+
+std::vector<Sym> axes(const Shape& extents) {
+  std::vector<Sym> variables;
+  variables.reserve(extents.size());
+  for (const Sym& extent : extents) {
+    variables.push_back(Sym::variable(static_cast<int>(variables.size()), extent));
+  }
+  return variables;
+}
+
+Sym linearize(std::span<const Sym> index, std::span<const Sym> sizes) {
+  Sym position;
+  for (size_t dim = 0; dim < index.size(); ++dim) position = position * sizes[dim] + index[dim];
+  return position;
+}
+
+std::vector<Sym> delinearize(const Sym& position, const Shape& sizes) {
+  // Written as differences of quotients, the parts telescope when they are linearized again.
+  const Shape strides = dense_strides(sizes, row_major(static_cast<int>(sizes.size())));
+  std::vector<Sym> index;
+  Sym outer;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    const Sym quotient = sizes[dim] == 1 ? outer : floordiv(position, strides[dim]);
+    index.push_back(quotient - outer * sizes[dim]);
+    outer = quotient;
+  }
+  return index;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,262 @@
+#include "loops/lowering.h"
+
+#include <algorithm>
+
+#include "support/format.h"
+
+namespace graphopt {
+namespace {
+
+// Up to these, computing a value again for each consumer beats writing and reading it.
+constexpr int kCheapArithmetic = 16;
+constexpr int kCheapStreams = 2;
+// These bound the size of a kernel's source, and the depth of every recursion over it.
+constexpr int kMostNodes = 160;
+constexpr int kDeepestBody = 100;
+
+DimOrder declared_order(const Value* value) {
+  const TensorType& type = value->type();
+  return is_dense(type) ? memory_order(type.sizes, type.strides) : row_major(type.rank());
+}
+
+bool satisfies(const TensorType& actual, const TensorType& declared, Layout layout) {
+  const auto is_unit = [&](int dim) { return actual.strides[dim] == 1 || actual.sizes[dim] == 1; };
+  const int rank = actual.rank();
+  switch (layout) {
+    case Layout::Any:
+      return true;
+    case Layout::Matrix:
+      return is_unit(rank - 1) || is_unit(rank - 2);
+    case Layout::InnerUnit:
+      return is_unit(rank - 1);
+    case Layout::Contiguous:
+      return is_dense(actual, row_major(rank));
+    case Layout::ChannelsLast:
+      return is_dense(actual, channels_last(rank));
+    case Layout::Declared:
+      break;
+  }
+  return !is_dense(declared) || same_strides(actual.sizes, actual.strides, declared.strides);
+}
+
+// Nothing where the producer's own preference is as good as any.
+std::optional<DimOrder> order_for(const Value* value, Layout layout) {
+  const int rank = value->type().rank();
+  if (layout == Layout::ChannelsLast) return channels_last(rank);
+  if (layout == Layout::Contiguous) return row_major(rank);
+  if (layout == Layout::Declared) return declared_order(value);
+  return std::nullopt;
+}
+
+}  // namespace
+
+Lowering::Lowering(const Graph& graph)
+    : graph_(graph), consumers_(graph), states_(graph.value_count()) {}
+
+LoopProgram Lowering::run(const Graph& graph,
+                          const std::function<void(Lowering&, const Node&)>& call_in_torch) {
+  Lowering lowering(graph);
+  const auto lower_phase = [&](Phase phase) {
+    lowering.phase_ = phase;
+    for (const Node* node : graph.nodes()) {
+      if (node->phase != phase) continue;
+      in_context([&] { return describe(*node); }, [&] { lowering.lower(*node, call_in_torch); });
+    }
+    lowering.node_ = nullptr;
+  };
+  lowering.bind_inputs();
+  lowering.plan_outputs();
+  lowering.plan_gradients();
+  lower_phase(Phase::Forward);
+  lowering.finish_forward();
+  lowering.write_mutations();
+  lower_phase(Phase::Backward);
+  lowering.finish_gradients();
+  lowering.write_mutations();
+  return std::move(lowering.program_);
+}
+
+void Lowering::lower(const Node& node,
+                     const std::function<void(Lowering&, const Node&)>& call_in_torch) {
+  node_ = &node;
+  int depth = 0;
+  for (Value* operand : node.operands()) {
+    const Value* base = consumers_.base(operand);
+    if (node.fuses_operands() && deserves_buffer(*base)) realize(base);
+    if (state(operand).depth > kDeepestBody && !state(operand).memory) realize(operand);
+    if (!state(operand).memory) depth = std::max(depth, state(operand).depth + 1);
+  }
+  if (node.is_opaque) {
+    call_in_torch(*this, node);
+  } else {
+    invariant(node.op().lower != nullptr, "that the op was decomposed");
+    node.op().lower(*this, node);
+  }
+  for (const Value* result : node.results()) {
+    if (result == nullptr) continue;
+    state(result).depth = depth;
+    // Finishing a result now lets its operands' memory go.
+    if (state(result).destination && !state(result).memory) realize(result);
+  }
+}
+
+bool Lowering::deserves_buffer(const Value& base) {
+  const State& value = state(&base);
+  if (value.memory || value.is_load) return false;
+  const Consumers& consumers = consumers_.of(base, phase_);
+  const bool is_saved = phase_ == Phase::Forward && consumers_.of(base, Phase::Backward).count > 0;
+  if (is_saved || value.cost.nodes > kMostNodes) return true;
+  if (value.cost.arithmetic == 0 && value.cost.streams == 0) return false;
+  if (consumers.need_memory) return true;
+  // A single element is computed once, outside every loop.
+  if (consumers.broadcast && value.cost.arithmetic > 0 && base.type().numel() != 1) return true;
+  return consumers.count > 1 &&
+         (value.cost.arithmetic > kCheapArithmetic || value.cost.streams > kCheapStreams);
+}
+
+Expr Lowering::element(const Value* value) { return read(value, axes(value->type().sizes)); }
+
+void Lowering::define(const Value* result, Body body) {
+  const TensorType& type = result->type();
+  State& value = state(result);
+  value.body = std::move(body);
+  if (type.numel() == 0) {
+    place(result, declared_order(result));
+    return;
+  }
+  const Expr sample = element(result);
+  invariant(sample->dtype == type.dtype, "that a body gives its result's dtype");
+  value.cost = cost_of(sample, type.sizes);
+  value.is_load = sample->kind == ExprNode::Kind::Load && sample->operands.empty();
+}
+
+void Lowering::define_view(const Value* result, const Value* source,
+                           std::function<Index(const Index&)> map) {
+  if (result->type().numel() == 0) {
+    place(result, declared_order(result));
+    return;
+  }
+  state(result).body = [this, source, map = std::move(map)](const Index& index) {
+    return read(source, map(index));
+  };
+}
+
+void Lowering::define_as_strided(const Value* result, Value* source, bool has_explicit_offset) {
+  Value* base = consumers_.base(source);
+  if (base->kind() == Value::Kind::Input && has_explicit_offset) {
+    program_.inputs_with_fixed_offset.push_back(base->index());
+  }
+  const bool is_external = base->producer() == nullptr;
+  if (!is_external && !is_dense(base->type())) {
+    fail<UnsupportedError>("as_strided needs a dense tensor, not {}", base->type());
+  }
+  const Strided storage = is_external ? *state(base).memory : operand(base, Layout::Declared);
+  Strided view{storage.buffer, result->type()};
+  view.type.offset = view.type.offset - base->type().offset + storage.type.offset;
+  state(result).memory = std::move(view);
+}
+
+Strided Lowering::new_temporary(const TensorType& type, const std::string& name) {
+  program_.buffers.push_back({.dtype = type.dtype, .elements = type.numel(), .name = name});
+  return {static_cast<int>(program_.buffers.size()) - 1, type};
+}
+
+Strided Lowering::place(const Value* value, const DimOrder& order) {
+  State& placed = state(value);
+  const TensorType type = dense_type(value->type().dtype, value->type().sizes, order);
+  const bool fits = placed.destination && is_dense(placed.destination->type, order);
+  placed.memory = fits ? *placed.destination : new_temporary(type, value->name());
+  return *placed.memory;
+}
+
+Strided Lowering::allocate(const Value* result, const DimOrder& order) {
+  return place(result, order);
+}
+
+Strided Lowering::allocate(const Value* result) {
+  const auto& destination = state(result).destination;
+  return place(result, destination
+                           ? memory_order(destination->type.sizes, destination->type.strides)
+                           : declared_order(result));
+}
+
+void Lowering::realize(const Value* value, std::optional<DimOrder> order) {
+  const State& realized = state(value);
+  if (realized.memory) return;
+  if (!order && !realized.destination) {
+    order = preferred_order(element(value), value->type().sizes, declared_order(value));
+  }
+  const Strided destination =
+      realized.destination
+          ? *realized.destination
+          : new_temporary(dense_type(value->type().dtype, value->type().sizes, *order),
+                          value->name());
+  copy(value, destination);
+  state(value).memory = destination;
+}
+
+void Lowering::materialize(Value* value) {
+  const Value* base = consumers_.base(value);
+  if (!state(base).is_load) realize(base);
+}
+
+void Lowering::copy(const Value* value, const Strided& destination) {
+  if (value->type().numel() == 0) return;
+  const Node* user = std::exchange(node_, value->producer() != nullptr ? value->producer() : node_);
+  if (is_native(value->type().dtype)) {
+    store(destination, [&](const Index& index) { return read(value, index); });
+  } else if (const auto source = in_memory(value)) {
+    call({.routine = "copy", .reads = {source}, .writes = {destination}});
+  } else {
+    fail<UnsupportedError>("this view of a tensor of {} is not supported", value->type().dtype);
+  }
+  node_ = user;
+}
+
+std::optional<Strided> Lowering::in_memory(const Value* value) {
+  if (state(value).memory) return state(value).memory;
+  return as_strided_load(element(value), value->type().sizes);
+}
+
+Strided Lowering::operand(Value* value, Layout layout) {
+  const TensorType& declared = value->type();
+  const auto usable = [&]() -> std::optional<Strided> {
+    auto tensor = in_memory(value);
+    if (!tensor || !satisfies(tensor->type, declared, layout)) return std::nullopt;
+    // Nothing is addressed through these strides, but routines test them.
+    const auto order = order_for(value, layout);
+    const Shape natural = order && layout != Layout::Declared
+                              ? dense_strides(declared.sizes, *order)
+                              : declared.strides;
+    for (int dim = 0; dim < declared.rank(); ++dim) {
+      if (declared.sizes[dim] == 1) tensor->type.strides[dim] = natural[dim];
+    }
+    if (layout == Layout::InnerUnit) tensor->type.strides.back() = 1;
+    return tensor;
+  };
+  if (auto tensor = usable()) return *std::move(tensor);
+
+  // A base in the graph's own layout has every view that eager had.
+  const Value* base = consumers_.base(value);
+  if (!state(base).memory) {
+    const bool is_direct = base == value && layout != Layout::Matrix && layout != Layout::InnerUnit;
+    if (is_direct || layout != Layout::ChannelsLast) {
+      realize(base, is_direct ? order_for(value, layout) : declared_order(base));
+      if (auto tensor = usable()) return *std::move(tensor);
+    }
+  }
+  std::map<Layout, Strided>& copies = state(value).copies;
+  if (!copies.contains(layout)) {
+    const DimOrder order = order_for(value, layout).value_or(row_major(declared.rank()));
+    copies[layout] =
+        new_temporary(dense_type(declared.dtype, declared.sizes, order), value->name());
+    copy(value, copies[layout]);
+  }
+  return copies[layout];
+}
+
+void Lowering::call(RoutineCall call) {
+  program_.steps.push_back({std::move(call), phase_, node_});
+}
+
+}  // namespace graphopt

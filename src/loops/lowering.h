@@ -1,0 +1,146 @@
+// Turns a graph into a LoopProgram. Ops describe their results through this class.
+//
+// A pointwise result or a view stays a function of its index, which consumers inline, until it is
+// worth a buffer. That buffer's layout is free unless the caller will see it.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "graphopt/graph.h"
+#include "ir/consumers.h"
+#include "loops/access.h"
+#include "loops/loop_program.h"
+
+namespace graphopt {
+
+using Index = std::vector<Sym>;
+using Body = std::function<Expr(const Index&)>;
+
+// What a routine asks of an operand's strides.
+enum class Layout : uint8_t {
+  Any,
+  Matrix,     // one of the last two is 1
+  InnerUnit,  // the last is 1
+  Contiguous,
+  ChannelsLast,  // and dense
+  Declared,      // the graph's, where those are dense
+};
+
+class Lowering {
+ public:
+  // `call_in_torch` lowers the opaque nodes.
+  static LoopProgram run(const Graph& graph,
+                         const std::function<void(Lowering&, const Node&)>& call_in_torch);
+
+  // For use inside a Body.
+
+  Expr read(const Value* value, const Index& index);
+  // `index` has the rank of `sizes`, to which the tensor or number broadcasts.
+  Expr read_broadcast(const Arg& operand, const Shape& sizes, const Index& index);
+  Expr index_value(const Sym& index);
+  Expr holds(const Condition& condition);
+  // Evaluates `inside` so that it touches no memory and fails no check where `condition` is false.
+  Expr guarded(const Condition& condition, const std::function<Expr()>& inside,
+               const Expr& otherwise);
+  // An index that data gives. The kernel fails unless it is in [0, size), or with `wraps` from
+  // -size.
+  Sym checked_index(const Expr& value, const Sym& size, bool wraps, std::string message);
+  Expr required(const Expr& value, const Expr& condition, std::string message);
+  Expr random(int stream, const Sym& counter);
+  int new_random_stream() { return random_streams_++; }
+
+  // Ways to define a result.
+
+  void define(const Value* result, Body body);
+  void define_view(const Value* result, const Value* source,
+                   std::function<Index(const Index&)> map);
+  // A view given by its type's strides and offset into the storage of `source`.
+  void define_as_strided(const Value* result, Value* source, bool has_explicit_offset);
+  // `body` ranges over `sizes`, and gives the dtype to accumulate in. The result may or may not
+  // keep the reduced dims.
+  void reduce(const Value* result, const Shape& sizes, const std::vector<int>& dims,
+              Combiner combiner, const Body& body);
+  void scan(const Value* result, int dim, Combiner combiner, const Body& body);
+
+  struct Scatter {
+    Shape sizes;                      // of the loop
+    std::vector<int> colliding_dims;  // of the loop: those along which a position may repeat
+    std::function<Index(const Index&)> position;
+    Body value;
+    std::optional<Combiner> combiner;
+  };
+  void scatter(const Value* result, const Body& initial, const Scatter& scatter);
+
+  // For routines.
+
+  // Gives the value's base a buffer, for an op that reads each element many times.
+  void materialize(Value* value);
+  Strided operand(Value* value, Layout layout);
+  Strided allocate(const Value* result, const DimOrder& order);
+  // In the graph's order of dims.
+  Strided allocate(const Value* result);
+  void store(const Strided& destination, const Body& body);
+  void call(RoutineCall call);
+
+ private:
+  struct State {
+    Body body;
+    std::optional<Strided> memory;
+    std::optional<Strided> destination;  // the output or gradient that its elements make up
+    ElementCost cost;
+    int depth = 0;  // of the bodies that `body` calls
+    bool is_load = false;
+    std::map<Layout, Strided> copies;
+    // The last read, so that an operand used twice is one subexpression.
+    std::tuple<size_t, Index, Condition> last_read;
+    Expr last_element;
+  };
+
+  explicit Lowering(const Graph& graph);
+  State& state(const Value* value) { return states_[value->id()]; }
+
+  // lowering.cpp: the walk over the graph, and what gets a buffer
+  void lower(const Node& node, const std::function<void(Lowering&, const Node&)>& call_in_torch);
+  bool deserves_buffer(const Value& base);
+  void realize(const Value* value, std::optional<DimOrder> order = std::nullopt);
+  Expr element(const Value* value);
+  Strided new_temporary(const TensorType& type, const std::string& name);
+  Strided place(const Value* value, const DimOrder& order);
+  void copy(const Value* value, const Strided& destination);
+  std::optional<Strided> in_memory(const Value* value);
+
+  // lowering_boundary.cpp: what enters and leaves
+  void bind_inputs();
+  void plan_outputs();
+  void plan_gradients();
+  void finish_forward();
+  void finish_gradients();
+  void write_mutations();
+  Strided new_result(Buffer::Kind kind, size_t index, const TensorType& type,
+                     const std::string& name);
+  [[nodiscard]] bool is_mutated(int buffer) const;
+
+  // lowering_loops.cpp: expressions and loop nests
+  Expr load(const Strided& tensor, const Index& index);
+  Expr with_binds(ExprNode node);
+  // `order` lists the dims from the outermost loop to the innermost.
+  void emit(Computation computation, const Shape& sizes, const DimOrder& order, size_t split,
+            const Body& value, const Body& target);
+  Strided reduce_into(const Value* result, const Shape& sizes, const std::vector<int>& dims,
+                      const DimOrder& order, Combiner combiner, const Body& body);
+
+  const Graph& graph_;
+  ConsumerAnalysis consumers_;
+  LoopProgram program_;
+  std::vector<State> states_;
+  const Node* node_ = nullptr;
+  Phase phase_ = Phase::Forward;
+  Condition guard_;
+  std::vector<Expr> binds_;  // by variable, from kFirstBoundVariable
+  int random_streams_ = 0;
+};
+
+}  // namespace graphopt

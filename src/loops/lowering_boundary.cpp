@@ -1,0 +1,173 @@
+// The buffers that the caller owns: inputs, tangents, outputs and gradients.
+#include <algorithm>
+
+#include "loops/lowering.h"
+#include "support/format.h"
+
+namespace graphopt {
+namespace {
+
+TensorType at_start(TensorType type) {
+  type.offset = 0;
+  return type;
+}
+
+TensorType densified(const TensorType& type) {
+  return is_dense(type) ? at_start(type) : contiguous_type(type.dtype, type.sizes);
+}
+
+}  // namespace
+
+Strided Lowering::new_result(Buffer::Kind kind, size_t index, const TensorType& type,
+                             const std::string& name) {
+  program_.buffers.push_back({kind, static_cast<int>(index), type.dtype, type.numel(), name});
+  return {static_cast<int>(program_.buffers.size()) - 1, type};
+}
+
+void Lowering::bind_inputs() {
+  const auto bind = [&](Buffer::Kind kind, const Value* value, const TensorType& type) {
+    return *(state(value).memory = new_result(kind, value->index(), type, value->name()));
+  };
+  for (const Input& input : graph_.inputs()) {
+    bind(Buffer::Kind::Input, input.value, at_start(input.value->type()));
+  }
+  for (const Constant& constant : graph_.constants()) {
+    if (constant.value->is_used())
+      bind(Buffer::Kind::Constant, constant.value, constant.value->type());
+  }
+  for (const Tangent& tangent : graph_.tangents()) {
+    program_.tangents.push_back(
+        bind(Buffer::Kind::Tangent, tangent.value, densified(tangent.value->type())));
+  }
+}
+
+// An output is the view that it was in eager, of storage that is laid out as it was in eager.
+void Lowering::plan_outputs() {
+  for (const Exit& output : graph_.exits(Exit::Kind::Output)) {
+    const Value* base = consumers_.base(output.value);
+    const TensorType& type = output.value->type();
+    const size_t index = program_.outputs.size();
+    Strided view{0, type};
+    if (output.input >= 0 || base->kind() == Value::Kind::Input) {
+      // The result of mutating an input is computed apart from it, and then written to it.
+      const Value* input = output.input >= 0 ? graph_.inputs()[output.input].value : base;
+      if (same_strides(base->type().sizes, base->type().strides, input->type().strides) &&
+          same_example_shape(base->type(), input->type())) {
+        view.buffer = state(input).memory->buffer;
+        view.type.offset = type.offset - base->type().offset;
+        program_.outputs.push_back(std::move(view));
+        continue;
+      }
+    }
+    if (is_dense(base->type()) && type.numel() != 0) {
+      auto& storage = state(base).destination;
+      if (!storage)
+        storage = new_result(Buffer::Kind::Output, index, at_start(base->type()), base->name());
+      view.buffer = storage->buffer;
+      view.type.offset = type.offset - base->type().offset;
+    } else {
+      auto& storage = state(output.value).destination;
+      if (!storage)
+        storage = new_result(Buffer::Kind::Output, index, densified(type), output.value->name());
+      view = *storage;
+    }
+    program_.outputs.push_back(std::move(view));
+  }
+}
+
+// Autograd adopts a gradient's storage, so each has its own. Where the gradient only rearranges
+// its base, the base is computed there.
+void Lowering::plan_gradients() {
+  for (const Exit& gradient : graph_.exits(Exit::Kind::Gradient)) {
+    const TensorType& type = gradient.value->type();
+    const Value* base = consumers_.base(gradient.value);
+    const Strided result = new_result(Buffer::Kind::Gradient, program_.gradients.size(),
+                                      densified(type), gradient.value->name());
+    program_.gradients.push_back(result);
+    if (base->producer() != nullptr && base->phase() == Phase::Backward &&
+        !state(base).destination && is_dense(type) && is_dense(base->type()) &&
+        type.numel() == base->type().numel()) {
+      state(base).destination = Strided{result.buffer, at_start(base->type())};
+    }
+  }
+}
+
+bool Lowering::is_mutated(int buffer) const {
+  const Buffer& storage = program_.buffers[buffer];
+  return storage.kind == Buffer::Kind::Input &&
+         std::ranges::any_of(graph_.exits(), [&](const Exit& exit) {
+           return exit.kind == Exit::Kind::Mutation && exit.input == storage.index;
+         });
+}
+
+void Lowering::finish_forward() {
+  for (const Exit& output : graph_.exits(Exit::Kind::Output)) {
+    for (const Value* value : {consumers_.base(output.value), output.value}) {
+      State& result = state(value);
+      if (!result.destination) continue;
+      if (!result.memory || result.memory->buffer != result.destination->buffer) {
+        copy(value, *result.destination);
+      }
+      result.destination.reset();
+    }
+  }
+  for (Value* saved : graph_.saved()) {
+    const Value* base = consumers_.base(saved);
+    if (state(base).is_load && !state(base).memory) {
+      // A copy need not be made if its source is no larger and will not change.
+      const int source = element(base)->id;
+      if (!is_mutated(source) && program_.buffers[source].kind != Buffer::Kind::Output &&
+          program_.buffers[source].elements.example() <= example_elements(*base)) {
+        continue;
+      }
+    }
+    realize(base);
+  }
+}
+
+void Lowering::finish_gradients() {
+  const std::vector<Exit> gradients = graph_.exits(Exit::Kind::Gradient);
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const auto& memory = state(consumers_.base(gradients[i].value)).memory;
+    if (!memory || memory->buffer != program_.gradients[i].buffer) {
+      copy(gradients[i].value, program_.gradients[i]);
+    }
+  }
+}
+
+// Every new value is a function of the old ones, so one that reads anything but its own old
+// element is computed before any input is written.
+void Lowering::write_mutations() {
+  std::vector<std::pair<Strided, Body>> writes;
+  for (const Exit& mutation : graph_.exits(Exit::Kind::Mutation)) {
+    const Value* value = mutation.value;
+    if (mutation.phase != phase_ || value->type().numel() == 0) continue;
+    const Strided input = *state(graph_.inputs()[mutation.input].value).memory;
+    const Sym own_element = load(input, axes(input.type.sizes))->index;
+    bool reads_others = !is_native(input.type.dtype);
+    for_each_node(element(value), [&](const ExprNode& node) {
+      if (node.kind != ExprNode::Kind::Load || !is_mutated(node.id)) return;
+      reads_others = reads_others || node.id != input.buffer || node.index != own_element;
+    });
+    if (reads_others) {
+      const Strided staged = new_temporary(densified(input.type), value->name());
+      copy(value, staged);
+      writes.emplace_back(input,
+                          [this, staged](const Index& index) { return load(staged, index); });
+    } else {
+      writes.emplace_back(input, [this, value](const Index& index) { return read(value, index); });
+    }
+  }
+  for (const auto& [input, body] : writes) {
+    if (is_native(input.type.dtype)) {
+      store(input, body);
+    } else {
+      const Shape& sizes = input.type.sizes;
+      call({.routine = "copy",
+            .reads = {as_strided_load(body(axes(sizes)), sizes)},
+            .writes = {input}});
+    }
+  }
+}
+
+}  // namespace graphopt

@@ -1,0 +1,109 @@
+#include "ops/registry.h"
+
+namespace graphopt::ops {
+namespace {
+
+// Heads inside positions, which is how projections leave them.
+const DimOrder& by_position() {
+  static const DimOrder order = {0, 2, 1, 3};
+  return order;
+}
+
+void check_operands(const Call& call) {
+  const TensorType& query = call.type("query");
+  const TensorType& key = call.type("key");
+  for (const char* name : {"query", "key", "value"}) {
+    require_rank(call.type(name), 4, 4);
+    require_same_dtype(query, call.type(name));
+  }
+  if (key.sizes[0].example() != query.sizes[0].example())
+    fail<UnsupportedError>("attention with a broadcast batch");
+  require_same_sizes(call, key.sizes, call.type("value").sizes);
+  require_same_sizes(call, {query.sizes[0], query.sizes[3]}, {key.sizes[0], key.sizes[3]});
+  call.require(less(0, key.sizes[1]), "a head");
+  call.require(equal(mod(query.sizes[1], key.sizes[1]), 0),
+               "the key's heads to divide the query's");
+  if (!call.has("attn_mask")) return;
+  const Shape scores = replaced(query.sizes, 3, key.sizes[2]);
+  require_same_sizes(call, scores, broadcast_sizes(call, scores, call.type("attn_mask").sizes));
+}
+
+bool is_plain(const Call& call) {
+  return is_float(call.type("query").dtype) && call.arg("dropout_p").is_number(0) &&
+         (!call.has("attn_mask") || is_float(call.type("attn_mask").dtype));
+}
+
+Types infer_attention(const Call& call) {
+  check_operands(call);
+  const TensorType& query = call.type("query");
+  return {type_like(query, query.dtype, {}),
+          dense_type(compute_dtype(query.dtype), part(query.sizes, 0, 3), {0, 2, 1})};
+}
+
+Types infer_attention_backward(const Call& call) {
+  check_operands(call);
+  const Shape& sizes = call.type("query").sizes;
+  require_same_sizes(call, call.type("grad_out").sizes, sizes);
+  require_same_sizes(call, call.type("out").sizes, sizes);
+  require_same_sizes(call, call.type("logsumexp").sizes, part(sizes, 0, 3));
+  Types types;
+  for (const char* name : {"query", "key", "value"}) {
+    types.emplace_back(dense_type(call.type(name).dtype, call.type(name).sizes, by_position()));
+  }
+  return types;
+}
+
+std::optional<Strided> broadcast_mask(Lowering& lowering, const Call& call) {
+  if (!call.has("attn_mask")) return std::nullopt;
+  Strided mask = lowering.operand(call.value("attn_mask"), Layout::Any);
+  const Shape scores = replaced(call.type("query").sizes, 3, call.type("key").sizes[2]);
+  Shape strides(scores.size());
+  for (int i = 0; i < mask.type.rank(); ++i) {
+    if (mask.type.sizes.rbegin()[i].example() == scores.rbegin()[i].example())
+      strides.rbegin()[i] = mask.type.strides.rbegin()[i];
+  }
+  mask.type.sizes = scores;
+  mask.type.strides = std::move(strides);
+  return mask;
+}
+
+// The schemas list their tensors in the routines' order, but for the mask, which follows the value.
+void lower_attention(Lowering& lowering, const Node& node) {
+  const Call call = node.call();
+  const Real depth(call.type("query").sizes[3]);
+  RoutineCall routine{
+      .routine = call.has("grad_out") ? "attention_gradient" : "attention",
+      .integers = {call.flag("is_causal") ? 1 : 0},
+      .reals = {call.has("scale") ? call.real("scale") : 1.0 / Real(Real::Kind::Sqrt, {depth})}};
+  for (const Parameter& parameter : node.op().schema.parameters) {
+    if (parameter.type != "Tensor" || parameter.is_optional) continue;
+    const Layout layout = parameter.name == "logsumexp" ? Layout::Any : Layout::InnerUnit;
+    routine.reads.emplace_back(lowering.operand(call.value(parameter.name), layout));
+    if (parameter.name == "value") routine.reads.push_back(broadcast_mask(lowering, call));
+  }
+  for (const Value* result : node.results()) {
+    routine.writes.emplace_back(
+        lowering.allocate(result, result->type().rank() == 4 ? by_position() : row_major(3)));
+  }
+  lowering.call(std::move(routine));
+}
+
+}  // namespace
+
+void define_attention(OpTable& table) {
+  define(table,
+         {"_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, "
+          "float dropout_p=0., "
+          "bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor output, "
+          "Tensor logsumexp)"},
+         {.infer = infer_attention, .covers = is_plain, .lower = lower_attention});
+  define(table,
+         {"_scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query, "
+          "Tensor key, Tensor value, "
+          "Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, *, Tensor? "
+          "attn_mask=None, float? scale=None) -> "
+          "(Tensor grad_query, Tensor grad_key, Tensor grad_value)"},
+         {.infer = infer_attention_backward, .covers = is_plain, .lower = lower_attention});
+}
+
+}  // namespace graphopt::ops

@@ -1,0 +1,51 @@
+// Ops whose result is a formula of their broadcast operands.
+#pragma once
+
+#include "ops/registry.h"
+
+namespace graphopt::ops {
+
+// One element of each Tensor and Scalar argument, in the schema's order and the dtype that the op
+// computes in. A "condition" or a "mask" stays bool, and None is null.
+struct Elements {
+  Lowering& lowering;
+  const Call& call;
+  std::vector<Expr> values;
+
+  const Expr& operator[](size_t index) const { return values[index]; }
+  [[nodiscard]] DType dtype() const {
+    return values.back() ? values.back()->dtype : values.front()->dtype;
+  }
+  // A float argument.
+  [[nodiscard]] Expr real(std::string_view name) const {
+    return constant(call.real(name), dtype());
+  }
+};
+
+using Formula = std::function<Expr(const Elements&)>;
+
+// The result's dtype, given the one that the operands promote to.
+enum class Result : uint8_t {
+  Promoted,
+  Float,  // integers become f32
+  Bool,
+  First,  // that of the first operand, whatever the others are
+};
+
+struct Pointwise {
+  Result result = Result::Promoted;
+  Formula formula;
+  bool commutative = false;
+  // Whether a number keeps its precision beside a half tensor, as it does in a product.
+  bool exact_numbers = false;
+  // The dtypes that the formula is for, if not all. Others are left to libtorch.
+  bool (*accepts)(DType) = nullptr;
+  std::function<Value*(const Node&)> simplify;
+};
+
+Op pointwise(Pointwise definition);
+
+// The value of `name` if it has the node's result type, or null; for Op::simplify.
+Value* if_same_type(const Node& node, std::string_view name);
+
+}  // namespace graphopt::ops

@@ -1,0 +1,37 @@
+#include "ops/registry.h"
+
+#include "ops/torch_ops.h"
+
+namespace graphopt {
+namespace ops {
+
+void define(OpTable& table, std::initializer_list<std::string_view> schemas, const Op& op) {
+  for (const std::string_view schema : schemas) {
+    Op overload = op;
+    overload.schema = Schema::parse(
+        fmt::format("{}{}{}", schema.find("::") == std::string_view::npos ? "aten::" : "", schema,
+                    schema.find(") -> ") == std::string_view::npos ? " -> Tensor" : ""));
+    invariant(table.find(overload.name()) == nullptr, "that each op is defined once");
+    table.add(std::move(overload));
+  }
+}
+
+}  // namespace ops
+
+std::shared_ptr<OpTable> standard_ops() {
+  static const OpTable built_in = [] {
+    OpTable table;
+    for (const auto family :
+         {ops::define_activations, ops::define_arithmetic, ops::define_attention,
+          ops::define_convolutions, ops::define_copies, ops::define_factories, ops::define_indexing,
+          ops::define_losses, ops::define_movement, ops::define_norms, ops::define_pooling,
+          ops::define_products, ops::define_random, ops::define_reductions, ops::define_softmax,
+          ops::define_views}) {
+      family(table);
+    }
+    return table;
+  }();
+  return std::make_shared<OpTable>(&built_in, ops::resolve_in_torch);
+}
+
+}  // namespace graphopt

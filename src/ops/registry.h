@@ -1,0 +1,36 @@
+// The built-in ops. Each family is a file with one function that defines its ops.
+#pragma once
+
+#include <initializer_list>
+#include <string_view>
+
+#include "graphopt/builder.h"
+#include "graphopt/op.h"
+#include "loops/lowering.h"
+#include "ops/shapes.h"
+#include "support/format.h"
+
+namespace graphopt::ops {
+
+// Adds `op` under each schema. A schema without a namespace is ATen's, and one without a result
+// returns a tensor.
+void define(OpTable& table, std::initializer_list<std::string_view> schemas, const Op& op);
+
+void define_activations(OpTable& table);
+void define_arithmetic(OpTable& table);
+void define_attention(OpTable& table);
+void define_convolutions(OpTable& table);
+void define_copies(OpTable& table);
+void define_factories(OpTable& table);
+void define_indexing(OpTable& table);
+void define_losses(OpTable& table);
+void define_movement(OpTable& table);
+void define_norms(OpTable& table);
+void define_pooling(OpTable& table);
+void define_products(OpTable& table);
+void define_random(OpTable& table);
+void define_reductions(OpTable& table);
+void define_softmax(OpTable& table);
+void define_views(OpTable& table);
+
+}  // namespace graphopt::ops

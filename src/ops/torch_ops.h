@@ -1,0 +1,23 @@
+// Ops that libtorch runs. It is loaded only when one of these needs it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graphopt/graph.h"
+
+namespace graphopt::ops {
+
+// See OpTable::Resolver.
+std::optional<Op> resolve_in_torch(const std::string& name, std::optional<Schema> schema);
+
+// Whether libtorch itself defines the op, rather than a user.
+bool is_torch_builtin(const Op& op);
+
+void lower_in_torch(Lowering& lowering, const Node& node);
+
+// Runs a node that has no symbols. Operands and results are the storage of their dense types.
+std::vector<std::string> run_in_torch(const Node& node, const std::vector<const std::string*>& operands);
+
+}  // namespace graphopt::ops

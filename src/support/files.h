@@ -1,0 +1,36 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace graphopt {
+
+// Reads a file that the user named, as UTF-8. "-" is standard input.
+std::string read_text_file(const std::filesystem::path& path);
+
+std::string read_file(const std::filesystem::path& path);
+void write_file(const std::filesystem::path& path, std::string_view bytes);
+
+// Replaces `path` whole or not at all. "-" is standard output.
+void replace_file(const std::filesystem::path& path, std::string_view bytes,
+                  bool executable = false);
+
+// The folder that holds libgraphopt, and with it the runtime and the libtorch bridge.
+std::filesystem::path library_directory();
+
+// A private folder that goes with this object.
+class TemporaryDirectory {
+ public:
+  TemporaryDirectory();
+  TemporaryDirectory(const TemporaryDirectory&) = delete;
+  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
+  ~TemporaryDirectory();
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace graphopt

@@ -1,0 +1,84 @@
+#include <CLI/CLI.hpp>
+#include <chrono>
+#include <exception>
+#include <iostream>
+
+#include "graphopt/compile.h"
+#include "support/files.h"
+#include "support/format.h"
+
+namespace {
+
+using graphopt::Emit;
+using graphopt::ErrorKind;
+
+struct Command {
+  std::string input;
+  std::string output;
+  std::string report;
+  bool no_fallback = false;
+  bool quiet = false;
+  graphopt::CompileOptions options;
+};
+
+void declare_options(CLI::App& app, Command& command) {
+  static const std::map<std::string, Emit> kinds = {
+      {"so", Emit::Library}, {"json", Emit::Json}, {"ir", Emit::Ir}, {"source", Emit::Source}};
+  app.set_version_flag("--version", fmt::format("graphopt {}", graphopt::version()));
+  app.add_option("INPUT", command.input, "A graph as JSON or text; - is standard input")->required();
+  app.add_option("-o,--output", command.output, "The file to write; - is standard output")->required()->type_name("OUT");
+  app.add_option("--keep", command.options.keep, "Never decompose OP (repeatable)")->type_name("OP")->allow_extra_args(false);
+  app.add_option("--target", "What to compile for")->check(CLI::IsMember({"cpu"}));
+  app.add_option("--arch", command.options.arch, "The CPU, as for g++ -march; by default this one")->type_name("NAME");
+  app.add_option_function<std::string>(
+         "--emit", [&](const std::string& kind) { command.options.emit = kinds.at(kind); }, "What to write; by default so")
+      ->check(CLI::IsMember(kinds));
+  app.add_flag("--no-fallback", command.no_fallback, "Refuse to leave an ATen op to libtorch");
+  app.add_option("--report", command.report, "Write what was done as JSON")->type_name("FILE.json");
+  app.add_flag("-q,--quiet", command.quiet, "Print no summary");
+}
+
+void run(Command& command) {
+  if (command.report.ends_with(".html")) graphopt::fail<graphopt::UnsupportedError>("reports are written only as JSON");
+  std::error_code missing;
+  if (std::filesystem::equivalent(command.input, command.output, missing)) {
+    graphopt::fail("{} is both the input and the output", command.input);
+  }
+  const auto start = std::chrono::steady_clock::now();
+  command.options.allow_fallback = !command.no_fallback;
+  const graphopt::Report report = graphopt::compile_file(command.input, command.output, command.options);
+  if (!command.report.empty()) graphopt::replace_file(command.report, to_json(report));
+  if (command.quiet) return;
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  (command.output == "-" || command.report == "-" ? std::cerr : std::cout)
+      << fmt::format("{} -> {} in {:.2f} s\n{}", command.input, command.output, elapsed.count(), summarize(report));
+}
+
+int report_failure(ErrorKind kind, std::string_view message) {
+  std::cerr << "error: " << message << '\n';
+  if (kind == ErrorKind::Internal) std::cerr << "  note: this is a bug in graphopt; please report it with the input\n";
+  return static_cast<int>(kind);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  CLI::App app("Compiles the forward and backward graphs that graphopt.export writes.", "graphopt");
+  Command command;
+  declare_options(app, command);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    graphopt::fail("{}\n  help: graphopt --help lists the options", error.what());
+  }
+  run(command);
+  return 0;
+} catch (const graphopt::Error& error) {
+  return report_failure(error.kind(), error.what());
+} catch (const std::bad_alloc&) {
+  return report_failure(ErrorKind::System, "out of memory");
+} catch (const std::exception& error) {
+  return report_failure(ErrorKind::Internal, error.what());
+}
