@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/convolution/algorithms.h"
+#include "runtime/onednn/onednn.h"
 #include "runtime/routine.h"
 #include "runtime/support/precision.h"
 
@@ -79,6 +80,15 @@ Geometry correlating_geometry(const RoutineSpec& spec) {
           spec.operands[correlating::Features]};
 }
 
+// The dense algorithms put the `columns` channels in the lanes of a vector, so narrow groups would
+// leave most lanes idle.
+bool prefers_onednn(const RoutineSpec& spec, const Geometry& geometry, Channels columns) {
+  const DLDataType dtype = spec.operands[0].dtype;
+  const bool narrow_groups = geometry.groups > 1 && !geometry.is_depthwise() &&
+                             columns.count < best_kernels<MatrixKernels<float>>().lanes;
+  return has_half_instructions(dtype) || (is_f32(dtype) && narrow_groups);
+}
+
 template <typename T, Direction Towards>
 RoutinePointer convolve_in(const RoutineSpec& spec) {
   const Geometry geometry = convolving_geometry(spec, Towards);
@@ -97,7 +107,15 @@ template <Direction Towards>
 RoutinePointer convolve(const RoutineSpec& spec) {
   const Geometry geometry = convolving_geometry(spec, Towards);
   if (geometry.is_pointwise()) return make_matmul(as_product(spec, geometry, Towards));
-  return make_widened(spec, 1, convolve_in<float, Towards>, convolve_in<double, Towards>);
+  const MakeRoutine make_own = [](const RoutineSpec& own) {
+    return make_widened(own, 1, convolve_in<float, Towards>, convolve_in<double, Towards>);
+  };
+  if (prefers_onednn(spec, geometry, geometry.target_channels(Towards))) {
+    if (RoutinePointer routine = try_onednn_convolution(spec, geometry, Towards)) {
+      return with_full_team(std::move(routine), spec, make_own);
+    }
+  }
+  return make_own(spec);
 }
 
 RoutinePointer correlate(const RoutineSpec& spec) {
@@ -106,7 +124,15 @@ RoutinePointer correlate(const RoutineSpec& spec) {
       (geometry.image_channels.weight_step == 1 || geometry.feature_channels.weight_step == 1)) {
     return make_matmul(gradient_as_product(spec, geometry));
   }
-  return make_widened(spec, 1, correlate_in<float>, correlate_in<double>);
+  const MakeRoutine make_own = [](const RoutineSpec& own) {
+    return make_widened(own, 1, correlate_in<float>, correlate_in<double>);
+  };
+  if (prefers_onednn(spec, geometry, geometry.feature_channels)) {
+    if (RoutinePointer routine = try_onednn_weight_gradient(spec, geometry)) {
+      return with_full_team(std::move(routine), spec, make_own);
+    }
+  }
+  return make_own(spec);
 }
 
 RoutinePointer make_bound(const RoutineSpec& spec, Binding binding, MakeRoutine make) {

@@ -1,7 +1,6 @@
 // Convolution as products that read their pixels in place. A task packs one panel of weights at a
 // time and uses it while it is in cache, so the weights cross the memory bus once.
 #include <algorithm>
-#include <numeric>
 #include <vector>
 
 #include "runtime/convolution/algorithms.h"
@@ -23,11 +22,16 @@ class DenseConvolution final : public Routine {
         panel_(geometry, sources_, depth_, targets_, even_panel_width(kernels_, targets_.count)),
         panels_(ceil_div(targets_.count, panel_.width())),
         threads_(useful_threads(geometry.work(), threads)),
-        parts_(groups_ * panels_ < int64_t{8} * threads_
-                   ? threads_ / std::gcd(groups_ * panels_, threads_)
-                   : 1),
+        parts_(parts_to_balance(groups_ * panels_, threads_)),
         panel_memory_(scratch_.reserve<T>(panel_.size(), threads_)),
-        run_memory_(scratch_.reserve<Run>(geometry.taps(), threads_)) {}
+        run_memory_(scratch_.reserve<Run>(geometry.taps(), threads_)) {
+    int64_t terms = 0;
+    for (const Region& region : regions_) {
+      pixels_ += region.size();
+      terms += region.size() * std::ssize(region.taps);
+    }
+    mean_taps_ = terms / std::max<int64_t>(pixels_, 1);
+  }
 
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
 
@@ -46,20 +50,25 @@ class DenseConvolution final : public Routine {
     return core_cache_bytes() / 3 / (kernels_.panel_width * int64_t{sizeof(T)});
   }
 
-  // Returns their number. Taps that follow each other in both factors share a run.
+  // Returns their number.
   int64_t list_runs(const Region& region, int64_t channels, Run* runs) const {
     int64_t count = 0;
     for (const Tap& tap : region.taps) {
-      const Run next{tap.source, panel_.offset(tap.index, 0), channels};
-      Run* last = count > 0 ? &runs[count - 1] : nullptr;
-      if (last != nullptr && last->a + last->length == next.a &&
-          last->b + (last->length * panel_.width()) == next.b) {
-        last->length += channels;
-      } else {
-        runs[count++] = next;
-      }
+      count = append_run(runs, count, {tap.source, panel_.offset(tap.index, 0), channels}, 1,
+                         panel_.width());
     }
     return count;
+  }
+
+  // The next block of channels, or else the first of the next task.
+  [[nodiscard]] Prefetch next_weights(const T* weight, Interval channels, Interval columns) const {
+    const Interval all_channels{0, sources_.count};
+    if (channels.end < sources_.count) {
+      return panel_.prefetch(weight, block_at(channels.end, depth_, all_channels), columns);
+    }
+    if (columns.end == targets_.count) return {};
+    return panel_.prefetch(weight, block_at(0, depth_, all_channels),
+                           block_at(columns.end, panel_.width(), {0, targets_.count}));
   }
 
   void convolve(void* const* data, int64_t group, Interval columns, int64_t part, T* panel,
@@ -76,6 +85,8 @@ class DenseConvolution final : public Routine {
     for (int64_t first = 0; first == 0 || first < sources_.count; first += depth_) {
       const Interval channels = block_at(first, depth_, {0, sources_.count});
       panel_.pack(kernels_, weight, channels, columns, panel);
+      Prefetch prefetch = paced(kernels_, next_weights(weight, channels, columns), pixels_ / parts_,
+                                columns.size(), mean_taps_);
       for (const Region& region : regions_) {
         const int64_t run_count = list_runs(region, channels.size(), runs);
         for_each_pixel_block<192>(region, part, parts_,
@@ -89,7 +100,9 @@ class DenseConvolution final : public Routine {
                                                        .b = panel,
                                                        .b_step = panel_.width(),
                                                        .addend = first == 0 ? start : out,
-                                                       .out = out});
+                                                       .out = out,
+                                                       .prefetches = &prefetch,
+                                                       .prefetch_count = 1});
                                   });
       }
     }
@@ -109,6 +122,8 @@ class DenseConvolution final : public Routine {
   ScratchLayout scratch_;
   ScratchArray<T> panel_memory_;
   ScratchArray<Run> run_memory_;
+  int64_t pixels_ = 0;
+  int64_t mean_taps_ = 0;
 };
 
 }  // namespace

@@ -2,7 +2,6 @@
 // writes it out once. Where panels are too few, threads also divide the pixels.
 #include <algorithm>
 #include <array>
-#include <numeric>
 #include <vector>
 
 #include "runtime/convolution/algorithms.h"
@@ -34,7 +33,7 @@ class DenseWeightGradient final : public Routine {
         column_blocks_(ceil_div(geometry.feature_channels.count, panel_.width())),
         tiles_(geometry.groups * row_blocks_ * column_blocks_),
         threads_(useful_threads(geometry.work(), threads)),
-        parts_(tiles_ < int64_t{4} * threads_ ? threads_ / std::gcd(tiles_, threads_) : 1),
+        parts_(parts_to_balance(tiles_, threads_)),
         panels_(scratch_.reserve<T>(panel_.size(), parts_ > 1 ? tiles_ * parts_ : threads_)),
         features_(scratch_.reserve<T>(max_block_pixels * panel_.width(), threads_)),
         lines_(scratch_.reserve<Line>(max_block_pixels, threads_)),
@@ -121,8 +120,10 @@ class DenseWeightGradient final : public Routine {
                           std::min(line->span.end, group.box[2].end)};
       if (!span.empty() && contains(group.box[0], line->position[0]) &&
           contains(group.box[1], line->position[1])) {
-        runs[count++] = {line->image_offset + (span.begin * image_pixel_step()),
-                         (line->block_row + span.begin) * panel_.width(), span.size()};
+        count = append_run(runs, count,
+                           {line->image_offset + (span.begin * image_pixel_step()),
+                            (line->block_row + span.begin) * panel_.width(), span.size()},
+                           image_pixel_step(), panel_.width());
       }
     }
     return count;
@@ -153,6 +154,14 @@ class DenseWeightGradient final : public Routine {
       kernels_.copy(features.from(first, tile.columns.begin).rows(), {packed, panel_.width()},
                     block.size(), tile.columns.size(), Padding::Zeros);
       const int64_t line_count = list_lines(block, lines);
+      // After the last block comes the writing of the gradient.
+      const Interval next = block_at(block.end, block_size, pixels);
+      Prefetch prefetch =
+          paced(kernels_,
+                next.empty() ? panel_.prefetch(gradient_of(data, tile), tile.rows, tile.columns)
+                             : prefetch_of(features.from(next.begin, tile.columns.begin),
+                                           next.size(), tile.columns.size()),
+                geometry_.taps() * tile.rows.size() / 2, tile.columns.size(), line_count);
       for (const TapGroup& group : tap_groups_) {
         int64_t rows = 0;
         for (const Tap& tap : group.taps) {
@@ -171,15 +180,20 @@ class DenseWeightGradient final : public Routine {
                            .b = packed,
                            .b_step = panel_.width(),
                            .addend = first == pixels.begin ? Rows<T>{} : sums,
-                           .out = sums});
+                           .out = sums,
+                           .prefetches = &prefetch,
+                           .prefetch_count = prefetch.rows_left > 0 ? 1 : 0});
       }
     }
   }
 
+  T* gradient_of(void* const* data, const Tile& tile) const {
+    return static_cast<T*>(data[correlating::GradWeight]) +
+           (tile.group * geometry_.weight_group_step());
+  }
+
   void write(void* const* data, const Tile& tile, const T* panel) const {
-    T* gradient = static_cast<T*>(data[correlating::GradWeight]);
-    panel_.unpack(kernels_, panel, tile.rows, tile.columns,
-                  gradient + (tile.group * geometry_.weight_group_step()));
+    panel_.unpack(kernels_, panel, tile.rows, tile.columns, gradient_of(data, tile));
   }
 
   MatrixKernels<T> kernels_ = best_kernels<MatrixKernels<T>>();

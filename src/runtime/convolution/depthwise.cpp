@@ -1,6 +1,7 @@
 // Convolutions with one channel in each group. Memory bounds their speed, so a task finishes all
 // regions of a few lines of the image before it moves on.
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "runtime/convolution/algorithms.h"
@@ -22,27 +23,39 @@ class Depthwise : public Routine {
         panel_(geometry, {1, geometry.taps()}, 1, {channels_, geometry.weight_group_step()},
                round_up(channels_, matrices_.lanes)),
         threads_(useful_threads(geometry.work(), threads)),
-        panels_(scratch_.reserve<T>(panel_.size(), threads_)) {
-    const int64_t bytes = geometry.batch * int64_t{sizeof(T)} *
-                          (geometry.image_batch_step() + geometry.feature_batch_step());
-    slices_per_thread_ = ceil_div(bytes, threads_ * core_cache_bytes() / 2);
+        panels_(scratch_.reserve<T>(panel_.size(), threads_)),
+        source_size_(geometry.batch * geometry.image_batch_step()),
+        target_size_(geometry.batch * geometry.feature_batch_step()) {
+    if (direction == Direction::ToImage) std::swap(source_size_, target_size_);
+    slices_per_thread_ = ceil_div((source_size_ + target_size_) * int64_t{sizeof(T)},
+                                  threads_ * core_cache_bytes() / 8);
   }
 
-  // Calls body(pixels, targets) for a thread's share of the pixels.
+  // Calls body(pixels) for a thread's share of the pixels. A slice of each region lies in about
+  // that slice of each tensor, which tells what to prefetch.
   template <typename Body>
-  void for_each_block(const T* source, int64_t thread, const Body& body) const {
-    for (int64_t slice = 0; slice < slices_per_thread_; ++slice) {
+  void for_each_block(const T* source, const T* target, int64_t thread, const Body& body) const {
+    if (target_size_ == 0) return;
+    const int64_t slices = threads_ * slices_per_thread_;
+    const Interval mine = share(slices, thread, threads_);
+    for (int64_t slice = mine.begin; slice < mine.end; ++slice) {
+      const auto next_slice = [&](const T* tensor, int64_t size) {
+        if (slice + 1 == mine.end) return Prefetch{};
+        const Interval next = share(size, slice + 1, slices);
+        return prefetch_of<T>({tensor + next.begin}, 1, next.size());
+      };
+      Prefetch sources = next_slice(source, source_size_);
+      Prefetch targets = next_slice(target, target_size_);
+      const auto visit = [&](const Region& region, int64_t count, const int64_t* from,
+                             const int64_t* to) {
+        targets.pace = ceil_div(count * matrices_.lanes * int64_t{sizeof(T)}, cache_line);
+        sources.pace = ceil_div(targets.pace * source_size_, target_size_);
+        body({count, channels_, region.taps.data(), std::ssize(region.taps), source, from, to,
+              panel_.width(), &sources, &targets});
+      };
       for (const Region& region : regions_) {
-        for_each_pixel_block<32>(region, (thread * slices_per_thread_) + slice,
-                                 threads_ * slices_per_thread_,
-                                 [&](int64_t count, const int64_t* from, const int64_t* to) {
-                                   body({count,
-                                         channels_,
-                                         region.taps.data(),
-                                         std::ssize(region.taps),
-                                         {source, 0, from}},
-                                        to);
-                                 });
+        for_each_pixel_block<32>(region, slice, slices,
+                                 [&](auto... pixels) { visit(region, pixels...); });
       }
     }
   }
@@ -53,9 +66,12 @@ class Depthwise : public Routine {
   std::vector<Region> regions_;
   WeightPanel<T> panel_;
   int threads_;
-  int64_t slices_per_thread_ = 0;
+
   ScratchLayout scratch_;
   ScratchArray<T> panels_;
+  int64_t source_size_;
+  int64_t target_size_;
+  int64_t slices_per_thread_ = 0;
 };
 
 template <typename T>
@@ -69,12 +85,12 @@ class DepthwiseConvolution final : public Depthwise<T> {
       T* weights = this->panels_.in(scratch, thread);
       this->panel_.pack(this->matrices_, static_cast<const T*>(data[convolving::Weight]), {0, 1},
                         {0, this->channels_}, weights);
-      this->for_each_block(static_cast<const T*>(data[convolving::Source]), thread,
-                           [&](const DepthwisePixels<T>& pixels, const int64_t* targets) {
-                             this->kernels_.convolve(
-                                 pixels, {weights, this->panel_.width()},
-                                 static_cast<const T*>(data[convolving::Bias]),
-                                 {static_cast<T*>(data[convolving::Target]), 0, targets});
+      this->for_each_block(static_cast<const T*>(data[convolving::Source]),
+                           static_cast<const T*>(data[convolving::Target]), thread,
+                           [&](const DepthwisePixels<T>& pixels) {
+                             this->kernels_.convolve(pixels, weights,
+                                                     static_cast<const T*>(data[convolving::Bias]),
+                                                     static_cast<T*>(data[convolving::Target]));
                            });
     });
   }
@@ -90,12 +106,11 @@ class DepthwiseWeightGradient final : public Depthwise<T> {
     for_each_task(this->threads_, this->threads_, [&](int64_t thread, int) {
       T* sums = this->panels_.in(scratch, thread);
       std::fill_n(sums, this->panel_.size(), T{0});
-      this->for_each_block(static_cast<const T*>(data[correlating::Image]), thread,
-                           [&](const DepthwisePixels<T>& pixels, const int64_t* targets) {
+      this->for_each_block(static_cast<const T*>(data[correlating::Image]),
+                           static_cast<const T*>(data[correlating::Features]), thread,
+                           [&](const DepthwisePixels<T>& pixels) {
                              this->kernels_.accumulate_gradient(
-                                 pixels,
-                                 {static_cast<const T*>(data[correlating::Features]), 0, targets},
-                                 {sums, this->panel_.width()});
+                                 pixels, static_cast<const T*>(data[correlating::Features]), sums);
                            });
     });
     T* total = this->panels_.in(scratch);

@@ -74,6 +74,18 @@ class WeightPanel {
     }
   }
 
+  // Without a pace yet.
+  [[nodiscard]] Prefetch prefetch(const T* weight, Interval rows, Interval columns) const {
+    const Matrix<const T> first = corner(weight, rows, columns);
+    if (order_ == Order::RowsThenTaps) {
+      return prefetch_of<T>({first.data, column_step_}, columns.size(), rows.size() * taps());
+    }
+    if (order_ == Order::ColumnsThenTaps) {
+      return prefetch_of<T>({first.data, row_step_}, rows.size(), columns.size() * taps());
+    }
+    return taps() == 1 ? prefetch_of(first, rows.size(), columns.size()) : Prefetch{};
+  }
+
  private:
   // In PyTorch's default layout the taps are innermost, and whole vectors span several of them.
   enum class Order : uint8_t { RowsThenTaps, ColumnsThenTaps, Other };

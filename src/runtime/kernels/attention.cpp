@@ -5,12 +5,13 @@
 namespace graphopt::runtime {
 namespace {
 
+using Bits = Vector<uint32_t>;
+
 template <typename T>
 constexpr T infinity = static_cast<T>(__builtin_inf());
 
 // Within about an ulp, for x < 88. Results too small to be normal numbers are zero.
-Vector<float> exponential(Vector<float> x) {
-  using Bits = Vector<uint32_t>;
+[[gnu::always_inline]] inline Vector<float> exponential(Vector<float> x) {
   constexpr float lowest = -87.3F;
   constexpr float log2_e = 1.44269504F;
   constexpr float ln2_high = 0.693359375F;
@@ -134,31 +135,32 @@ void dot_rows(Rows<const T> a, Rows<const T> b, T* dots, int64_t rows, int64_t c
   }
 }
 
-// Whether `fails`, applied to vectors, holds for no element.
-template <typename T, typename Predicate>
-bool none_of(Rows<const T> matrix, int64_t rows, int64_t columns, Predicate fails) {
+// Whether `deviation`, applied to vectors, sets no bit for any element. It sets none for `filler`.
+template <typename T, typename Deviation>
+bool none_deviates(Rows<const T> matrix, int64_t rows, int64_t columns, T filler,
+                   Deviation deviation) {
   const int64_t whole = columns / lanes<T> * lanes<T>;
   const FirstLanes<T> tail(columns - whole);
-  const Vector<T> one = broadcast(T{1});
-  const Vector<T> in_tail = lane_numbers<T>() < static_cast<T>(columns - whole) ? one : Vector<T>{};
-  Vector<T> failed{};
+  const auto in_tail = lane_numbers<T>() < static_cast<T>(columns - whole);
+  Bits found{};
   for (int64_t row = 0; row < rows; ++row) {
     const T* values = matrix[row];
-    for (int64_t at = 0; at < whole; at += lanes<T>)
-      failed = fails(load(values + at)) ? one : failed;
-    if (whole < columns) failed += fails(tail.load(values + whole)) ? in_tail : Vector<T>{};
+    for (int64_t at = 0; at < whole; at += lanes<T>) found |= deviation(load(values + at));
+    if (whole < columns)
+      found |= deviation(in_tail ? tail.load(values + whole) : broadcast(filler));
   }
-  return sum_lanes<T>(failed) == 0;
+  return reduce_lanes<uint32_t>(found, [](Bits a, Bits b) { return a | b; }) == 0;
 }
 
 template <typename T>
 bool all_finite(Rows<const T> matrix, int64_t rows, int64_t columns) {
-  return none_of(matrix, rows, columns, [](Vector<T> x) { return x * 0 != 0; });
+  return none_deviates(matrix, rows, columns, T{0}, [](Vector<T> x) { return Bits((x * 0) + 0); });
 }
 
 template <typename T>
 bool all_equal(Rows<const T> matrix, T value, int64_t rows, int64_t columns) {
-  return none_of(matrix, rows, columns, [value](Vector<T> x) { return x != value; });
+  return none_deviates(matrix, rows, columns, value,
+                       [value](Vector<T> x) { return Bits(x) ^ Bits(broadcast(value)); });
 }
 
 template <typename T>

@@ -11,6 +11,10 @@
 
 namespace graphopt::runtime {
 
+constexpr int64_t cache_line = 64;
+// The rows of a product that share each load from a full panel, on every instruction set.
+constexpr int64_t tile_height = 6;
+
 // The rows of a matrix: evenly spaced, or at listed offsets.
 template <typename T>
 struct Rows {
@@ -31,7 +35,32 @@ struct Run {
   int64_t length = 0;
 };
 
-// out = a b + addend. A matrix product has one run; a convolution has one for each tap.
+// Rows of memory that will be needed next. A kernel fetches a few cache lines of them at a time, so
+// that they arrive while it computes.
+struct Prefetch {
+  const char* row = nullptr;
+  int64_t row_bytes = 0;
+  int64_t row_stride = 0;
+  int64_t rows_left = 0;
+  int64_t pace = 0;      // in lines
+  int64_t position = 0;  // in the row
+
+  [[gnu::always_inline]] void advance() {
+    if (rows_left == 0) return;
+    int64_t at = position;
+    for (int64_t left = pace; left > 0; --left) {
+      __builtin_prefetch(row + at, 0, 2);
+      at += cache_line;
+      if (at < row_bytes) continue;
+      at = 0;
+      row += row_stride;
+      if (--rows_left == 0) break;
+    }
+    position = at;
+  }
+};
+
+// out = a b + addend. A convolution has a run for each tap.
 template <typename T>
 struct Product {
   int64_t rows = 0;
@@ -45,6 +74,8 @@ struct Product {
   int64_t b_panel_stride = 0;  // between groups of `panel_width` columns
   Rows<const T> addend;        // optional; may be `out`
   Rows<T> out;
+  Prefetch* prefetches = nullptr;  // each advances before each run of each tile
+  int64_t prefetch_count = 0;
 };
 
 // Whether each row that is written goes on with zeros up to a whole number of vectors.
@@ -74,16 +105,18 @@ struct DepthwisePixels {
   int64_t channels = 0;
   const Tap* taps = nullptr;
   int64_t tap_count = 0;
-  Rows<const T> source;
+  const T* source = nullptr;
+  const int64_t* sources = nullptr;  // each pixel's offset, like the next
+  const int64_t* targets = nullptr;
+  int64_t weight_stride = 0;            // between taps; a whole number of vectors
+  Prefetch* source_prefetch = nullptr;  // both advance before each vector of channels
+  Prefetch* target_prefetch = nullptr;
 };
 
-// Weights have a row for each tap, padded to a whole number of vectors.
 template <typename T>
 struct DepthwiseKernels {
-  void (*convolve)(const DepthwisePixels<T>& pixels, Rows<const T> weights, const T* bias,
-                   Rows<T> out);
-  void (*accumulate_gradient)(const DepthwisePixels<T>& pixels, Rows<const T> grad_out,
-                              Rows<T> grad_weights);
+  void (*convolve)(const DepthwisePixels<T>& pixels, const T* weights, const T* bias, T* out);
+  void (*accumulate_gradient)(const DepthwisePixels<T>& pixels, const T* grad_out, T* grad_weights);
 };
 
 // A tile of attention scores, a row for each query, padded to a whole number of vectors. The logits

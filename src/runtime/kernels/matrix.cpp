@@ -14,27 +14,31 @@ constexpr int64_t panel_width = int64_t{panel_vectors} * lanes<T>;
 constexpr int tile_rows(int vectors) {
   return static_cast<int>(smaller(8, vector_registers * 3 / 4 / vectors));
 }
+static_assert(tile_rows(panel_vectors) == tile_height);
+
+template <typename T, int Height>
+[[gnu::always_inline]] inline void find_rows(const Rows<T>& rows, int64_t first,
+                                             T* (&found)[Height]) {
+  if (rows.offsets != nullptr) {
+    GRAPHOPT_UNROLL
+    for (int r = 0; r < Height; ++r) found[r] = rows.data + rows.offsets[first + r];
+  } else {
+    GRAPHOPT_UNROLL
+    for (int r = 0; r < Height; ++r) found[r] = rows.data + ((first + r) * rows.stride);
+  }
+}
 
 template <typename T, int Height, int Vectors>
-[[gnu::noinline]] void multiply_tile(const Product<T>& product, int64_t row, int64_t column) {
-  const T* a[Height];
-  T* out[Height];
-  GRAPHOPT_UNROLL
-  for (int r = 0; r < Height; ++r) {
-    a[r] = product.a[row + r];
-    out[r] = product.out[row + r] + column;
-    GRAPHOPT_UNROLL
-    for (int v = 0; v < Vectors; ++v) __builtin_prefetch(out[r] + (v * lanes<T>), 1);
-  }
-
-  Vector<T> sums[Height][Vectors] = {};
-  const T* panel = product.b + (column / panel_width<T> * product.b_panel_stride);
-  const int64_t a_step = product.a_step;
-  const int64_t b_step = product.b_step;
+[[gnu::always_inline]] inline void sum_runs(const Product<T>& product, const T* (&a)[Height],
+                                            const T* panel, Vector<T> (&sums)[Height][Vectors]) {
   for (const Run* run = product.runs; run != product.runs + product.run_count; ++run) {
+    for (int64_t i = 0; i < product.prefetch_count; ++i) product.prefetches[i].advance();
+    const int64_t a_step = product.a_step;
+    const int64_t b_step = product.b_step;
     const T* b = panel + run->b;
     int64_t at = run->a;
     for (int64_t left = run->length; left > 0; --left, at += a_step, b += b_step) {
+      keep_in_register(at);
       Vector<T> b_row[Vectors];
       GRAPHOPT_UNROLL
       for (int v = 0; v < Vectors; ++v) b_row[v] = load(b + (v * lanes<T>));
@@ -46,46 +50,83 @@ template <typename T, int Height, int Vectors>
       }
     }
   }
+}
 
+struct Range {
+  int64_t begin;
+  int64_t end;
+};
+
+// A strip of `a` stays in the first-level cache while `b` streams from the second.
+template <typename T, int Height, int Vectors>
+[[gnu::noinline]] void multiply_tiles(const Product<T>& product, Range rows, Range panels) {
   constexpr int last = Vectors - 1;
-  const FirstLanes<T> tail(product.columns - column - (last * lanes<T>));
-  if (product.addend.data != nullptr) {
-    GRAPHOPT_UNROLL
-    for (int r = 0; r < Height; ++r) {
-      const T* addend = product.addend[row + r] + column;
+  for (int64_t row = rows.begin; row < rows.end; row += Height) {
+    const T* a[Height];
+    T* out[Height];
+    find_rows(product.a, row, a);
+    find_rows(product.out, row, out);
+    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+      const int64_t column = panel * panel_width<T>;
+      Vector<T> sums[Height][Vectors];
       GRAPHOPT_UNROLL
-      for (int v = 0; v < last; ++v) sums[r][v] += load(addend + (v * lanes<T>));
-      sums[r][last] += tail.load(addend + (last * lanes<T>));
+      for (int r = 0; r < Height; ++r) {
+        GRAPHOPT_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          if (v * vector_bytes % cache_line == 0) {
+            __builtin_prefetch(out[r] + column + (v * lanes<T>), 1);
+          }
+          sums[r][v] = Vector<T>{};
+        }
+      }
+      sum_runs(product, a, product.b + (panel * product.b_panel_stride), sums);
+
+      const FirstLanes<T> tail(product.columns - column - (last * lanes<T>));
+      if (product.addend.data != nullptr) {
+        const T* addend[Height];
+        find_rows(product.addend, row, addend);
+        GRAPHOPT_UNROLL
+        for (int r = 0; r < Height; ++r) {
+          GRAPHOPT_UNROLL
+          for (int v = 0; v < last; ++v) sums[r][v] += load(addend[r] + column + (v * lanes<T>));
+          sums[r][last] += tail.load(addend[r] + column + (last * lanes<T>));
+        }
+      }
+      GRAPHOPT_UNROLL
+      for (int r = 0; r < Height; ++r) {
+        GRAPHOPT_UNROLL
+        for (int v = 0; v < last; ++v) store(out[r] + column + (v * lanes<T>), sums[r][v]);
+        tail.store(out[r] + column + (last * lanes<T>), sums[r][last]);
+      }
     }
-  }
-  GRAPHOPT_UNROLL
-  for (int r = 0; r < Height; ++r) {
-    GRAPHOPT_UNROLL
-    for (int v = 0; v < last; ++v) store(out[r] + (v * lanes<T>), sums[r][v]);
-    tail.store(out[r] + (last * lanes<T>), sums[r][last]);
   }
 }
 
-// A strip of `a` stays in the first-level cache while `b` streams from the second.
+template <typename T, int Vectors>
+void multiply_panels(const Product<T>& product, Range panels) {
+  constexpr int full = tile_rows(Vectors);
+  int64_t row = product.rows / full * full;
+  // The last two strips share their rows, as a very low tile cannot keep the multipliers busy.
+  if (row < product.rows && row > 0) row -= full;
+  if (row > 0) multiply_tiles<T, full, Vectors>(product, {0, row}, panels);
+  while (row < product.rows) {
+    const int64_t left = product.rows - row;
+    with_constant<full>(left <= full ? left : (left + 1) / 2, [&]<int Height>() {
+      multiply_tiles<T, Height, Vectors>(product, {row, row + Height}, panels);
+      row += Height;
+    });
+  }
+}
+
 template <typename T>
 void multiply(const Product<T>& product) {
-  const auto vectors_at = [&](int64_t column) {
-    return smaller(panel_vectors, (product.columns - column + lanes<T> - 1) / lanes<T>);
-  };
-  if (product.columns == 0) return;
-  const int64_t full_height = tile_rows(static_cast<int>(vectors_at(0)));
-  for (int64_t row = 0; row < product.rows;) {
-    // The last two strips share their rows, as a very low tile cannot keep the multipliers busy.
-    const int64_t left = product.rows - row;
-    const int64_t height = left <= full_height ? left : smaller(full_height, (left + 1) / 2);
-    for (int64_t column = 0; column < product.columns; column += panel_width<T>) {
-      with_constant<panel_vectors>(vectors_at(column), [&]<int Vectors>() {
-        with_constant<tile_rows(Vectors)>(
-            height, [&]<int Height>() { multiply_tile<T, Height, Vectors>(product, row, column); });
-      });
-    }
-    row += height;
-  }
+  const int64_t vectors = (product.columns + lanes<T> - 1) / lanes<T>;
+  const int64_t wide = vectors / panel_vectors;
+  if (wide > 0) multiply_panels<T, panel_vectors>(product, {0, wide});
+  if (vectors % panel_vectors == 0) return;
+  with_constant<panel_vectors - 1>(vectors % panel_vectors, [&]<int Vectors>() {
+    multiply_panels<T, Vectors>(product, {wide, wide + 1});
+  });
 }
 
 template <typename T>
@@ -120,29 +161,50 @@ template <typename T, int Size = lanes<T> / 2>
   if constexpr (Size > 1) transpose_square<T, Size / 2>(square);
 }
 
+// Transposes the squares of `height` rows, at most a vector's worth.
+template <typename T, bool IsFull, typename Target>
+[[gnu::always_inline]] inline void transpose_band(const T* (&sources)[lanes<T>], int64_t height,
+                                                  int64_t columns, Padding padding, Target target) {
+  const FirstLanes<T> written(IsFull || padding == Padding::Zeros ? lanes<T> : height);
+  const auto transpose_at = [&](int64_t column, int64_t width,
+                                auto read) __attribute__((always_inline)) {
+    Vector<T> square[lanes<T>];
+    GRAPHOPT_UNROLL
+    for (int i = 0; i < lanes<T>; ++i) {
+      square[i] = IsFull || i < height ? read.load(sources[i] + column) : Vector<T>{};
+    }
+    transpose_square<T>(square);
+    GRAPHOPT_UNROLL
+    for (int i = 0; i < lanes<T>; ++i) {
+      if (i == width) break;
+      written.store(target(column + i), square[i]);
+    }
+  };
+  int64_t column = 0;
+  for (; column + lanes<T> <= columns; column += lanes<T>)
+    transpose_at(column, lanes<T>, AllLanes<T>{});
+  if (column < columns) transpose_at(column, columns - column, FirstLanes<T>(columns - column));
+}
+
 template <typename T>
 void transpose(Rows<const T> from, Rows<T> to, int64_t rows, int64_t columns, Padding padding) {
-  for (int64_t row = 0; row < rows; row += lanes<T>) {
-    const int64_t height = smaller(rows - row, lanes<T>);
-    const FirstLanes<T> written(padding == Padding::Zeros ? lanes<T> : height);
-    const T* sources[lanes<T>];
-    for (int i = 0; i < height; ++i) sources[i] = from[row + i];
-
-    for (int64_t column = 0; column < columns; column += lanes<T>) {
-      const int64_t width = columns - column;
-      const FirstLanes<T> read(width);
-      Vector<T> square[lanes<T>];
-      GRAPHOPT_UNROLL
-      for (int i = 0; i < lanes<T>; ++i) {
-        square[i] = i < height ? read.load(sources[i] + column) : Vector<T>{};
-      }
-      transpose_square<T>(square);
-      GRAPHOPT_UNROLL
-      for (int i = 0; i < lanes<T>; ++i) {
-        if (i < width) written.store(to[column + i] + row, square[i]);
-      }
+  const T* sources[lanes<T>] = {};
+  int64_t row = 0;
+  for (; row + lanes<T> <= rows; row += lanes<T>) {
+    find_rows(from, row, sources);
+    T* const corner = to.data + row;
+    if (to.offsets != nullptr) {
+      transpose_band<T, true>(sources, lanes<T>, columns, padding,
+                              [=](int64_t column) { return corner + to.offsets[column]; });
+    } else {
+      transpose_band<T, true>(sources, lanes<T>, columns, padding,
+                              [=](int64_t column) { return corner + (column * to.stride); });
     }
   }
+  if (row == rows) return;
+  for (int i = 0; row + i < rows; ++i) sources[i] = from[row + i];
+  transpose_band<T, false>(sources, rows - row, columns, padding,
+                           [=](int64_t column) { return to[column] + row; });
 }
 
 template <typename T>

@@ -61,6 +61,18 @@ void store(T* to, Vector<T> vector) {
   __builtin_memcpy(to, &vector, sizeof vector);
 }
 
+// Stops the optimizer from deriving a loop's addresses in some dearer way.
+template <typename T>
+[[gnu::always_inline]] inline void keep_in_register(T& value) {
+  asm("" : "+r"(value));
+}
+
+template <typename T>
+struct AllLanes {
+  static Vector<T> load(const T* from) { return runtime::load(from); }
+  static void store(T* to, Vector<T> vector) { runtime::store(to, vector); }
+};
+
 // Accesses the first lanes of a vector, and no memory beyond them. The rest load as zero.
 template <typename T>
 class FirstLanes {

@@ -2,10 +2,11 @@
 // so no thread waits for another.
 #include <algorithm>
 #include <limits>
-#include <numeric>
 #include <stdexcept>
 #include <utility>
 
+#include "runtime/matmul/blocked_product.h"
+#include "runtime/onednn/onednn.h"
 #include "runtime/routine.h"
 #include "runtime/support/matrix.h"
 #include "runtime/support/precision.h"
@@ -60,7 +61,9 @@ struct Problem {
     sizes = {shape[shape.size() - 2], shape.back(), spec.operands[A].sizes.back()};
     // Vectors run along rows, so a single column is better computed as a single row.
     if (out.row_stride == 1 && (out.column_stride != 1 || sizes.columns == 1)) transpose();
-    if (out.column_stride != 1 && !is_empty(spec.operands[Out])) {
+    if (is_empty(spec.operands[Out])) {
+      batch = 0;
+    } else if (out.column_stride != 1) {
       throw std::invalid_argument("a matrix product's result must be dense");
     }
   }
@@ -102,27 +105,26 @@ ProductSizes choose_parts(const Problem& problem, int64_t count, int64_t lanes) 
   return best;
 }
 
+int choose_threads(const Problem& problem, int threads) {
+  const auto [rows, columns, depth] = problem.sizes;
+  const int64_t moved = (rows * depth) + (depth * columns) + (rows * columns);
+  const int64_t work = (rows * columns * depth) + (moved * move_cost);
+  return useful_threads(static_cast<double>(problem.batch) * static_cast<double>(work), threads);
+}
+
 template <typename T>
 class Matmul final : public Routine {
  public:
-  explicit Matmul(const RoutineSpec& spec) : problem_(spec) {
-    if (is_empty(spec.operands[Out])) {
-      problem_.batch = 0;
-      return;
-    }
-    const auto [rows, columns, depth] = problem_.sizes;
-    const int64_t moved = (rows * depth) + (depth * columns) + (rows * columns);
-    threads_ =
-        useful_threads(static_cast<double>(problem_.batch) *
-                           static_cast<double>((rows * columns * depth) + (moved * move_cost)),
-                       spec.threads);
-    if (problem_.batch < int64_t{8} * threads_) {
-      parts_ =
-          choose_parts(problem_, threads_ / std::gcd(problem_.batch, threads_), kernels_.lanes);
-    }
-    choose_blocks(box_sizes(problem_.sizes, parts_, kernels_.lanes));
-    partials_ = scratch_.reserve<T>(rows * columns, problem_.batch * (parts_.depth - 1));
-  }
+  explicit Matmul(const RoutineSpec& spec)
+      : problem_(spec),
+        threads_(choose_threads(problem_, spec.threads)),
+        parts_(choose_parts(problem_, parts_to_balance(problem_.batch, threads_), kernels_.lanes)),
+        blocked_({.sizes = box_sizes(problem_.sizes, parts_, kernels_.lanes),
+                  .a = {nullptr, problem_.a.row_stride, problem_.a.column_stride},
+                  .b = {nullptr, problem_.b.row_stride, problem_.b.column_stride}},
+                 problem_.sizes.columns % kernels_.lanes == 0, threads_, scratch_),
+        partials_(scratch_.reserve<T>(problem_.sizes.rows * problem_.sizes.columns,
+                                      problem_.batch * (parts_.depth - 1))) {}
 
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
 
@@ -135,29 +137,6 @@ class Matmul final : public Routine {
   }
 
  private:
-  void choose_blocks(ProductSizes box) {
-    constexpr int64_t element = sizeof(T);
-    constexpr int64_t strip_bytes = 2048;  // of each row of `a`, in the first-level cache
-    constexpr int64_t near_bytes = 512;    // a stride that neither aliases nor leaves the page
-    const int64_t cache = core_cache_bytes() / element;
-    const Layout& a = problem_.a;
-    const Layout& b = problem_.b;
-
-    packs_a_ = a.column_stride * element > near_bytes && box.columns > kernels_.panel_width;
-    packs_b_ = b.column_stride != 1 || problem_.sizes.columns % kernels_.lanes != 0 ||
-               (b.row_stride * element > near_bytes && box.rows > 6);
-
-    block_.depth =
-        even_block(box.depth, (packs_a_ ? strip_bytes / 2 : strip_bytes) / element, kernels_.lanes);
-    block_.columns = even_block(box.columns, cache / 2 / block_.depth, kernels_.panel_width);
-    block_.rows = packs_a_ ? even_block(box.rows, cache / 8 / block_.depth, 48) : box.rows;
-    if (packs_a_) a_memory_ = scratch_.reserve<T>(block_.rows * packed_a_stride(), threads_);
-    if (packs_b_) b_memory_ = scratch_.reserve<T>(block_.depth * block_.columns, threads_);
-  }
-
-  // Not a power of two, so that the rows fall into different cache sets.
-  [[nodiscard]] int64_t packed_a_stride() const { return block_.depth + kernels_.lanes; }
-
   // The first part of the summed axis goes to the result itself, each later one to scratch.
   Matrix<T> target(void* const* data, std::byte* scratch, int64_t batch, int64_t depth_part) const {
     if (depth_part == 0) return problem_.out.matrix<T>(data, batch);
@@ -184,39 +163,12 @@ class Matmul final : public Routine {
       }
     }
 
-    // An empty sum still takes one pass, which writes the addend or zeros.
-    int64_t depth = depths.begin;
-    do {
-      const ProductSizes sizes{rows.size(), columns.size(),
-                               std::min(block_.depth, depths.end - depth)};
-      multiply_slab(sizes, problem_.a.matrix<const T>(data, batch).from(rows.begin, depth),
-                    problem_.b.matrix<const T>(data, batch).from(depth, columns.begin), addend, out,
-                    a_memory_.in(scratch, worker), b_memory_.in(scratch, worker));
-      addend = out;
-      depth += block_.depth;
-    } while (depth < depths.end);
-  }
-
-  void multiply_slab(ProductSizes sizes, Matrix<const T> a, Matrix<const T> b,
-                     Matrix<const T> addend, Matrix<T> out, T* a_memory, T* b_memory) const {
-    for (int64_t column = 0; column < sizes.columns; column += block_.columns) {
-      const int64_t width = std::min(block_.columns, sizes.columns - column);
-      const Panels<T> panels =
-          packs_b_ ? pack(kernels_, b.from(0, column), sizes.depth, width, b_memory)
-                   : Panels<T>{b.from(0, column).data, b.row_stride, kernels_.panel_width};
-      for (int64_t row = 0; row < sizes.rows; row += block_.rows) {
-        const int64_t height = std::min(block_.rows, sizes.rows - row);
-        Matrix<const T> strips = a.from(row, 0);
-        if (packs_a_) {
-          gather<T>(kernels_, strips, {a_memory, packed_a_stride()}, height, sizes.depth,
-                    Padding::Zeros);
-          strips = {a_memory, packed_a_stride()};
-        }
-        multiply(kernels_, {height, width, sizes.depth}, strips, panels,
-                 addend.data != nullptr ? addend.from(row, column).rows() : Rows<const T>{},
-                 out.from(row, column).rows());
-      }
-    }
+    blocked_.run({{rows.size(), columns.size(), depths.size()},
+                  problem_.a.matrix<const T>(data, batch).from(rows.begin, depths.begin),
+                  problem_.b.matrix<const T>(data, batch).from(depths.begin, columns.begin),
+                  addend,
+                  out},
+                 scratch, worker);
   }
 
   void add_partials(void* const* data, std::byte* scratch) const {
@@ -236,14 +188,10 @@ class Matmul final : public Routine {
 
   MatrixKernels<T> kernels_ = best_kernels<MatrixKernels<T>>();
   Problem problem_;
-  int threads_ = 1;
-  ProductSizes parts_{1, 1, 1};
-  ProductSizes block_;
-  bool packs_a_ = false;
-  bool packs_b_ = false;
+  int threads_;
+  ProductSizes parts_;
   ScratchLayout scratch_;
-  ScratchArray<T> a_memory_;
-  ScratchArray<T> b_memory_;
+  BlockedProduct<T> blocked_;
   ScratchArray<T> partials_;
 };
 
@@ -252,10 +200,19 @@ RoutinePointer make_in(const RoutineSpec& spec) {
   return std::make_unique<Matmul<T>>(spec);
 }
 
+RoutinePointer make_own(const RoutineSpec& spec) {
+  return make_widened(spec, 1, make_in<float>, make_in<double>);
+}
+
 }  // namespace
 
 RoutinePointer make_matmul(const RoutineSpec& spec) {
-  return make_widened(spec, 1, make_in<float>, make_in<double>);
+  if (has_half_instructions(spec.operands.at(A).dtype)) {
+    if (RoutinePointer routine = try_onednn_matmul(spec)) {
+      return with_full_team(std::move(routine), spec, make_own);
+    }
+  }
+  return make_own(spec);
 }
 
 }  // namespace graphopt::runtime

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <span>
+#include <utility>
 
 #include "runtime/kernels/kernels.h"
 #include "runtime/support/work.h"
@@ -73,11 +76,15 @@ int64_t packed_size(const MatrixKernels<T>& kernels, int64_t rows, int64_t colum
   return rows * round_up(columns, kernels.panel_width);
 }
 
+template <typename T>
+int64_t packed_width(const MatrixKernels<T>& kernels, int64_t columns) {
+  return std::min(kernels.panel_width, round_up(columns, kernels.lanes));
+}
+
 // Copies a matrix into `memory`, so that the product kernel reads each panel as one stream.
 template <typename T>
-Panels<T> pack(const MatrixKernels<T>& kernels, Matrix<const T> from, int64_t rows, int64_t columns,
-               T* memory) {
-  const int64_t width = std::min(kernels.panel_width, round_up(columns, kernels.lanes));
+void pack_panels(const MatrixKernels<T>& kernels, Matrix<const T> from, int64_t rows,
+                 int64_t columns, int64_t width, T* memory) {
   // A row-major source is read in bands, whose rows the hardware can prefetch side by side.
   const int64_t band = from.column_stride == 1 && columns > width ? 8 : rows;
   for (int64_t row = 0; row < rows; row += band) {
@@ -86,6 +93,13 @@ Panels<T> pack(const MatrixKernels<T>& kernels, Matrix<const T> from, int64_t ro
                 std::min(band, rows - row), std::min(width, columns - column), Padding::Zeros);
     }
   }
+}
+
+template <typename T>
+Panels<T> pack(const MatrixKernels<T>& kernels, Matrix<const T> from, int64_t rows, int64_t columns,
+               T* memory) {
+  const int64_t width = packed_width(kernels, columns);
+  pack_panels(kernels, from, rows, columns, width, memory);
   return {memory, width, width * rows};
 }
 
@@ -95,22 +109,73 @@ struct ProductSizes {
   int64_t depth = 0;
 };
 
+// Without a pace yet. Fetches nothing of a matrix that is contiguous in neither direction.
+template <typename T>
+Prefetch prefetch_of(Matrix<const T> matrix, int64_t rows, int64_t columns) {
+  if (matrix.column_stride != 1) {
+    matrix = matrix.transposed();
+    std::swap(rows, columns);
+  }
+  if (matrix.column_stride != 1) return {};
+  if (matrix.row_stride == columns) columns *= std::exchange(rows, 1);
+  constexpr int64_t element = sizeof(T);
+  return {.row = reinterpret_cast<const char*>(matrix.data),
+          .row_bytes = columns * element,
+          .row_stride = matrix.row_stride * element,
+          .rows_left = rows};
+}
+
+// Sets the pace to finish within a product of these sizes, whose summed axis has so many `runs`.
+template <typename T>
+Prefetch paced(const MatrixKernels<T>& kernels, Prefetch prefetch, int64_t rows, int64_t columns,
+               int64_t runs) {
+  const int64_t steps = ceil_div(rows, tile_height) * ceil_div(columns, kernels.panel_width) * runs;
+  prefetch.pace = ceil_div(prefetch.rows_left * ceil_div(prefetch.row_bytes, cache_line),
+                           std::max<int64_t>(steps, 1));
+  return prefetch;
+}
+
+// Returns the new count. A run that continues the last one in both factors is merged with it.
+inline int64_t append_run(Run* runs, int64_t count, Run next, int64_t a_step, int64_t b_step) {
+  if (count > 0) {
+    Run& last = runs[count - 1];
+    if (last.a + (last.length * a_step) == next.a && last.b + (last.length * b_step) == next.b) {
+      last.length += next.length;
+      return count;
+    }
+  }
+  runs[count] = next;
+  return count + 1;
+}
+
+// A product that prefetches is cut into runs of this length.
+constexpr int64_t prefetch_interval = 64;
+
 // out = a b + addend
 template <typename T>
 void multiply(const MatrixKernels<T>& kernels, ProductSizes sizes, Matrix<const T> a, Panels<T> b,
-              Rows<const T> addend, Rows<T> out) {
-  const Run run{.length = sizes.depth};
+              Rows<const T> addend, Rows<T> out, std::span<Prefetch> prefetches = {}) {
+  std::array<Run, 8> runs;
+  const int64_t count =
+      prefetches.empty() ? 1 : std::min(ceil_div(sizes.depth, prefetch_interval), std::ssize(runs));
+  for (int64_t index = 0; index < count; ++index) {
+    const int64_t first = index * prefetch_interval;
+    runs[index] = {first * a.column_stride, first * b.row_stride,
+                   index + 1 < count ? prefetch_interval : sizes.depth - first};
+  }
   kernels.multiply({.rows = sizes.rows,
                     .columns = sizes.columns,
-                    .runs = &run,
-                    .run_count = 1,
+                    .runs = runs.data(),
+                    .run_count = count,
                     .a = a.rows(),
                     .a_step = a.column_stride,
                     .b = b.data,
                     .b_step = b.row_stride,
                     .b_panel_stride = b.panel_stride,
                     .addend = addend,
-                    .out = out});
+                    .out = out,
+                    .prefetches = prefetches.data(),
+                    .prefetch_count = std::ssize(prefetches)});
 }
 
 }  // namespace graphopt::runtime

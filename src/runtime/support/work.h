@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 
 namespace graphopt::runtime {
 
@@ -53,6 +54,12 @@ inline int useful_threads(double work, int threads) {
   return static_cast<int>(std::clamp<double>(work / work_per_thread, 1, std::max(threads, 1)));
 }
 
+// Into how many parts to cut each of `tasks` equal tasks, so that the threads finish together.
+inline int64_t parts_to_balance(int64_t tasks, int threads) {
+  if (8 * round_up(tasks, threads) <= 9 * tasks) return 1;
+  return threads / std::gcd(tasks, threads);
+}
+
 // Calls body(task, worker) with worker < threads. A thread takes adjacent tasks, as in a generated
 // kernel, so it tends to find its part of a tensor in its own cache.
 template <typename Body>
@@ -91,9 +98,9 @@ class ScratchLayout {
  public:
   template <typename T>
   ScratchArray<T> reserve(int64_t count, int64_t copies = 1) {
-    constexpr int64_t cache_line = 64;
+    constexpr int64_t alignment = 64;
     const ScratchArray<T> array{
-        bytes_, static_cast<size_t>(round_up(count * static_cast<int64_t>(sizeof(T)), cache_line))};
+        bytes_, static_cast<size_t>(round_up(count * static_cast<int64_t>(sizeof(T)), alignment))};
     bytes_ += array.copy_bytes * static_cast<size_t>(copies);
     return array;
   }

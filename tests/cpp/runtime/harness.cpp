@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <bit>
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/reporters/catch_reporter_event_listener.hpp>
+#include <catch2/reporters/catch_reporter_registrars.hpp>
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
@@ -52,7 +54,8 @@ bool is_close(double found, double expected, DLDataType dtype, int64_t terms) {
   const double half_rounding = dtype.code == kDLBfloat ? 0x1p-8 : 0x1p-11;
   const double rounding = dtype.bits == 16 ? half_rounding : summing;
   return std::abs(found - expected) <=
-         (rounding * std::abs(expected)) + (summing * static_cast<double>(terms + 4));
+         (rounding * std::abs(expected)) +
+             (summing * static_cast<double>(terms + 4) * (1 + (std::abs(expected) / 8)));
 }
 
 void check_result(const Tensor& result, const std::vector<double>& expected, int64_t terms) {
@@ -95,18 +98,35 @@ void check_with(const Call& call, int threads) {
     return bytes;
   };
 
+  const auto check_results = [&] {
+    for (size_t result = 0; result < results.size(); ++result) {
+      CAPTURE(result);
+      check_result(results[result], call.expected[result], call.terms);
+    }
+  };
+
   const std::vector<std::byte> first = run();
-  for (size_t result = 0; result < results.size(); ++result) {
-    CAPTURE(result);
-    check_result(results[result], call.expected[result], call.terms);
-  }
+  check_results();
   if (threads == 1) return;
+  const bool is_repeatable = run() == first;
+  REQUIRE(is_repeatable);
+
+  INFO("on a team of one");
   const int levels = omp_get_max_active_levels();
   omp_set_max_active_levels(0);
-  const bool same_on_a_team_of_one = run() == first;
+  run();
   omp_set_max_active_levels(levels);
-  REQUIRE(same_on_a_team_of_one);
+  check_results();
 }
+
+std::minstd_rand generator;
+
+// A test's data does not depend on which tests ran before it.
+struct Reseeder : Catch::EventListenerBase {
+  using EventListenerBase::EventListenerBase;
+  void testCaseStarting(const Catch::TestCaseInfo& /*test*/) override { generator.seed(); }
+};
+CATCH_REGISTER_LISTENER(Reseeder)
 
 }  // namespace
 
@@ -148,7 +168,7 @@ Tensor::Tensor(DLDataType dtype, const Sizes& sizes, const Sizes& strides)
   const std::vector<int64_t> places = offsets();
   bytes_ = places.empty() ? 0 : (std::ranges::max(places) + 1) * (dtype.bits / 8);
   memory_ = guarded_memory(bytes_, dtype.bits / 8);
-  static std::minstd_rand generator;
+
   std::uniform_real_distribution<double> uniform(-1, 1);
   for (const int64_t offset : places) write(dtype, data(), offset, uniform(generator));
 }

@@ -59,8 +59,8 @@ struct Call {
   std::vector<double> reals;
 };
 
-// Checks the results on each instruction set and several thread counts. They must not change when
-// the routine gets fewer threads than it planned for, and the gaps in a result must stay untouched.
+// Checks the results on each instruction set and several thread counts, and with fewer threads than
+// the routine planned for. They must be repeatable, and the gaps in a result must stay untouched.
 void check(const Call& call);
 
 // Sets GRAPHOPT_MAX_ISA for as long as it lives.

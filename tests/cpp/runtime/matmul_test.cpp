@@ -1,3 +1,5 @@
+#include <omp.h>
+
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <cmath>
@@ -125,9 +127,11 @@ TEST_CASE("several threads run one product at once") {
     const Case c{100, 300, 90, Rows, Columns, SameRows, Rows, dtype};
     const std::vector<Tensor> operands = operands_of(c);
     RoutineSpec spec{.threads = 2};
+    omp_set_num_threads(spec.threads);
     for (const Tensor& tensor : operands) spec.operands.push_back(tensor.operand());
     const RoutinePointer routine = make_matmul(spec);
     const auto run = [&](const Tensor& out) {
+      omp_set_num_threads(spec.threads);
       const std::vector<void*> data{operands[0].data(), operands[1].data(), operands[2].data(),
                                     out.data()};
       const auto scratch = guarded_memory(routine->scratch_bytes(), 64);
@@ -140,7 +144,7 @@ TEST_CASE("several threads run one product at once") {
       const std::jthread first(run, results[0]);
       const std::jthread second(run, results[1]);
     }
-    for (const Tensor& result : results) CHECK(result.values() == operands[3].values());
+    for (const Tensor& result : results) CHECK((result.values() == operands[3].values()));
   }
 }
 

@@ -1,0 +1,51 @@
+#include <omp.h>
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "runtime/onednn/onednn.h"
+
+namespace graphopt::runtime {
+namespace {
+
+bool gets_full_team(int threads) {
+  if (omp_get_max_threads() != threads) return false;
+  return threads == 1 || (omp_in_parallel() == 0 && omp_get_dynamic() == 0 &&
+                          omp_get_max_active_levels() > 0 && omp_get_thread_limit() >= threads);
+}
+
+class WithFullTeam final : public Routine {
+ public:
+  WithFullTeam(RoutinePointer onednn, RoutineSpec spec, MakeRoutine make_own)
+      : onednn_(std::move(onednn)), spec_(std::move(spec)), make_own_(make_own) {}
+
+  [[nodiscard]] size_t scratch_bytes() const override { return onednn_->scratch_bytes(); }
+
+  void run(void* const* data, std::byte* scratch) const override {
+    if (gets_full_team(planned_threads_)) {
+      onednn_->run(data, scratch);
+      return;
+    }
+    // Too rare to deserve a share of every plan's time and memory.
+    struct alignas(64) Line {};
+    const RoutinePointer own = make_own_(spec_);
+    std::vector<Line> memory((own->scratch_bytes() / sizeof(Line)) + 1);
+    own->run(data, reinterpret_cast<std::byte*>(memory.data()));
+  }
+
+ private:
+  RoutinePointer onednn_;
+  RoutineSpec spec_;
+  MakeRoutine make_own_;
+  int planned_threads_ = omp_get_max_threads();
+};
+
+}  // namespace
+
+RoutinePointer with_full_team(RoutinePointer onednn, const RoutineSpec& spec,
+                              MakeRoutine make_own) {
+  return std::make_unique<WithFullTeam>(std::move(onednn), spec, make_own);
+}
+
+}  // namespace graphopt::runtime

@@ -1,0 +1,60 @@
+#include <algorithm>
+
+#include "runtime/onednn/onednn.h"
+#include "runtime/onednn/primitives.h"
+#include "runtime/support/precision.h"
+
+namespace graphopt::runtime {
+namespace {
+
+enum : uint8_t { A, B, Addend, Out };
+
+// Whether each matrix is row- or column-major, with no element repeated.
+bool is_plain(const Operand& operand) {
+  const size_t row = operand.sizes.size() - 2;
+  const auto is_major = [&](size_t outer, size_t inner) {
+    return operand.strides[inner] == 1 && operand.strides[outer] >= operand.sizes[inner];
+  };
+  return (is_major(row, row + 1) || is_major(row + 1, row)) &&
+         std::ranges::count(operand.strides, 0) == 0;
+}
+
+// Whether the addend is one contiguous row, repeated.
+bool is_bias(const Operand& addend) {
+  return addend.strides.back() == 1 &&
+         std::ranges::count(addend.strides, 0) == std::ssize(addend.strides) - 1;
+}
+
+}  // namespace
+
+RoutinePointer try_onednn_matmul(const RoutineSpec& spec) {
+  const auto buffer = [&](size_t index) {
+    const Operand& operand = spec.operands[index];
+    return Primitives::Buffer{describe(operand.dtype, operand.sizes, operand.strides), index};
+  };
+  for (const size_t index : {A, B, Out}) {
+    const Operand& operand = spec.operands[index];
+    if (is_empty(operand) || !is_plain(operand) || !buffer(index).layout) return nullptr;
+  }
+  Primitives::Arguments arguments{
+      {DNNL_ARG_SRC, buffer(A)}, {DNNL_ARG_WEIGHTS, buffer(B)}, {DNNL_ARG_DST, buffer(Out)}};
+
+  dnnl::memory::desc bias;
+  if (const Operand& addend = spec.operands[Addend]; addend.present) {
+    if (!is_bias(addend)) return nullptr;
+    dnnl::memory::dims sizes(addend.sizes.size(), 1);
+    sizes.back() = addend.sizes.back();
+    bias = describe(addend.dtype, sizes, addend.strides);
+    arguments.emplace_back(DNNL_ARG_BIAS, Primitives::Buffer{bias, Addend});
+  }
+
+  const dnnl::matmul::primitive_desc product(Primitives::engine(), buffer(A).layout,
+                                             buffer(B).layout, bias, buffer(Out).layout,
+                                             Primitives::attributes(), /*allow_empty=*/true);
+  if (!Primitives::is_optimized(product)) return nullptr;
+  auto routine = std::make_unique<Primitives>();
+  routine->append(product, std::move(arguments));
+  return routine;
+}
+
+}  // namespace graphopt::runtime
