@@ -190,9 +190,9 @@ class AttentionGradient final : public Routine {
     for (int64_t row = 0; row < rows.size(); ++row) {
       logsumexp[row] = *logsumexp_.of(c.data, head).from(rows.begin + row, 0).data;
     }
-    t.kernels.dot_rows(out_.of(c.data, head).from(rows.begin, 0).rows(),
-                       grad_out.from(rows.begin, 0).rows(), out_dot_grad.data(), rows.size(),
-                       t.value_depth);
+    t.matrices.dot_rows(out_.of(c.data, head).from(rows.begin, 0).rows(),
+                        grad_out.from(rows.begin, 0).rows(), nullptr, out_dot_grad.data(),
+                        rows.size(), t.value_depth);
     t.multiply_by_keys(query, rows, t.depth, block.key_columns, first_key, visible, probabilities);
     t.multiply_by_keys(grad_out, rows, t.value_depth, block.value_columns, first_key, visible,
                        gradients);

@@ -27,4 +27,10 @@ RoutinePointer make_depthwise_convolution(const Geometry& geometry, Direction di
 template <typename T>
 RoutinePointer make_depthwise_weight_gradient(const Geometry& geometry, int threads);
 
+// For float only.
+bool suits_winograd(const Geometry& geometry, Direction direction);
+RoutinePointer make_winograd_convolution(const Geometry& geometry, Direction direction,
+                                         int threads);
+RoutinePointer make_winograd_weight_gradient(const Geometry& geometry, int threads);
+
 }  // namespace graphopt::runtime

@@ -1,6 +1,7 @@
 // Reduces the three convolution routines, plain or transposed, to two problems, and picks an
 // algorithm for each.
 #include <array>
+#include <type_traits>
 #include <utility>
 
 #include "runtime/convolution/algorithms.h"
@@ -92,6 +93,9 @@ bool prefers_onednn(const RoutineSpec& spec, const Geometry& geometry, Channels 
 template <typename T, Direction Towards>
 RoutinePointer convolve_in(const RoutineSpec& spec) {
   const Geometry geometry = convolving_geometry(spec, Towards);
+  if (std::is_same_v<T, float> && suits_winograd(geometry, Towards)) {
+    return make_winograd_convolution(geometry, Towards, spec.threads);
+  }
   return geometry.is_depthwise() ? make_depthwise_convolution<T>(geometry, Towards, spec.threads)
                                  : make_dense_convolution<T>(geometry, Towards, spec.threads);
 }
@@ -99,6 +103,9 @@ RoutinePointer convolve_in(const RoutineSpec& spec) {
 template <typename T>
 RoutinePointer correlate_in(const RoutineSpec& spec) {
   const Geometry geometry = correlating_geometry(spec);
+  if (std::is_same_v<T, float> && suits_winograd(geometry, Direction::ToFeatures)) {
+    return make_winograd_weight_gradient(geometry, spec.threads);
+  }
   return geometry.is_depthwise() ? make_depthwise_weight_gradient<T>(geometry, spec.threads)
                                  : make_dense_weight_gradient<T>(geometry, spec.threads);
 }

@@ -123,18 +123,6 @@ void scale_rows(Rows<T> matrix, const T* factors, int64_t rows, int64_t columns)
   }
 }
 
-template <typename T>
-void dot_rows(Rows<const T> a, Rows<const T> b, T* dots, int64_t rows, int64_t columns) {
-  for (int64_t row = 0; row < rows; ++row) {
-    Vector<T> sums{};
-    for (int64_t at = 0; at < columns; at += lanes<T>) {
-      const FirstLanes<T> part(columns - at);
-      sums += part.load(a[row] + at) * part.load(b[row] + at);
-    }
-    dots[row] = sum_lanes<T>(sums);
-  }
-}
-
 // Whether `deviation`, applied to vectors, sets no bit for any element. It sets none for `filler`.
 template <typename T, typename Deviation>
 bool none_deviates(Rows<const T> matrix, int64_t rows, int64_t columns, T filler,
@@ -165,7 +153,7 @@ bool all_equal(Rows<const T> matrix, T value, int64_t rows, int64_t columns) {
 
 template <typename T>
 constexpr AttentionKernels<T> kernels{advance_softmax<T>, softmax_gradient<T>, scale_rows<T>,
-                                      dot_rows<T>,        all_finite<T>,       all_equal<T>};
+                                      all_finite<T>, all_equal<T>};
 
 }  // namespace
 

@@ -90,6 +90,9 @@ struct MatrixKernels {
   void (*copy)(Rows<const T> from, Rows<T> to, int64_t rows, int64_t columns, Padding padding);
   void (*transpose)(Rows<const T> from, Rows<T> to, int64_t rows, int64_t columns, Padding padding);
   void (*accumulate)(const T* from, T* to, int64_t count);
+  // dots[i] = a[i] . b[i] + addend[i]. The addend is optional, and may be `dots`.
+  void (*dot_rows)(Rows<const T> a, Rows<const T> b, const T* addend, T* dots, int64_t rows,
+                   int64_t columns);
 };
 
 // A kernel position of a convolution, and the offset of the pixel that it reads.
@@ -119,6 +122,29 @@ struct DepthwiseKernels {
   void (*accumulate_gradient)(const DepthwisePixels<T>& pixels, const T* grad_out, T* grad_weights);
 };
 
+// Tiles in Winograd's domain: 16 planes, each a matrix of tiles by channels.
+struct WinogradTiles {
+  float* data = nullptr;
+  int64_t count = 0;
+  int64_t channels = 0;  // a whole number of vectors
+  int64_t tile_stride = 0;
+  int64_t plane_stride = 0;
+};
+
+// `pixels` has the address of each pixel or tap of each tile, in row-major order.
+struct WinogradKernels {
+  using Encode = void (*)(const float* const* pixels, WinogradTiles tiles);
+  // Adds the optional bias or the pixels' old values, and skips null pixels. Returns whether all
+  // that it decoded is finite.
+  using Decode = bool (*)(WinogradTiles tiles, const float* bias, bool accumulates,
+                          float* const* pixels);
+  Encode encode_source;           // from 4x4
+  Encode encode_weights;          // from 3x3
+  Encode encode_target_gradient;  // from 2x2
+  Decode decode_target;           // to 2x2
+  Decode decode_weight_gradient;  // to 3x3
+};
+
 // A tile of attention scores, a row for each query, padded to a whole number of vectors. The logits
 // are scale * score + mask.
 template <typename T>
@@ -146,7 +172,6 @@ struct AttentionKernels {
   void (*softmax_gradient)(const Scores<T>& scores, const T* logsumexp, const T* out_dot_grad,
                            Rows<T> gradients);
   void (*scale_rows)(Rows<T> matrix, const T* factors, int64_t rows, int64_t columns);
-  void (*dot_rows)(Rows<const T> a, Rows<const T> b, T* dots, int64_t rows, int64_t columns);
   bool (*all_finite)(Rows<const T> matrix, int64_t rows, int64_t columns);
   bool (*all_equal)(Rows<const T> matrix, T value, int64_t rows, int64_t columns);
 };

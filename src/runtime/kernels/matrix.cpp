@@ -216,8 +216,33 @@ void accumulate(const T* from, T* to, int64_t count) {
 }
 
 template <typename T>
-constexpr MatrixKernels<T> kernels{lanes<T>, panel_width<T>, multiply<T>,
-                                   copy<T>,  transpose<T>,   accumulate<T>};
+void dot_rows(Rows<const T> a, Rows<const T> b, const T* addend, T* dots, int64_t rows,
+              int64_t columns) {
+  constexpr int chains = 4;
+  for (int64_t row = 0; row < rows; ++row) {
+    const T* left = a[row];
+    const T* right = b[row];
+    Vector<T> sums[chains] = {};
+    int64_t at = 0;
+    while (at + (chains * lanes<T>) <= columns) {
+      GRAPHOPT_UNROLL
+      for (Vector<T>& sum : sums) {
+        sum += load(left + at) * load(right + at);
+        at += lanes<T>;
+      }
+    }
+    Vector<T> total = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    for (; at < columns; at += lanes<T>) {
+      const FirstLanes<T> part(columns - at);
+      total += part.load(left + at) * part.load(right + at);
+    }
+    dots[row] = sum_lanes<T>(total) + (addend != nullptr ? addend[row] : 0);
+  }
+}
+
+template <typename T>
+constexpr MatrixKernels<T> kernels{lanes<T>,     panel_width<T>, multiply<T>, copy<T>,
+                                   transpose<T>, accumulate<T>,  dot_rows<T>};
 
 }  // namespace
 

@@ -50,6 +50,13 @@ class BlockedProduct {
   }
 
   void run(const ProductBox<T>& box, std::byte* scratch, int worker) const {
+    // A single row would use each packed element only once.
+    if (box.sizes.rows == 1 && box.a.column_stride == 1 && box.b.row_stride == 1 &&
+        box.sizes.depth >= kernels_.lanes) {
+      kernels_.dot_rows({box.a.data}, box.b.transposed().rows(), box.addend.data, box.out.data,
+                        box.sizes.columns, box.sizes.depth);
+      return;
+    }
     std::array<Prefetch, 2> prefetches;
     auto& [a_prefetch, b_prefetch] = prefetches;
     T* b_memory = b_memory_.in(scratch, worker);

@@ -224,6 +224,19 @@ TEST_CASE("convolutions large enough for blocks and threads") {
   }
 }
 
+TEST_CASE("3x3 convolutions wide enough for Winograd's algorithm") {
+  check_convolution({2, 32, 48, {same(14, 3), same(15, 3)}});
+  check_convolution({1, 80, 144, {same(13, 3), same(12, 3)}, 1, false, f32, Weights::ChannelsLast});
+  check_convolution(
+      {2, 48, 32, {{17, 3, 1, 0, 3}, {20, 3, 1, 3, 1}}, 1, false, f16, Weights::Spaced});
+  check_convolution({2, 32, 32, {{15, 3, 1, 0, 1}, {16, 3, 1, 2, -1}}, 1, true});
+  check_convolution({.batch = 2,
+                     .inputs = 32,
+                     .outputs = 32,
+                     .dims = {same(14, 3), same(13, 3)},
+                     .has_nonfinite = true});
+}
+
 TEST_CASE("pointwise convolutions") {
   for (const DLDataType dtype : {f32, bf16}) {
     for (const Weights weights : {Weights::Contiguous, Weights::Spaced}) {
