@@ -18,6 +18,7 @@ from torch._subclasses import fake_tensor
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from graphopt import _structure, _writer
@@ -197,12 +198,29 @@ def _separately_differentiable(outputs: list[Any], inputs: Sequence[Tensor]) -> 
     return [hide(value) if isinstance(value, Tensor) else value for value in outputs]
 
 
+class _UnfusedLstm(TorchFunctionMode):
+    """The fused LSTM saves a workspace whose size tracing does not know."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func is not torch.lstm:
+            return func(*args, **(kwargs or {}))
+        with torch.backends.mkldnn.flags(False, None, None, None):
+            return func(*args, **(kwargs or {}))
+
+
 def _trace(call: _Call, examples: Examples, dynamic: Any) -> fx.GraphModule:
     fakes = call.fake_inputs(examples, dynamic)
 
     class Flat(nn.Module):
         def forward(self, *inputs: Tensor) -> list[Any]:
-            return call.run(inputs)
+            with _UnfusedLstm():
+                return call.run(inputs)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_compiling_state_context())

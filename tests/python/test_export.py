@@ -55,6 +55,11 @@ def test_ops_stay_whole(exported):
     assert {f"aten.{name}.default" for name in whole} <= set(ops(backward))
 
 
+def test_an_lstm_is_captured_as_plain_ops(exported):
+    forward = exported(nn.LSTM(2, 3), torch.randn(4, 2, 2))["forward"]
+    assert ops(forward).count("aten.tanh.default") == 2 * 4
+
+
 def test_a_model_that_dynamo_breaks_gives_one_pair(exported):
     model, args = workloads.gpt2()
     document = exported(model, args)
