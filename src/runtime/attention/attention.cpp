@@ -13,7 +13,7 @@ enum : uint8_t { Query, Key, Value, Mask, Out, Logsumexp };
 
 template <typename T>
 class Attention final : public Routine {
-  using Tiling = AttentionTiling<T>;
+  using Tiling = AttentionTiling<T, 4 * tile_height>;
 
  public:
   explicit Attention(const RoutineSpec& spec)
@@ -56,7 +56,7 @@ class Attention final : public Routine {
 
   // Each task packs the keys and values again, so heads are divided only as far as needed.
   [[nodiscard]] int64_t choose_task_queries() const {
-    constexpr int64_t limit = 16 * Tiling::tile_queries;
+    constexpr int64_t limit = 32 * Tiling::tile_queries;
     const int64_t heads = tiling_.batch * tiling_.heads;
     const int64_t parts =
         heads % tiling_.threads == 0 ? 1 : ceil_div(int64_t{4} * tiling_.threads, heads);

@@ -22,7 +22,8 @@ struct Task {
 
 template <typename T>
 class AttentionGradient final : public Routine {
-  using Tiling = AttentionTiling<T>;
+  // Two of the products sum over a tile's queries, so it is higher than in the forward pass.
+  using Tiling = AttentionTiling<T, 8 * tile_height>;
 
  public:
   explicit AttentionGradient(const RoutineSpec& spec)

@@ -44,10 +44,10 @@ class HeadMatrices {
   std::array<int64_t, 4> strides_{0, 0, 0, 1};
 };
 
-template <typename T>
+template <typename T, int64_t TileQueries>
 struct AttentionTiling {
-  // Both tiles of the gradient fit the second-level cache with their keys and values.
-  static constexpr int64_t tile_queries = 48;
+  static constexpr int64_t tile_queries = TileQueries;
+  // A block of keys and values, in all its packed forms, about fits the second-level cache.
   static constexpr int64_t max_tile_keys = 2048 / sizeof(T);
   static constexpr T infinity = std::numeric_limits<T>::infinity();
 

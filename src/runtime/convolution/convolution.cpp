@@ -81,13 +81,14 @@ Geometry correlating_geometry(const RoutineSpec& spec) {
           spec.operands[correlating::Features]};
 }
 
-// The dense algorithms put the `columns` channels in the lanes of a vector, so narrow groups would
+// The dense algorithms put the `columns` channels in the lanes of a vector, so a narrow group would
 // leave most lanes idle.
 bool prefers_onednn(const RoutineSpec& spec, const Geometry& geometry, Channels columns) {
+  if (geometry.work() < least_onednn_work) return false;
   const DLDataType dtype = spec.operands[0].dtype;
-  const bool narrow_groups = geometry.groups > 1 && !geometry.is_depthwise() &&
-                             columns.count < best_kernels<MatrixKernels<float>>().lanes;
-  return has_half_instructions(dtype) || (is_f32(dtype) && narrow_groups);
+  const bool is_narrow =
+      !geometry.is_depthwise() && 2 * columns.count <= best_kernels<MatrixKernels<float>>().lanes;
+  return has_half_instructions(dtype) || (is_f32(dtype) && is_narrow);
 }
 
 template <typename T, Direction Towards>

@@ -68,6 +68,14 @@ struct Problem {
     }
   }
 
+  // In the unit of `useful_threads`.
+  [[nodiscard]] double work() const {
+    const auto [rows, columns, depth] = sizes;
+    const int64_t moved = (rows * depth) + (depth * columns) + (rows * columns);
+    return static_cast<double>(batch) *
+           static_cast<double>((rows * columns * depth) + (moved * move_cost));
+  }
+
   void transpose() {
     std::swap(a, b);
     std::swap(sizes.rows, sizes.columns);
@@ -105,19 +113,12 @@ ProductSizes choose_parts(const Problem& problem, int64_t count, int64_t lanes) 
   return best;
 }
 
-int choose_threads(const Problem& problem, int threads) {
-  const auto [rows, columns, depth] = problem.sizes;
-  const int64_t moved = (rows * depth) + (depth * columns) + (rows * columns);
-  const int64_t work = (rows * columns * depth) + (moved * move_cost);
-  return useful_threads(static_cast<double>(problem.batch) * static_cast<double>(work), threads);
-}
-
 template <typename T>
 class Matmul final : public Routine {
  public:
   explicit Matmul(const RoutineSpec& spec)
       : problem_(spec),
-        threads_(choose_threads(problem_, spec.threads)),
+        threads_(useful_threads(problem_.work(), spec.threads)),
         parts_(choose_parts(problem_, parts_to_balance(problem_.batch, threads_), kernels_.lanes)),
         blocked_({.sizes = box_sizes(problem_.sizes, parts_, kernels_.lanes),
                   .a = {nullptr, problem_.a.row_stride, problem_.a.column_stride},
@@ -207,7 +208,8 @@ RoutinePointer make_own(const RoutineSpec& spec) {
 }  // namespace
 
 RoutinePointer make_matmul(const RoutineSpec& spec) {
-  if (has_half_instructions(spec.operands.at(A).dtype)) {
+  if (has_half_instructions(spec.operands.at(A).dtype) &&
+      Problem(spec).work() >= least_onednn_work) {
     if (RoutinePointer routine = try_onednn_matmul(spec)) {
       return with_full_team(std::move(routine), spec, make_own);
     }

@@ -10,6 +10,9 @@ namespace graphopt::runtime {
 struct Geometry;
 enum class Direction : uint8_t;
 
+// With fewer multiply-adds than this, the cost of calling oneDNN outweighs any gain.
+constexpr double least_onednn_work = 500'000;
+
 // Whether this is a half type that the CPU multiplies without widening it.
 bool has_half_instructions(DLDataType dtype);
 

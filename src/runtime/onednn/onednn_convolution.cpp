@@ -15,6 +15,15 @@ using Buffer = Primitives::Buffer;
 
 constexpr dnnl::algorithm direct = dnnl::algorithm::convolution_direct;
 
+// oneDNN 3.13 can leave results unwritten, miscompute them or overrun memory when a tap meets only
+// padding, or when it divides a padded line among threads. So it gets only ordinary padding, and
+// only problems with lines enough for all threads.
+bool is_ordinary(const Axis& axis, int64_t padding_after) {
+  const int64_t span = ((axis.taps - 1) * axis.dilation) + 1;
+  const int64_t padding = std::max(axis.padding, padding_after);
+  return padding == 0 || (2 * padding <= span && axis.stride < axis.taps && span <= axis.image);
+}
+
 // A geometry in oneDNN's terms.
 struct Description {
   Layout image;
@@ -25,9 +34,11 @@ struct Description {
   Dims dilations;
   Dims before;
   Dims after;
-  bool is_valid = true;
+  bool is_valid;
 
-  Description(const Geometry& geometry, DLDataType dtype) {
+  Description(const Geometry& geometry, DLDataType dtype, int threads) {
+    const int64_t lines = geometry.batch * geometry.axes[0].features * geometry.axes[1].features;
+    is_valid = lines >= 2 * threads;
     Dims image_sizes{geometry.batch, geometry.groups * geometry.image_channels.count};
     Dims feature_sizes{geometry.batch, geometry.groups * geometry.feature_channels.count};
     Dims weight_sizes{geometry.feature_channels.count, geometry.image_channels.count};
@@ -47,6 +58,7 @@ struct Description {
       before.push_back(axis.padding);
       const int64_t last_read = ((axis.features - 1) * axis.stride) + axis.reach(axis.taps - 1);
       after.push_back(std::max<int64_t>(last_read + 1 - axis.image, 0));
+      is_valid = is_valid && is_ordinary(axis, after.back());
     }
     using enum dnnl::memory::format_tag;
     const auto channels_last = std::array{nwc, nhwc, ndhwc}.at(geometry.rank - 1);
@@ -54,7 +66,7 @@ struct Description {
     features = {feature_sizes, onednn_type(dtype), channels_last};
     weight = describe(dtype, weight_sizes, weight_strides);
     any_weight = {weight_sizes, onednn_type(dtype), any};
-    is_valid = weight && image.get_size() > 0 && features.get_size() > 0 &&
+    is_valid = is_valid && weight && image.get_size() > 0 && features.get_size() > 0 &&
                std::ranges::count(weight_strides, 0) == 0;
   }
 
@@ -79,7 +91,7 @@ struct Description {
 
 RoutinePointer try_onednn_convolution(const RoutineSpec& spec, const Geometry& geometry,
                                       Direction direction) {
-  const Description d(geometry, spec.operands[convolving::Source].dtype);
+  const Description d(geometry, spec.operands[convolving::Source].dtype, spec.threads);
   const Operand& bias_operand = spec.operands[convolving::Bias];
   if (!d.is_valid || (bias_operand.present && direction == Direction::ToImage)) return nullptr;
   const Layout bias =
@@ -112,7 +124,7 @@ RoutinePointer try_onednn_convolution(const RoutineSpec& spec, const Geometry& g
 }
 
 RoutinePointer try_onednn_weight_gradient(const RoutineSpec& spec, const Geometry& geometry) {
-  const Description d(geometry, spec.operands[correlating::Features].dtype);
+  const Description d(geometry, spec.operands[correlating::Features].dtype, spec.threads);
   if (!d.is_valid) return nullptr;
   const auto forward = d.forward();
   if (!forward) return nullptr;

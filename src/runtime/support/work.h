@@ -4,6 +4,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
@@ -60,27 +61,35 @@ inline int64_t parts_to_balance(int64_t tasks, int threads) {
   return threads / std::gcd(tasks, threads);
 }
 
+// Calls body(worker, workers) on at most `threads` threads. The whole team starts even so, since
+// OpenMP runtimes dismiss the threads that a smaller team leaves out.
+template <typename Body>
+void on_workers(int64_t threads, const Body& body) {
+  if (threads <= 1) return body(0, 1);
+#pragma omp parallel
+  {
+    const auto workers = static_cast<int>(std::min<int64_t>(threads, omp_get_num_threads()));
+    if (omp_get_thread_num() < workers) body(omp_get_thread_num(), workers);
+  }
+}
+
 // Calls body(task, worker) with worker < threads. A thread takes adjacent tasks, as in a generated
 // kernel, so it tends to find its part of a tensor in its own cache.
 template <typename Body>
 void for_each_task(int threads, int64_t tasks, const Body& body) {
-  if (threads == 1 || tasks <= 1) {
-    for (int64_t task = 0; task < tasks; ++task) body(task, 0);
-    return;
-  }
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
+  on_workers(std::min<int64_t>(threads, tasks), [&](int worker, int workers) {
+    const Interval mine = share(tasks, worker, workers);
+    for (int64_t task = mine.begin; task < mine.end; ++task) body(task, worker);
+  });
 }
 
 // The same for tasks of unequal cost, each of which goes to the next free thread.
 template <typename Body>
 void for_each_uneven_task(int threads, int64_t tasks, const Body& body) {
-  if (threads == 1 || tasks <= threads) {
-    for_each_task(threads, tasks, body);
-    return;
-  }
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
+  std::atomic<int64_t> next = 0;
+  on_workers(std::min<int64_t>(threads, tasks), [&](int worker, int) {
+    for (int64_t task = next++; task < tasks; task = next++) body(task, worker);
+  });
 }
 
 // An array in scratch memory, possibly with a copy for each worker.

@@ -221,6 +221,9 @@ TEST_CASE("convolutions large enough for blocks and threads") {
   for (const DLDataType dtype : {bf16, f16}) {
     check_convolution({2, 32, 48, {same(11, 3), same(12, 3, 2)}, 1, false, dtype});
     check_convolution({2, 32, 48, {same(11, 3), same(12, 3, 2)}, 1, true, dtype});
+    check_convolution({2, 40, 40, {same(20, 3, 2), same(31, 3)}, 40, false, dtype});
+    check_convolution(
+        {2, 18, 22, {same(5, 3), same(6, 3), same(7, 3)}, 2, false, dtype, Weights::Spaced});
   }
 }
 
@@ -237,11 +240,16 @@ TEST_CASE("3x3 convolutions wide enough for Winograd's algorithm") {
                      .has_nonfinite = true});
 }
 
+TEST_CASE("half-precision convolutions with padding that oneDNN is not trusted with") {
+  check_convolution({1, 296, 64, {{27, 3, 3, 2, 0}}, 1, false, bf16});
+  check_convolution({16, 144, 128, {{1, 4, 2, 1, 2}}, 2, false, bf16});
+}
+
 TEST_CASE("pointwise convolutions") {
   for (const DLDataType dtype : {f32, bf16}) {
     for (const Weights weights : {Weights::Contiguous, Weights::Spaced}) {
       for (const bool transposed : {false, true}) {
-        check_convolution({2, 24, 35, {{15, 1}, {17, 1}}, 1, transposed, dtype, weights});
+        check_convolution({2, 24, 35, {{15, 1}, {23, 1}}, 1, transposed, dtype, weights});
         check_convolution({2, 1, 5, {{7, 1}}, 1, transposed, dtype, weights});
         check_convolution({2, 5, 1, {{7, 1}}, 1, transposed, dtype, weights, false});
       }

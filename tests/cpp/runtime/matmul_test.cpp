@@ -11,7 +11,16 @@
 namespace graphopt::runtime::testing {
 namespace {
 
-enum class Order : uint8_t { Rows, Columns, Spaced, SameRows, SameColumns, Scalar, Absent };
+enum class Order : uint8_t {
+  Rows,
+  Columns,
+  Spaced,
+  SameRows,
+  SameColumns,
+  Scalar,
+  Interleaved,
+  Absent
+};
 
 struct Case {
   int64_t m, k, n;
@@ -25,12 +34,14 @@ struct Case {
 
 Tensor matrix(const Case& c, int64_t rows, int64_t columns, Order order) {
   if (order == Order::Absent) return {};
+  const int64_t batch = c.batch.empty() ? 1 : c.batch[0];
   const std::vector<Sizes> strides{{rows * columns, columns, 1},
                                    {rows * columns, 1, rows},
                                    {(rows * ((2 * columns) + 3)) + 1, (2 * columns) + 3, 2},
                                    {0, 0, 1},
                                    {rows, 1, 0},
-                                   {0, 0, 0}};
+                                   {0, 0, 0},
+                                   {columns, (batch * columns) + 5, 1}};
   const Sizes& chosen = strides[static_cast<size_t>(order)];
   if (c.batch.empty()) return {c.dtype, {rows, columns}, {chosen[1], chosen[2]}};
   return {c.dtype, {c.batch[0], rows, columns}, chosen};
@@ -89,6 +100,17 @@ TEST_CASE("a product takes every type") {
   }
 }
 
+TEST_CASE("a half-precision product large enough for oneDNN") {
+  for (const Order a : {Rows, Columns, Interleaved}) {
+    for (const Order b : {Rows, Columns, Interleaved}) {
+      check_product({53, 71, 67, a, b, a == b ? SameRows : Absent, Rows, bf16, {3}});
+    }
+  }
+  check_product({1, 801, 700, Columns, Columns, SameRows, Columns, bf16});
+  check_product({801, 700, 1, Rows, Columns, SameRows, Rows, bf16});
+  check_product({801, 1, 700, Columns, Rows, Absent, Rows, bf16, {1}});
+}
+
 TEST_CASE("a large product is divided into boxes and blocks") {
   check_product({150, 600, 70, Rows, Columns, SameRows});
   check_product({290, 300, 80, Columns, Rows, Rows});
@@ -114,7 +136,7 @@ TEST_CASE("a product may be empty") {
 
 TEST_CASE("a product spreads NaN and infinity only where they belong") {
   for (const DLDataType dtype : {f32, f64, bf16, f16}) {
-    const Case c{70, 91, 67, Rows, Columns, Absent, Rows, dtype};
+    const Case c{70, 121, 67, Rows, Columns, Absent, Rows, dtype};
     const std::vector<Tensor> operands = operands_of(c);
     operands[0].set(c.k - 1, std::nan(""));
     operands[0].set(3 * c.k, 0);
