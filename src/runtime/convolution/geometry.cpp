@@ -1,6 +1,7 @@
 #include "runtime/convolution/geometry.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 namespace graphopt::runtime {
@@ -126,9 +127,9 @@ Geometry::Geometry(const RoutineSpec& spec, const Operand& image, const Operand&
   }
   int64_t image_step = image.sizes[1];
   int64_t feature_step = features.sizes[1];
-  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
-    axis->image_step = std::exchange(image_step, image_step * axis->image);
-    axis->feature_step = std::exchange(feature_step, feature_step * axis->features);
+  for (Axis& axis : std::views::reverse(axes)) {
+    axis.image_step = std::exchange(image_step, image_step * axis.image);
+    axis.feature_step = std::exchange(feature_step, feature_step * axis.features);
   }
 }
 

@@ -178,7 +178,7 @@ constexpr Dim same(int64_t size, int64_t taps, int64_t stride = 1) {
 }
 
 TEST_CASE("convolutions of random shapes") {
-  std::minstd_rand generator;
+  std::minstd_rand generator;  // NOLINT(bugprone-random-generator-seed): repeatable
   const auto between = [&](int64_t low, int64_t high) {
     return low + static_cast<int64_t>(generator() % (high - low + 1));
   };

@@ -119,12 +119,14 @@ void check_with(const Call& call, int threads) {
   check_results();
 }
 
-std::minstd_rand generator;
+std::minstd_rand generator;  // NOLINT(bugprone-random-generator-seed): repeatable
 
 // A test's data does not depend on which tests ran before it.
 struct Reseeder : Catch::EventListenerBase {
   using EventListenerBase::EventListenerBase;
-  void testCaseStarting(const Catch::TestCaseInfo& /*test*/) override { generator.seed(); }
+  void testCaseStarting(const Catch::TestCaseInfo& /*test*/) override {
+    generator.seed();  // NOLINT(bugprone-random-generator-seed): repeatable
+  }
 };
 CATCH_REGISTER_LISTENER(Reseeder)
 
