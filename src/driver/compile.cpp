@@ -3,6 +3,10 @@
 #include <chrono>
 #include <ranges>
 
+#include "codegen/cpu/schedule.h"
+#include "codegen/cpu/toolchain.h"
+#include "codegen/fusion.h"
+#include "driver/program_survey.h"
 #include "graphopt/builder.h"
 #include "graphopt/json.h"
 #include "graphopt/passes.h"
@@ -21,7 +25,8 @@ auto timed(Report& report, const char* name, const Stage& stage) {
   using Clock = std::chrono::steady_clock;
   const auto start = Clock::now();
   auto result = stage();
-  report.stage_seconds.emplace_back(name, std::chrono::duration<double>(Clock::now() - start).count());
+  report.stage_seconds.emplace_back(name,
+                                    std::chrono::duration<double>(Clock::now() - start).count());
   return result;
 }
 
@@ -41,7 +46,8 @@ void survey_input(const Graph& graph, Report& report) {
 void survey_result(const Graph& graph, Report& report) {
   for (const Node* node : graph.nodes()) {
     if (!node->is_opaque) continue;
-    ++(ops::is_torch_builtin(node->op()) ? report.fallbacks : report.custom_ops)[short_op_name(node->op())];
+    ++(ops::is_torch_builtin(node->op()) ? report.fallbacks
+                                         : report.custom_ops)[short_op_name(node->op())];
   }
   for (const Value* saved : graph.saved()) {
     if (saved->kind() == Value::Kind::Input) continue;
@@ -53,11 +59,14 @@ void survey_result(const Graph& graph, Report& report) {
 void refuse_fallbacks(const Graph& graph) {
   std::map<std::string, std::string> first_uses;
   for (const Node* node : graph.nodes()) {
-    if (node->is_opaque && ops::is_torch_builtin(node->op())) first_uses.emplace(node->op().name(), describe(*node));
+    if (node->is_opaque && ops::is_torch_builtin(node->op()))
+      first_uses.emplace(node->op().name(), describe(*node));
   }
   if (first_uses.empty()) return;
-  fail<UnsupportedError>("fallback is off, but only libtorch can run these:\n  {}\n  help: allow fallback, or replace them by a rule",
-                         fmt::join(std::views::values(first_uses), "\n  "));
+  fail<UnsupportedError>(
+      "fallback is off, but only libtorch can run these:\n  {}\n  help: allow fallback, or replace "
+      "them by a rule",
+      fmt::join(std::views::values(first_uses), "\n  "));
 }
 
 std::unique_ptr<Graph> read_graph(const std::filesystem::path& path, std::shared_ptr<OpTable> ops) {
@@ -99,15 +108,32 @@ Compilation compile(Graph& graph, const CompileOptions& options) {
   if (options.emit == Emit::Json) return {to_json(graph), report};
   if (options.emit == Emit::Ir) return {to_text(graph), report};
 
-  const LoopProgram loops = timed(report, "lower", [&] { return Lowering::run(graph, ops::lower_in_torch); });
-  fail<UnsupportedError>("there is no code generator for {} steps", loops.steps.size());
+  require_cpu(graph);
+  LoopProgram loops =
+      timed(report, "lower", [&] { return Lowering::run(graph, ops::lower_in_torch); });
+  const std::vector<Launch> launches =
+      timed(report, "fuse", [&] { return cpu::schedule(fuse(loops), loops.buffers); });
+  const MemoryPlan memory =
+      timed(report, "plan", [&] { return plan_memory(loops.buffers, launches); });
+  const cpu::Source source = timed(report, "emit", [&] {
+    return cpu::emit_source(graph, loops, launches, memory,
+                            describe_library(graph, options, report));
+  });
+  survey_program(launches, memory, source, report);
+  if (options.emit == Emit::Source) return {cpu::single_unit(source), report};
+  std::string library =
+      timed(report, "build", [&] { return cpu::build_library(source, options.arch); });
+  return {std::move(library), report};
 }
 
-Report compile_file(const std::filesystem::path& input, const std::filesystem::path& output, const CompileOptions& options) {
+Report compile_file(const std::filesystem::path& input, const std::filesystem::path& output,
+                    const CompileOptions& options) {
   Report reading;
-  const std::unique_ptr<Graph> graph = timed(reading, "read", [&] { return read_graph(input, standard_ops()); });
+  const std::unique_ptr<Graph> graph =
+      timed(reading, "read", [&] { return read_graph(input, standard_ops()); });
   auto [artifact, report] = compile(*graph, options);
-  report.stage_seconds.insert(report.stage_seconds.begin(), reading.stage_seconds.begin(), reading.stage_seconds.end());
+  report.stage_seconds.insert(report.stage_seconds.begin(), reading.stage_seconds.begin(),
+                              reading.stage_seconds.end());
   replace_file(output, artifact, options.emit == Emit::Library);
   return report;
 }

@@ -14,14 +14,16 @@ std::string counts(const std::map<std::string, int64_t>& by_name) {
 
 std::string size(int64_t bytes) {
   const auto amount = static_cast<double>(bytes);
-  return amount < 1e6 ? fmt::format("{:.1f} kB", amount / 1e3) : fmt::format("{:.1f} MB", amount / 1e6);
+  return amount < 1e6 ? fmt::format("{:.1f} kB", amount / 1e3)
+                      : fmt::format("{:.1f} MB", amount / 1e6);
 }
 
 }  // namespace
 
 std::string to_json(const Report& report) {
   Json stages = Json::object();
-  for (const auto& [stage, seconds] : report.stage_seconds) stages[stage] = stages.value(stage, 0.0) + seconds;
+  for (const auto& [stage, seconds] : report.stage_seconds)
+    stages[stage] = stages.value(stage, 0.0) + seconds;
   const Json json = {{"compiler", version()},
                      {"forward_nodes", report.forward_nodes},
                      {"backward_nodes", report.backward_nodes},
@@ -41,12 +43,15 @@ std::string to_json(const Report& report) {
 
 std::string summarize(const Report& report) {
   std::string text;
-  const auto row = [&](std::string_view name, const std::string& value) { text += fmt::format("  {:<11}{}\n", name, value); };
+  const auto row = [&](std::string_view name, const std::string& value) {
+    text += fmt::format("  {:<11}{}\n", name, value);
+  };
   row("nodes", fmt::format("{} forward, {} backward", report.forward_nodes, report.backward_nodes));
-  if (report.backward_nodes > 0) row("saved", fmt::format("{} tensors, {}", report.saved_tensors, size(report.saved_bytes)));
+  if (report.backward_nodes > 0)
+    row("saved", fmt::format("{} tensors, {}", report.saved_tensors, size(report.saved_bytes)));
   if (report.distinct_kernels > 0 || !report.routines.empty()) {
-    row("kernels", fmt::format("{} forward, {} backward, {} distinct", report.forward_kernels, report.backward_kernels,
-                               report.distinct_kernels));
+    row("kernels", fmt::format("{} forward, {} backward, {} distinct", report.forward_kernels,
+                               report.backward_kernels, report.distinct_kernels));
     row("routines", counts(report.routines));
     row("arena", size(report.arena_bytes));
   }

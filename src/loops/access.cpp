@@ -7,12 +7,6 @@
 namespace graphopt {
 namespace {
 
-bool has_variables(const Sym& value) {
-  bool found = false;
-  value.visit([&](const Atom& atom) { found = found || atom.kind == Atom::Kind::Variable; });
-  return found;
-}
-
 // How far the address moves per step along each dim, on average at the example sizes.
 std::vector<double> example_strides(const Sym& address, const Shape& sizes) {
   std::vector<double> strides(sizes.size());

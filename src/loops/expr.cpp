@@ -253,8 +253,8 @@ namespace {
 
 Sym::Substitution replace_axes(const std::vector<Sym>& axes) {
   return [&axes](const Atom& atom) -> std::optional<Sym> {
-    if (atom.kind != Atom::Kind::Variable || atom.id >= kFirstBoundVariable) return std::nullopt;
-    return axes.at(atom.id);
+    if (atom.kind != Atom::Kind::Variable || atom.id >= std::ssize(axes)) return std::nullopt;
+    return axes[atom.id];
   };
 }
 
@@ -266,15 +266,27 @@ Sym substitute_axes(const Sym& value, const std::vector<Sym>& axes) {
 
 Expr substitute_axes(const Expr& root, const std::vector<Sym>& axes) {
   const Sym::Substitution replacement = replace_axes(axes);
+  return rewrite(root, [&](ExprNode& node) {
+    node.index = node.index.substitute(replacement);
+    node.guard = node.guard.substitute(replacement);
+  });
+}
+
+Expr rewrite(const Expr& root, const std::function<void(ExprNode&)>& edit) {
   std::unordered_map<const ExprNode*, Expr> done;
   for_each_node(root, [&](const ExprNode& node) {
     ExprNode copy = node;
     for (Expr& operand : copy.operands) operand = done.at(operand.get());
-    copy.index = node.index.substitute(replacement);
-    copy.guard = node.guard.substitute(replacement);
+    edit(copy);
     done.emplace(&node, make_expr(std::move(copy)));
   });
   return done.at(root.get());
+}
+
+bool has_variables(const Sym& value) {
+  bool found = false;
+  value.visit([&](const Atom& atom) { found = found || atom.kind == Atom::Kind::Variable; });
+  return found;
 }
 
 }  // namespace graphopt

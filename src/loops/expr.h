@@ -192,6 +192,10 @@ void for_each_node(const Expr& root, const std::function<void(const ExprNode&)>&
 // Visits each integer expression in a node itself. A comparison is visited as a difference.
 void for_each_sym(const ExprNode& node, const std::function<void(const Sym&)>& visitor);
 
+bool has_variables(const Sym& value);
+
+// Rebuilds an expression, with `edit` applied to a copy of each node.
+Expr rewrite(const Expr& root, const std::function<void(ExprNode&)>& edit);
 // Replaces loop variable i by axes[i], and simplifies.
 Sym substitute_axes(const Sym& value, const std::vector<Sym>& axes);
 Expr substitute_axes(const Expr& root, const std::vector<Sym>& axes);

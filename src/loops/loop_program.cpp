@@ -18,10 +18,10 @@ Expr identity(Combiner combiner, DType dtype) {
   return integer(lowest ? -highest - 1 : highest, dtype);
 }
 
-Expr combine(Combiner combiner, const Expr& a, const Expr& b) {
+Primitive primitive_of(Combiner combiner) {
   constexpr std::array kPrimitives = {Primitive::Add, Primitive::Multiply, Primitive::Max,
                                       Primitive::Min};
-  return apply(kPrimitives[static_cast<size_t>(combiner)], {a, b});
+  return kPrimitives[static_cast<size_t>(combiner)];
 }
 
 void Computation::for_each_node(const std::function<void(const ExprNode&)>& visitor) const {

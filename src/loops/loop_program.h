@@ -33,7 +33,7 @@ enum class Combiner : uint8_t { Sum, Product, Max, Min };
 
 // The value that leaves any other unchanged.
 Expr identity(Combiner combiner, DType dtype);
-Expr combine(Combiner combiner, const Expr& a, const Expr& b);
+Primitive primitive_of(Combiner combiner);
 
 // A loop nest with one store. Axis i is the variable axes(extents)[i]; the last is innermost.
 struct Computation {
@@ -73,7 +73,6 @@ struct RoutineCall {
   std::vector<Sym> integers;
   std::vector<Real> reals;
   std::string text;
-  bool has_effects = false;  // it keeps its place among the others that do
 };
 
 struct Step {

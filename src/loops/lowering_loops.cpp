@@ -225,7 +225,7 @@ void Lowering::reduce(const Value* result, const Shape& sizes, const std::vector
       for (int64_t step = 0; step < count.constant_term(); ++step) {
         const Index within = delinearize(step, reduced_sizes);
         for (size_t i = 0; i < dims.size(); ++i) full[dims[i]] = within[i];
-        total = total ? combine(combiner, total, body(full)) : body(full);
+        total = total ? apply(primitive_of(combiner), {total, body(full)}) : body(full);
       }
       return cast(total, dtype);
     });

@@ -45,28 +45,38 @@ struct TorchCall {
     for (const Arg& given : call.args()) {
       args.push_back(write_arg(given, [&](const Arg& arg) {
         if (arg.is<Value*>()) return slot("tensor", tensors, arg.as<Value*>());
-        if (arg.is<Sym>() && !arg.as<Sym>().is_constant()) return slot("int_slot", integers, arg.as<Sym>());
-        if (arg.is<Real>() && !arg.as<Real>().is_constant()) return slot("float_slot", reals, arg.as<Real>());
+        if (arg.is<Sym>() && !arg.as<Sym>().is_constant())
+          return slot("int_slot", integers, arg.as<Sym>());
+        if (arg.is<Real>() && !arg.as<Real>().is_constant())
+          return slot("float_slot", reals, arg.as<Real>());
         return Json();
       }));
     }
-    text = Json{{"op", call.op().name()}, {"tensors", tensors.size()}, {"args", args}}.dump(-1, ' ', true, Json::error_handler_t::replace);
+    text = Json{{"op", call.op().name()}, {"tensors", tensors.size()}, {"args", args}}.dump(
+        -1, ' ', true, Json::error_handler_t::replace);
   }
 
   [[nodiscard]] auto prepare() const {
-    if (!integers.empty() || !reals.empty()) fail<UnsupportedError>("libtorch cannot work with symbolic sizes");
+    if (!integers.empty() || !reals.empty())
+      fail<UnsupportedError>("libtorch cannot work with symbolic sizes");
     graphopt_error error{};
     GraphoptTorchCall* call = GRAPHOPT_BRIDGE(graphopt_torch_prepare)(text.c_str(), &error);
     if (call == nullptr) fail<UnsupportedError>("{}", static_cast<const char*>(error.message));
-    return std::unique_ptr<GraphoptTorchCall, void (*)(GraphoptTorchCall*)>(call, GRAPHOPT_BRIDGE(graphopt_torch_release));
+    return std::unique_ptr<GraphoptTorchCall, void (*)(GraphoptTorchCall*)>(
+        call, GRAPHOPT_BRIDGE(graphopt_torch_release));
   }
 };
 
 class TensorList {
  public:
   void add(const TensorType& type, const void* data) {
-    tensors_.push_back({const_cast<void*>(data), {kDLCPU, 0}, type.rank(), to_dlpack(type.dtype),  // NOLINT(*-const-cast)
-                        constants(type.sizes), constants(type.strides), 0});
+    tensors_.push_back({const_cast<void*>(data),
+                        {kDLCPU, 0},
+                        type.rank(),
+                        to_dlpack(type.dtype),  // NOLINT(*-const-cast)
+                        constants(type.sizes),
+                        constants(type.strides),
+                        0});
   }
   void add_unwanted() { tensors_.push_back({.ndim = -1}); }
   [[nodiscard]] const std::vector<DLTensor>& tensors() const { return tensors_; }
@@ -89,37 +99,47 @@ Types infer_by_meta_kernel(const Call& call) {
   const auto receive = [](void* context, const DLTensor* result) {
     auto& type = static_cast<Types*>(context)->emplace_back();
     if (const auto dtype = result != nullptr ? from_dlpack(result->dtype) : std::nullopt) {
-      type = {*dtype, Shape(result->shape, result->shape + result->ndim), Shape(result->strides, result->strides + result->ndim)};
+      type = {*dtype, Shape(result->shape, result->shape + result->ndim),
+              Shape(result->strides, result->strides + result->ndim)};
     }
   };
-  return in_context([&] { return fmt::format("the types of {} cannot be inferred", call.op().name()); }, [&] {
-    const TorchCall torch_call(call);
-    TensorList operands;
-    for (const Value* value : torch_call.tensors) operands.add(value->type(), nullptr);
-    Types types;
-    graphopt_error error{};
-    if (GRAPHOPT_BRIDGE(graphopt_torch_infer)(torch_call.prepare().get(), operands.tensors().data(), nullptr, nullptr,
-                                              receive, &types, &error) != 0) {
-      fail<UnsupportedError>("{}", static_cast<const char*>(error.message));
-    }
-    return types;
-  });
+  return in_context(
+      [&] { return fmt::format("the types of {} cannot be inferred", call.op().name()); },
+      [&] {
+        const TorchCall torch_call(call);
+        TensorList operands;
+        for (const Value* value : torch_call.tensors) operands.add(value->type(), nullptr);
+        Types types;
+        graphopt_error error{};
+        if (GRAPHOPT_BRIDGE(graphopt_torch_infer)(torch_call.prepare().get(),
+                                                  operands.tensors().data(), nullptr, nullptr,
+                                                  receive, &types, &error) != 0) {
+          fail<UnsupportedError>("{}", static_cast<const char*>(error.message));
+        }
+        return types;
+      });
 }
 
 bool may_be_random(const Op& op) {
   // Nothing says what a custom op does, so two calls of one are never merged.
-  if (!is_torch_builtin(op) || op.schema.find("generator") || op.schema.find("dropout_p") || op.schema.find("dropout")) return true;
-  return std::ranges::any_of(std::array{"rand", "dropout", "uniform", "normal."},
-                             [&](const char* word) { return op.name().find(word) != std::string::npos; });
+  if (!is_torch_builtin(op) || op.schema.find("generator") || op.schema.find("dropout_p") ||
+      op.schema.find("dropout"))
+    return true;
+  return std::ranges::any_of(
+      std::array{"rand", "dropout", "uniform", "normal."},
+      [&](const char* word) { return op.name().find(word) != std::string::npos; });
 }
 
 }  // namespace
 
-bool is_torch_builtin(const Op& op) { return op.name().starts_with("aten.") || op.name().starts_with("prims."); }
+bool is_torch_builtin(const Op& op) {
+  return op.name().starts_with("aten.") || op.name().starts_with("prims.");
+}
 
 std::optional<Op> resolve_in_torch(const std::string& name, std::optional<Schema> schema) {
   if (name.starts_with("higher_order.")) {
-    fail<UnsupportedError>("the higher-order op {} is not supported", name.substr(0, name.rfind('.')));
+    fail<UnsupportedError>("the higher-order op {} is not supported",
+                           name.substr(0, name.rfind('.')));
   }
   if (!schema) {
     const char* text = GRAPHOPT_BRIDGE(graphopt_torch_schema)(name.c_str());
@@ -128,7 +148,8 @@ std::optional<Op> resolve_in_torch(const std::string& name, std::optional<Schema
   }
   Op op{.schema = *std::move(schema), .infer = infer_by_meta_kernel};
   op.traits.random = may_be_random(op);
-  op.traits.effectful = op.schema.results.empty() || std::ranges::any_of(op.schema.parameters, &Parameter::is_written);
+  op.traits.effectful = op.schema.results.empty() ||
+                        std::ranges::any_of(op.schema.parameters, &Parameter::is_written);
   return op;
 }
 
@@ -137,9 +158,10 @@ void lower_in_torch(Lowering& lowering, const Node& node) {
     fail<UnsupportedError>("ops that write to their arguments are not supported");
   }
   TorchCall call(node.call());
-  RoutineCall routine{.routine = "torch_call", .integers = call.integers, .reals = call.reals, .text = call.text,
-                      .has_effects = !node.is_pure()};
-  for (Value* value : call.tensors) routine.reads.emplace_back(lowering.operand(value, Layout::Declared));
+  RoutineCall routine{
+      .routine = "torch_call", .integers = call.integers, .reals = call.reals, .text = call.text};
+  for (Value* value : call.tensors)
+    routine.reads.emplace_back(lowering.operand(value, Layout::Declared));
   for (const Value* result : node.results()) {
     const bool is_wanted = result != nullptr && result->is_used();
     routine.writes.push_back(is_wanted ? std::optional(lowering.allocate(result)) : std::nullopt);
@@ -147,10 +169,12 @@ void lower_in_torch(Lowering& lowering, const Node& node) {
   lowering.call(std::move(routine));
 }
 
-std::vector<std::string> run_in_torch(const Node& node, const std::vector<const std::string*>& operands) {
+std::vector<std::string> run_in_torch(const Node& node,
+                                      const std::vector<const std::string*>& operands) {
   const TorchCall call(node.call());
   TensorList list;
-  for (size_t i = 0; i < operands.size(); ++i) list.add(call.tensors[i]->type(), operands[i]->data());
+  for (size_t i = 0; i < operands.size(); ++i)
+    list.add(call.tensors[i]->type(), operands[i]->data());
   std::vector<std::string> results(node.results().size());
   for (size_t i = 0; i < results.size(); ++i) {
     if (node.result(i) == nullptr) {
@@ -161,8 +185,9 @@ std::vector<std::string> run_in_torch(const Node& node, const std::vector<const 
     list.add(node.result(i)->type(), results[i].data());
   }
   graphopt_error error{};
-  if (GRAPHOPT_BRIDGE(graphopt_torch_run)(call.prepare().get(), list.tensors().data(), static_cast<int>(list.tensors().size()),
-                                          nullptr, nullptr, &error) != 0) {
+  if (GRAPHOPT_BRIDGE(graphopt_torch_run)(call.prepare().get(), list.tensors().data(),
+                                          static_cast<int>(list.tensors().size()), nullptr, nullptr,
+                                          &error) != 0) {
     fail<UnsupportedError>("{}", static_cast<const char*>(error.message));
   }
   return results;

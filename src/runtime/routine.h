@@ -40,7 +40,11 @@ class Routine {
   virtual void run(void* const* data, std::byte* scratch) const = 0;
 };
 
-using RoutinePointer = std::unique_ptr<Routine>;
+// A class, so that generated source can declare the functions below without including <memory>.
+class RoutinePointer : public std::unique_ptr<Routine> {
+ public:
+  using unique_ptr::unique_ptr;
+};
 
 // Products, convolutions and attention take f32, f64, bf16 and f16, and any size including 0.
 // The two half types accumulate in f32.

@@ -1,0 +1,112 @@
+#include "codegen/cpu/schedule.h"
+
+#include <algorithm>
+
+#include "loops/access.h"
+
+namespace graphopt::cpu {
+namespace {
+
+constexpr int64_t kGoodRowLength = 512;
+constexpr int64_t kGoodRowCount = 16;
+constexpr int64_t kTile = 2048;
+
+bool reduces_columns(const Member& member) {
+  return member.computation.kind == Computation::Kind::ColumnReduce;
+}
+
+// Splits the last axis into tiles, which become rows.
+void tile_last_axis(Kernel& kernel) {
+  const Sym length = kernel.extents.back();
+  Shape extents = kernel.extents;
+  extents.back() = ceildiv(length, kTile);
+  const Sym start = axes(extents).back() * kTile;
+  extents.push_back(mod(length, kTile) == 0 ? kTile : min(kTile, length - start));
+  std::vector<Sym> old_axes = axes(extents);
+  old_axes.rbegin()[1] = start + old_axes.back();
+  old_axes.pop_back();
+  kernel.reindex(extents, old_axes);
+  kernel.split = extents.size() - 1;
+}
+
+void choose_rows(Kernel& kernel) {
+  kernel.split = std::max<size_t>(kernel.extents.size(), 1) - 1;
+  if (kernel.extents.empty()) return;
+  const Sym& length = kernel.extents.back();
+  if (kernel.rows().example() < kGoodRowCount && !always(less_equal(length, 2 * kTile)))
+    return tile_last_axis(kernel);
+  while (*kernel.split > 1 && kernel.row_length().example() < kGoodRowLength &&
+         kernel.rows().example() >= kGoodRowCount * kernel.extents[*kernel.split - 1].example()) {
+    --*kernel.split;
+  }
+}
+
+// Returns the call that combines the parts, if there are several.
+std::optional<RoutineCall> accumulate_in_parts(const Kernel& kernel, Member& member,
+                                               std::vector<Buffer>& buffers) {
+  const Sym parts = ceildiv(kernel.rows(), rows_per_part(kernel));
+  if (parts == 1) return std::nullopt;
+  const Sym length = kernel.row_length();
+  const int result = member.buffer();
+  const DType dtype = buffers[result].dtype;
+  const auto partials = static_cast<int>(buffers.size());
+  buffers.push_back(
+      {.dtype = dtype, .elements = parts * length, .name = buffers[result].name + " in parts"});
+  ExprNode target = *member.computation.target.get();
+  target.id = partials;
+  target.index = target.index + Sym::variable(kPartVariable, max(parts, 2)) * length;
+  member.computation.target = Expr(std::move(target));
+  return RoutineCall{.routine = "combine",
+                     .reads = {Strided{partials, contiguous_type(dtype, {parts, length})}},
+                     .writes = {Strided{result, contiguous_type(dtype, {length})}},
+                     .integers = {static_cast<int64_t>(member.computation.combiner.value())}};
+}
+
+}  // namespace
+
+std::vector<Launch> schedule(std::vector<Launch> launches, std::vector<Buffer>& buffers) {
+  std::vector<Launch> scheduled;
+  for (Launch& launch : launches) {
+    std::vector<Launch> combinations;
+    if (Kernel* kernel = std::get_if<Kernel>(&launch.work)) {
+      if (!kernel->split) choose_rows(*kernel);
+      if (kernel->split == kernel->extents.size()) kernel->extents.emplace_back(1);
+      for (Member& member : kernel->members) {
+        if (!reduces_columns(member)) continue;
+        if (auto call = accumulate_in_parts(*kernel, member, buffers)) {
+          combinations.push_back({*std::move(call), launch.phase, launch.node});
+        }
+      }
+    }
+    scheduled.push_back(std::move(launch));
+    std::ranges::move(combinations, std::back_inserter(scheduled));
+  }
+  return scheduled;
+}
+
+Sym rows_per_part(const Kernel& kernel) {
+  // Enough parts to share among threads, each long enough to dwarf its partial results, and short
+  // enough to be summed accurately in single precision.
+  constexpr int64_t kParts = 32;
+  constexpr int64_t kFewestRows = 16;
+  constexpr int64_t kMostRows = 256;
+  constexpr int64_t kFewestElements = 1 << 14;
+  if (std::ranges::none_of(kernel.members, reduces_columns)) return 0;
+  const int64_t fewest =
+      std::max(kFewestRows, kFewestElements / std::max<int64_t>(kernel.row_length().example(), 1));
+  return min(max(ceildiv(kernel.rows(), kParts), fewest), kMostRows);
+}
+
+Sym work(const Kernel& kernel) {
+  constexpr int64_t kMove = 8;
+  int64_t per_element = 0;
+  for (const Member& member : kernel.members) {
+    if (member.is_per_row) continue;
+    const ElementCost cost = cost_of(member.computation.value, member.computation.extents);
+    per_element += cost.arithmetic + kMove * (cost.streams + 1);
+  }
+  // A tile's length depends on which tile it is.
+  return substitute_axes(product(kernel.extents), Shape(kernel.extents.size())) * per_element;
+}
+
+}  // namespace graphopt::cpu

@@ -1,0 +1,313 @@
+// Writes the tables of runtime/program.h.
+#include "codegen/cpu/source.h"
+
+#include <algorithm>
+#include <map>
+
+#include "codegen/cpu/kernel_emitter.h"
+#include "codegen/cpu/schedule.h"
+#include "codegen/symbol_binding.h"
+#include "graphopt/abi.h"
+#include "ir/dlpack_types.h"
+#include "support/encoding.h"
+#include "support/format.h"
+
+namespace graphopt::cpu {
+namespace {
+
+// A C++ array, and the Table that refers to it.
+struct Array {
+  const char* type;
+  const char* name;
+  std::vector<std::string> entries;
+
+  [[nodiscard]] std::string definition(const char* separator = ",\n  ") const {
+    if (entries.empty()) return "";
+    return fmt::format("static {} const {}[] = {{\n  {}}};\n\n", type, name,
+                       fmt::join(entries, separator));
+  }
+  [[nodiscard]] std::string table() const {
+    return entries.empty() ? "{}" : fmt::format("{{{}, {}}}", name, entries.size());
+  }
+};
+
+std::string byte_literal(std::string_view bytes) {
+  std::string text = "\"";
+  for (const char byte : bytes)
+    fmt::format_to(std::back_inserter(text), "\\x{:02x}", static_cast<uint8_t>(byte));
+  return text + '"';
+}
+
+class TableWriter {
+ public:
+  TableWriter(const Graph& graph, const LoopProgram& program, const MemoryPlan& memory)
+      : graph_(graph),
+        program_(program),
+        memory_(memory),
+        bindings_(bind_symbols(graph)),
+        flags_(program.buffers.size()) {}
+
+  Source run(const std::vector<Launch>& launches, const std::string& description) {
+    for (const Launch& launch : launches) add_step(launch);
+    for (const auto& [bytes, first, last] : memory_.allocations) {
+      allocations_.entries.push_back(fmt::format("{{{}, {}, {}}}", place({bytes}), first, last));
+    }
+    add_inputs();
+    add_results();
+    std::string text = functions();
+    text += constants();
+    for (const Array* array :
+         {&inputs_, &outputs_, &tangents_, &gradients_, &steps_, &tensors_, &allocations_,
+          &constants_, &formulas_, &symbols_, &observations_, &guards_}) {
+      text += array->definition();
+    }
+    text += integers_.definition(", ");
+    const size_t identity =
+        std::hash<std::string>()(fmt::format("{}{}", text, fmt::join(source_.kernels, "")));
+    const auto forward_steps = std::ranges::count(launches, Phase::Forward, &Launch::phase);
+    source_.tables =
+        declarations_ + "\n" + text +
+        fmt::format(
+            "extern \"C\" const Program graphopt_program = {{\n"
+            "  {}, {}U, GRAPHOPT_X86_LEVEL, {}, {}, {},\n  {}, {}, {}, {},\n  {}, {}, {}, {}, {}, "
+            "{}, {}, {}, {},\n"
+            "  {}, {}, {}, bind, failed_guard, evaluate}};\n\n",
+            quote(description), identity, graph_.has_backward, is_random_[0], is_random_[1],
+            inputs_.table(), outputs_.table(), tangents_.table(), gradients_.table(),
+            steps_.table(), forward_steps, tensors_.table(), allocations_.table(),
+            constants_.table(), integers_.table(), formulas_.table(), values_.size(), reals_.size(),
+            symbols_.table(), observations_.table(), guards_.table());
+    return std::move(source_);
+  }
+
+ private:
+  // Where in the integers these stand in a row.
+  int place(const Shape& values) {
+    const auto [entry, is_new] =
+        places_.emplace(values, static_cast<int>(integers_.entries.size()));
+    if (!is_new) return entry->second;
+    for (const Sym& value : values) {
+      if (!value.is_constant()) {
+        const int index = values_.emplace(value, static_cast<int>(values_.size())).first->second;
+        formulas_.entries.push_back(fmt::format("{{{}, {}}}", integers_.entries.size(), index));
+      }
+      integers_.entries.push_back(cxx_integer(value.example()));
+    }
+    return entry->second;
+  }
+
+  std::string range(const Shape& values) {
+    return fmt::format("{{{}, {}}}", place(values), values.size());
+  }
+
+  std::string tensor(int buffer, const TensorType* type = nullptr) {
+    constexpr std::array kStorages = {"Arena",   "Input",    "Output",
+                                      "Tangent", "Gradient", "Constant"};
+    const Buffer& storage = program_.buffers[buffer];
+    int index = storage.index;
+    if (storage.kind == Buffer::Kind::Temporary) index = memory_.allocation_of[buffer];
+    if (storage.kind == Buffer::Kind::Constant) {
+      index = used_constants_.emplace(storage.index, static_cast<int>(used_constants_.size()))
+                  .first->second;
+    }
+    const std::string head =
+        fmt::format("Storage::{}, {}", kStorages[static_cast<size_t>(storage.kind)], index);
+    if (type == nullptr) return "{" + head + "}";
+    Shape numbers = {type->offset};
+    numbers.insert(numbers.end(), type->sizes.begin(), type->sizes.end());
+    numbers.insert(numbers.end(), type->strides.begin(), type->strides.end());
+    const DLDataType dtype = to_dlpack(type->dtype);
+    return fmt::format("{{{}, {}, {}, {}}}", head, dtype.code, dtype.bits, range(numbers));
+  }
+
+  std::string kernel_function(const std::string& body, const Launch& launch) {
+    const auto [entry, is_new] =
+        kernel_names_.emplace(body, fmt::format("kernel_{}", kernel_names_.size()));
+    const std::string& name = entry->second;
+    if (!is_new) return name;
+    declarations_ += fmt::format("KernelFunction {};\n", name);
+    source_.kernels.push_back(
+        fmt::format("// First used for {}\nbool {}(const KernelCall& call, i64 begin, i64 end, i64 "
+                    "part, char* scratch, Fault* fault) {{\n{}}}\n\n",
+                    origin(launch), name, body));
+    return name;
+  }
+
+  static std::string origin(const Launch& launch) {
+    return quote(launch.node != nullptr ? describe(*launch.node) : to_string(launch.phase));
+  }
+
+  void add_step(const Launch& launch) {
+    const size_t first_tensor = tensors_.entries.size();
+    const size_t first_real = reals_.size();
+    std::string function;
+    std::string text;
+    Shape integers;
+    if (const auto* kernel = std::get_if<Kernel>(&launch.work)) {
+      const KernelSource emitted = emit_kernel(*kernel);
+      function = kernel_function(emitted.body, launch) + ", nullptr";
+      for (const int buffer : emitted.arguments.buffers) tensors_.entries.push_back(tensor(buffer));
+      integers = {kernel->rows(), rows_per_part(*kernel), work(*kernel), emitted.scratch_bytes};
+      integers.insert(integers.end(), emitted.arguments.integers.begin(),
+                      emitted.arguments.integers.end());
+      reals_.insert(reals_.end(), emitted.arguments.reals.begin(), emitted.arguments.reals.end());
+      kernel->for_each_node([&](const ExprNode& node) {
+        if (node.kind == ExprNode::Kind::Random)
+          is_random_[static_cast<size_t>(launch.phase)] = true;
+      });
+    } else {
+      const auto& call = std::get<RoutineCall>(launch.work);
+      function = "nullptr, make_" + *source_.routines.insert(call.routine).first;
+      for (const auto* list : {&call.reads, &call.writes}) {
+        for (const auto& operand : *list)
+          tensors_.entries.push_back(operand ? tensor(operand->buffer, &operand->type) : "{}");
+      }
+      integers = call.integers;
+      text = call.text;
+      reals_.insert(reals_.end(), call.reals.begin(), call.reals.end());
+    }
+    steps_.entries.push_back(fmt::format("{{{}, {{{}, {}}}, {}, {{{}, {}}}, {}, {}}}", function,
+                                         first_tensor, tensors_.entries.size() - first_tensor,
+                                         range(integers), first_real, reals_.size() - first_real,
+                                         quote(text), origin(launch)));
+    if (launch.phase == Phase::Forward) return;
+    for (const int buffer :
+         std::visit([](const auto& step) { return accesses(step); }, launch.work).reads) {
+      flags_[buffer] |= GRAPHOPT_SAVED;
+    }
+  }
+
+  std::string port(const std::string& name, const Strided& view, unsigned flags, int of,
+                   const std::string& more = "") {
+    TensorType shown = view.type;
+    shown.offset = 0;
+    return fmt::format("{{{}, {}, {}, {}, {}, {}{}}}", quote(name), quote(to_string(shown)),
+                       tensor(view.buffer, &view.type), flags, of,
+                       place({program_.buffers[view.buffer].bytes()}), more);
+  }
+
+  // The inputs' buffers come first, in their order.
+  void add_inputs() {
+    for (const Exit& mutation : graph_.exits(Exit::Kind::Mutation)) {
+      flags_[mutation.input] |= mutation.phase == Phase::Forward
+                                    ? GRAPHOPT_MUTATED
+                                    : GRAPHOPT_MUTATED_IN_BACKWARD | GRAPHOPT_SAVED;
+    }
+    std::vector<int> groups;
+    for (const Input& input : graph_.inputs()) {
+      const int index = input.value->index();
+      unsigned flags = flags_[index];
+      if (input.role == Input::Role::Parameter) flags |= GRAPHOPT_PARAMETER;
+      if (input.role == Input::Role::Buffer) flags |= GRAPHOPT_BUFFER;
+      if (input.integer) flags |= GRAPHOPT_INTEGER;
+      groups.push_back(input.aliases >= 0 ? groups[input.aliases] : index);
+      // An integer input's value stands where a tensor's offset does.
+      Strided view{index, input.value->type()};
+      const bool is_checked =
+          input.integer || std::ranges::count(program_.inputs_with_fixed_offset, index) > 0;
+      view.type.offset = is_checked ? input.integer.value_or(view.type.offset) : 0;
+      inputs_.entries.push_back(
+          port(input.label, view, flags, -1, fmt::format(", {}, {}", groups.back(), is_checked)));
+    }
+  }
+
+  void add_results() {
+    for (const Strided& output : program_.outputs) {
+      const Buffer& storage = program_.buffers[output.buffer];
+      const bool is_owner =
+          storage.kind == Buffer::Kind::Output && storage.index == std::ssize(outputs_.entries);
+      outputs_.entries.push_back(port(fmt::format("output {}", outputs_.entries.size()), output,
+                                      is_owner ? flags_[output.buffer] : 0, -1));
+    }
+    for (const auto& [value, output] : graph_.tangents()) {
+      tangents_.entries.push_back(port(fmt::format("tangent of output {}", output),
+                                       program_.tangents[value->index()], 0, output));
+    }
+    for (const Exit& gradient : graph_.exits(Exit::Kind::Gradient)) {
+      gradients_.entries.push_back(port("gradient of " + graph_.inputs()[gradient.input].label,
+                                        program_.gradients[gradients_.entries.size()], 0,
+                                        gradient.input));
+    }
+  }
+
+  std::string constants() {
+    std::string text;
+    constants_.entries.resize(used_constants_.size());
+    for (const auto& [constant, index] : used_constants_) {
+      constants_.entries[index] = fmt::format("constant_{}", index);
+      text += fmt::format("alignas(64) static const char constant_{}[] = {};\n\n", index,
+                          byte_literal(*graph_.constants()[constant].bytes));
+    }
+    return text;
+  }
+
+  // Program's three functions of the symbols.
+  std::string functions() {
+    const AtomNamer name = [&](const Atom& atom) -> std::optional<std::string> {
+      if (atom.kind != Atom::Kind::Symbol) return std::nullopt;
+      const auto bound = std::ranges::find_if(
+          bindings_, [&](const Binding& binding) { return *binding.symbol.atom() == atom; });
+      if (bound == bindings_.end())
+        fail("no input's sizes, strides or value determine the symbol '{}'", atom.name);
+      return fmt::format("s[{}]", bound - bindings_.begin());
+    };
+    std::string text = "static void bind(const i64* observed, i64* s) {\n";
+    for (const auto& [symbol, observation, form] : bindings_) {
+      text += fmt::format("  s[{0}] = floor_quotient(observed[{0}] - ({1}), {2});\n",
+                          symbols_.entries.size(), cxx(form.rest, name), cxx(form.slope, name));
+      symbols_.entries.push_back(quote(to_string(symbol)));
+      observations_.entries.push_back(
+          fmt::format("{{{}, Observation::Of({}), {}}}", observation.input,
+                      static_cast<int>(observation.of), observation.dim));
+    }
+    text += "}\n\nstatic int failed_guard(const i64* s) {\n";
+    for (const auto& [condition, message] : runtime_checks(graph_, bindings_)) {
+      text +=
+          fmt::format("  if (!({})) return {};\n", cxx(condition, name), guards_.entries.size());
+      guards_.entries.push_back(quote(message));
+    }
+    text += "  return -1;\n}\n\nstatic void evaluate(const i64* s, i64* values, double* reals) {\n";
+    for (const auto& [value, index] : values_)
+      text += fmt::format("  values[{}] = {};\n", index, cxx(value, name));
+    for (size_t i = 0; i < reals_.size(); ++i)
+      text += fmt::format("  reals[{}] = {};\n", i, cxx(reals_[i], name));
+    return text + "}\n\n";
+  }
+
+  const Graph& graph_;
+  const LoopProgram& program_;
+  const MemoryPlan& memory_;
+  std::vector<Binding> bindings_;
+  std::vector<unsigned> flags_;  // by buffer
+  std::array<bool, 2> is_random_{};
+  Source source_;
+  std::string declarations_;
+  std::map<std::string, std::string> kernel_names_;
+  std::map<Shape, int> places_;
+  std::map<Sym, int> values_;
+  std::vector<Real> reals_;
+  std::map<int, int> used_constants_;
+  Array inputs_{"PortEntry", "inputs"};
+  Array outputs_{"PortEntry", "outputs"};
+  Array tangents_{"PortEntry", "tangents"};
+  Array gradients_{"PortEntry", "gradients"};
+  Array steps_{"StepEntry", "steps"};
+  Array tensors_{"TensorEntry", "tensors"};
+  Array allocations_{"AllocationEntry", "allocations"};
+  Array constants_{"const void*", "constants"};
+  Array integers_{"i64", "integers"};
+  Array formulas_{"Formula", "formulas"};
+  Array symbols_{"const char*", "symbols"};
+  Array observations_{"Observation", "observations"};
+  Array guards_{"const char*", "guards"};
+};
+
+}  // namespace
+
+Source emit_source(const Graph& graph, const LoopProgram& program,
+                   const std::vector<Launch>& launches, const MemoryPlan& memory,
+                   const std::string& description) {
+  return TableWriter(graph, program, memory).run(launches, description);
+}
+
+}  // namespace graphopt::cpu

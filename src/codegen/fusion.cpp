@@ -1,0 +1,280 @@
+#include "codegen/fusion.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+#include <set>
+
+#include "codegen/domain.h"
+
+namespace graphopt {
+namespace {
+
+using Kind = Computation::Kind;
+
+constexpr size_t kMostMembers = 24;
+// A reduction with fewer rows than this would keep a large kernel from being shared among threads.
+constexpr int64_t kFewestRows = 16;
+constexpr int64_t kSmallKernel = 1 << 15;
+// Joining a kernel that only reads the same data is not worth holding a result longer than this.
+constexpr int kFurthestSibling = 24;
+
+bool is_reduction(const Computation& c) {
+  return c.kind == Kind::RowReduce || c.kind == Kind::ColumnReduce;
+}
+Sym rows_of(const Computation& c) { return product(std::span(c.extents).first(c.split)); }
+
+size_t axes_covering(const Shape& extents, const Sym& rows) {
+  size_t count = 0;
+  while (product(std::span(extents).first(count)) != rows) ++count;
+  return count;
+}
+
+// A launch while it can still grow. Its members keep their own axes until the end.
+struct Group {
+  Launch launch;
+  int position = 0;  // in the order of launches
+  std::set<int> dependencies;
+
+  [[nodiscard]] Kernel* kernel() { return std::get_if<Kernel>(&launch.work); }
+};
+
+// How a computation would join a kernel.
+struct Fit {
+  int group = 0;
+  Shape extents;
+  std::optional<size_t> split;
+  int stage = 0;
+  bool is_per_row = false;
+  int64_t shared_bytes = 0;
+};
+
+std::optional<Fit> align(const Kernel& kernel, const Computation& candidate) {
+  const std::optional<Sym> rows = kernel.split ? std::optional(kernel.rows()) : std::nullopt;
+  Fit fit;
+  if (product(candidate.extents) == product(kernel.extents)) {
+    const auto extents = common_refinement(kernel.extents, candidate.extents);
+    if (!extents || (rows && is_reduction(candidate) && *rows != rows_of(candidate)))
+      return std::nullopt;
+    fit.extents = *extents;
+  } else if (rows && candidate.kind == Kind::Map && product(candidate.extents) == *rows) {
+    const auto inner = kernel.extents.begin() + static_cast<std::ptrdiff_t>(*kernel.split);
+    const auto extents = common_refinement({kernel.extents.begin(), inner}, candidate.extents);
+    if (!extents) return std::nullopt;
+    fit = {.extents = *extents, .is_per_row = true};
+    fit.extents.insert(fit.extents.end(), inner, kernel.extents.end());
+  } else {
+    return std::nullopt;
+  }
+  if (rows) {
+    fit.split = axes_covering(fit.extents, *rows);
+  } else if (is_reduction(candidate)) {
+    if (rows_of(candidate).example() < kFewestRows && product(fit.extents).example() > kSmallKernel)
+      return std::nullopt;
+    fit.split = axes_covering(fit.extents, rows_of(candidate));
+  }
+  return fit;
+}
+
+// The addresses at which a computation reads, over the axes `extents`.
+std::set<std::pair<int, Sym>> loads_within(const Computation& computation, const Shape& extents) {
+  const std::vector<Sym> own_axes = axes_within(computation.extents, extents);
+  std::set<std::pair<int, Sym>> loads;
+  for_each_node(computation.value, [&](const ExprNode& node) {
+    if (node.kind == ExprNode::Kind::Load)
+      loads.emplace(node.id, substitute_axes(node.index, own_axes));
+  });
+  return loads;
+}
+
+class Fuser {
+ public:
+  explicit Fuser(const LoopProgram& program) : program_(program), uses_(program.buffers.size()) {}
+
+  std::vector<Launch> run() {
+    for (const Step* step : live_steps()) add(*step);
+    for (Group& group : groups_) {
+      if (Kernel* kernel = group.kernel()) finish(*kernel);
+    }
+    std::vector<Launch> launches;
+    for (const int group : order_) launches.push_back(std::move(groups_[group].launch));
+    return launches;
+  }
+
+ private:
+  struct Uses {
+    std::vector<int> writers;
+    std::vector<int> readers;
+  };
+
+  static Accesses accesses_of(const Step& step) {
+    return std::visit([](const auto& work) { return accesses(work); }, step.work);
+  }
+
+  [[nodiscard]] bool is_temporary(int buffer) const {
+    return program_.buffers[buffer].kind == Buffer::Kind::Temporary;
+  }
+
+  [[nodiscard]] std::vector<const Step*> live_steps() const {
+    std::vector<bool> is_read(program_.buffers.size());
+    std::vector<const Step*> live;
+    for (const Step& step : std::views::reverse(program_.steps)) {
+      const Accesses touched = accesses_of(step);
+      const bool is_effect = step.node != nullptr && step.node->op().traits.effectful;
+      if (!is_effect && std::ranges::all_of(touched.writes,
+                                            [&](int b) { return is_temporary(b) && !is_read[b]; }))
+        continue;
+      for (const int buffer : touched.reads) is_read[buffer] = true;
+      live.push_back(&step);
+    }
+    std::ranges::reverse(live);
+    return live;
+  }
+
+  void add(const Step& step) {
+    const Accesses touched = accesses_of(step);
+    std::set<int> dependencies;
+    std::set<int> overwritten;  // groups whose data this step replaces
+    for (const int buffer : touched.reads)
+      dependencies.insert(uses_[buffer].writers.begin(), uses_[buffer].writers.end());
+    for (const int buffer : touched.writes) {
+      overwritten.insert(uses_[buffer].writers.begin(), uses_[buffer].writers.end());
+      overwritten.insert(uses_[buffer].readers.begin(), uses_[buffer].readers.end());
+    }
+    dependencies.insert(overwritten.begin(), overwritten.end());
+
+    std::optional<Fit> best;
+    const auto* computation = std::get_if<Computation>(&step.work);
+    if (computation != nullptr && (computation->kind == Kind::Map || is_reduction(*computation))) {
+      for (const int candidate : candidates(touched, dependencies)) {
+        if (overwritten.contains(candidate) || groups_[candidate].launch.phase != step.phase)
+          continue;
+        const auto fit = try_to_join(candidate, *computation, dependencies);
+        if (fit && (!best || fit->shared_bytes >= best->shared_bytes)) best = fit;
+      }
+    }
+    const int group = best ? join(*best, *computation, dependencies) : start_group(step);
+    dependencies.erase(group);
+    groups_[group].dependencies.merge(dependencies);
+    for (const int buffer : touched.reads) uses_[buffer].readers.push_back(group);
+    for (const int buffer : touched.writes) uses_[buffer].writers.push_back(group);
+  }
+
+  [[nodiscard]] std::set<int> candidates(const Accesses& touched,
+                                         const std::set<int>& dependencies) const {
+    std::set<int> found = dependencies;
+    if (groups_.empty()) return found;
+    found.insert(order_.back());
+    for (const int buffer : touched.reads) {
+      for (const int reader : std::views::reverse(uses_[buffer].readers) | std::views::take(4)) {
+        if (std::ssize(order_) - groups_[reader].position <= kFurthestSibling) found.insert(reader);
+      }
+    }
+    return found;
+  }
+
+  // Joining moves a computation up to the kernel. What it needs from in between must move too.
+  bool can_move_up_to(int target, const std::set<int>& dependencies) {
+    const int limit = groups_[target].position;
+    return std::ranges::all_of(dependencies, [&](int other) {
+      Group& group = groups_[other];
+      if (other == target || group.position < limit) return true;
+      return group.kernel() != nullptr && std::ranges::all_of(group.dependencies, [&](int earlier) {
+               return groups_[earlier].position < limit;
+             });
+    });
+  }
+
+  std::optional<Fit> try_to_join(int group, const Computation& candidate,
+                                 const std::set<int>& dependencies) {
+    const Kernel* kernel = groups_[group].kernel();
+    if (kernel == nullptr || kernel->members.size() >= kMostMembers) return std::nullopt;
+    const Kind first = kernel->members.front().computation.kind;
+    if (first == Kind::Scan || first == Kind::Scatter || !can_move_up_to(group, dependencies))
+      return std::nullopt;
+    std::optional<Fit> fit = align(*kernel, candidate);
+    if (!fit) return std::nullopt;
+    fit->group = group;
+
+    const auto loads = loads_within(candidate, fit->extents);
+    std::set<int> shared;
+    for (const Member& member : kernel->members) {
+      const Computation& producer = member.computation;
+      for (const auto& load : loads_within(producer, fit->extents)) {
+        if (loads.contains(load)) shared.insert(load.first);
+      }
+      for (const auto& [buffer, address] : loads) {
+        if (buffer != member.buffer()) continue;
+        const Sym stored_at =
+            substitute_axes(producer.target->index, axes_within(producer.extents, fit->extents));
+        const bool is_whole_row = producer.kind == Kind::Map && !member.is_per_row;
+        if (producer.kind == Kind::ColumnReduce || address != stored_at ||
+            (fit->is_per_row && is_whole_row))
+          return std::nullopt;
+        fit->stage =
+            std::max(fit->stage, member.stage + (producer.kind == Kind::RowReduce ? 1 : 0));
+        shared.insert(buffer);
+      }
+    }
+    for (const int buffer : shared) fit->shared_bytes += program_.buffers[buffer].bytes().example();
+    const int64_t elements = product(candidate.extents).example();
+    // Small kernels are merged for the sake of having fewer.
+    return fit->shared_bytes >= elements || elements <= kSmallKernel / 8 ? fit : std::nullopt;
+  }
+
+  int join(const Fit& fit, const Computation& computation, const std::set<int>& dependencies) {
+    for (const int other : dependencies) {
+      const int from = groups_[other].position;
+      const int to = groups_[fit.group].position;
+      if (from <= to) continue;
+      std::rotate(order_.begin() + to, order_.begin() + from, order_.begin() + from + 1);
+      for (int position = to; position <= from; ++position)
+        groups_[order_[position]].position = position;
+    }
+    Kernel& kernel = *groups_[fit.group].kernel();
+    kernel.extents = fit.extents;
+    kernel.split = fit.split;
+    kernel.members.push_back({computation, fit.stage, fit.is_per_row});
+    return fit.group;
+  }
+
+  int start_group(const Step& step) {
+    Launch launch{.phase = step.phase, .node = step.node};
+    if (const auto* computation = std::get_if<Computation>(&step.work)) {
+      launch.work =
+          Kernel{computation->extents,
+                 computation->kind == Kind::Map ? std::nullopt : std::optional(computation->split),
+                 {{*computation}}};
+    } else {
+      launch.work = std::get<RoutineCall>(step.work);
+    }
+    const auto group = static_cast<int>(groups_.size());
+    groups_.push_back({std::move(launch), group});
+    return order_.emplace_back(group);
+  }
+
+  void finish(Kernel& kernel) const {
+    for (Member& member : kernel.members) {
+      Computation& computation = member.computation;
+      if (computation.extents != kernel.extents) {
+        computation.reindex(kernel.extents, axes_within(computation.extents, kernel.extents));
+      }
+      const Uses& uses = uses_[member.buffer()];
+      member.is_stored =
+          !is_temporary(member.buffer()) || uses.writers.size() > 1 ||
+          std::ranges::any_of(uses.readers, [&](int reader) { return reader != uses.writers[0]; });
+    }
+    coalesce_axes(kernel);
+  }
+
+  const LoopProgram& program_;
+  std::vector<Uses> uses_;
+  std::vector<Group> groups_;
+  std::vector<int> order_;
+};
+
+}  // namespace
+
+std::vector<Launch> fuse(const LoopProgram& program) { return Fuser(program).run(); }
+
+}  // namespace graphopt

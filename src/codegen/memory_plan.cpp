@@ -1,0 +1,81 @@
+#include "codegen/memory_plan.h"
+
+#include <algorithm>
+#include <map>
+
+namespace graphopt {
+namespace {
+
+// Whether each element of `operand` is last read no later than `result` writes to its place.
+bool can_overwrite(const Kernel& kernel, const Member& result, int operand) {
+  if (result.computation.kind != Computation::Kind::Map || result.is_per_row) return false;
+  bool is_safe = true;
+  for (const Member& member : kernel.members) {
+    const bool is_earlier =
+        member.stage < result.stage || (member.stage == result.stage && &member <= &result);
+    member.computation.for_each_node([&](const ExprNode& node) {
+      if (node.kind != ExprNode::Kind::Load || node.id != operand) return;
+      is_safe = is_safe && is_earlier && node.index == result.computation.target->index;
+    });
+  }
+  return is_safe;
+}
+
+}  // namespace
+
+int64_t MemoryPlan::example_peak() const {
+  std::map<int, int64_t> changes;
+  for (const auto& [bytes, first, last] : allocations) {
+    changes[first] += bytes.example();
+    changes[last + 1] -= bytes.example();
+  }
+  int64_t held = 0;
+  int64_t peak = 0;
+  for (const auto& [launch, change] : changes) peak = std::max(peak, held += change);
+  return peak;
+}
+
+MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Launch>& launches) {
+  std::vector<Accesses> touched;
+  std::vector<int> last_use(buffers.size(), -1);
+  for (const Launch& launch : launches) {
+    touched.push_back(std::visit([](const auto& work) { return accesses(work); }, launch.work));
+    for (const auto* list : {&touched.back().reads, &touched.back().writes}) {
+      for (const int buffer : *list) last_use[buffer] = static_cast<int>(touched.size()) - 1;
+    }
+  }
+
+  MemoryPlan plan{.allocation_of = std::vector<int>(buffers.size(), -1)};
+  const auto is_unplaced = [&](int buffer) {
+    return buffers[buffer].kind == Buffer::Kind::Temporary && plan.allocation_of[buffer] < 0;
+  };
+  for (int now = 0; now < std::ssize(launches); ++now) {
+    if (const auto* kernel = std::get_if<Kernel>(&launches[now].work)) {
+      for (const Member& member : kernel->members) {
+        const int result = member.buffer();
+        if (!member.is_stored || !is_unplaced(result)) continue;
+        const auto operand = std::ranges::find_if(touched[now].reads, [&](int buffer) {
+          const int held = plan.allocation_of[buffer];
+          return held >= 0 && plan.allocations[held].last == now &&
+                 buffers[buffer].elements == buffers[result].elements &&
+                 buffers[buffer].bytes() == buffers[result].bytes() &&
+                 can_overwrite(*kernel, member, buffer);
+        });
+        if (operand == touched[now].reads.end() || last_use[result] == now) continue;
+        plan.allocation_of[result] = plan.allocation_of[*operand];
+        plan.allocations[plan.allocation_of[result]].last = last_use[result];
+      }
+    }
+    // An empty tensor is read without ever being written.
+    for (const auto* list : {&touched[now].writes, &touched[now].reads}) {
+      for (const int buffer : *list) {
+        if (!is_unplaced(buffer)) continue;
+        plan.allocation_of[buffer] = static_cast<int>(plan.allocations.size());
+        plan.allocations.push_back({buffers[buffer].bytes(), now, last_use[buffer]});
+      }
+    }
+  }
+  return plan;
+}
+
+}  // namespace graphopt

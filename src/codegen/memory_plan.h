@@ -1,0 +1,26 @@
+#pragma once
+
+#include "codegen/kernel.h"
+
+namespace graphopt {
+
+// A stretch of the arena, held from one launch through another. Offsets depend on the sizes, so
+// the runtime assigns them.
+struct Allocation {
+  Sym bytes;
+  int first = 0;
+  int last = 0;
+};
+
+struct MemoryPlan {
+  std::vector<Allocation> allocations;
+  std::vector<int> allocation_of;  // by buffer; -1 for one that is not in the arena
+
+  // The most that is held at once, at the example sizes.
+  [[nodiscard]] int64_t example_peak() const;
+};
+
+// A result takes over the memory of an operand that dies as the result's elements replace it.
+MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Launch>& launches);
+
+}  // namespace graphopt

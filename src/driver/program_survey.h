@@ -1,0 +1,18 @@
+// What the driver checks and reports once a graph becomes a program.
+#pragma once
+
+#include "codegen/cpu/source.h"
+#include "graphopt/compile.h"
+
+namespace graphopt {
+
+void require_cpu(const Graph& graph);
+
+// graphopt_library::description
+std::string describe_library(const Graph& graph, const CompileOptions& options,
+                             const Report& report);
+
+void survey_program(const std::vector<Launch>& launches, const MemoryPlan& memory,
+                    const cpu::Source& source, Report& report);
+
+}  // namespace graphopt

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace graphopt::runtime {
+
+struct ArenaBlock {
+  int64_t bytes = 0;
+  int first_step = 0;
+  int last_step = 0;
+  int64_t offset = 0;
+};
+
+// Gives each block an aligned offset, such that blocks whose lives overlap do not, and returns the
+// bytes that they span.
+int64_t place_blocks(std::span<ArenaBlock> blocks);
+
+}  // namespace graphopt::runtime

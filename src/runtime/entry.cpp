@@ -1,0 +1,175 @@
+// The C interface of a compiled library, and its cache of plans.
+#include <omp.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <list>
+#include <mutex>
+
+#include "runtime/failure.h"
+#include "runtime/guards.h"
+#include "runtime/plan.h"
+
+// Generated source defines this.
+extern "C" const graphopt::runtime::Program graphopt_program;
+
+namespace graphopt::runtime {
+namespace {
+
+const Program& program = graphopt_program;
+
+class PlanCache {
+ public:
+  PlanCache() = default;
+  PlanCache(const PlanCache&) = delete;
+  PlanCache& operator=(const PlanCache&) = delete;
+  ~PlanCache() {
+    for (const Plan* plan : recent_) plan->release();
+  }
+
+  // `check` sees the sizes before anything is planned for them.
+  template <class Check>
+  const Plan* obtain(std::vector<i64> symbols, int threads, const Check& check) {
+    constexpr size_t kMostPlans = 64;
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::ranges::find_if(recent_, [&](const Plan* plan) {
+      return plan->threads() == threads && plan->sizes().symbols == symbols;
+    });
+    if (found != recent_.end()) {
+      check((*found)->sizes());
+      recent_.splice(recent_.begin(), recent_, found);
+    } else {
+      Sizes sizes(program, std::move(symbols));
+      check(sizes);
+      check_symbols(program, sizes);
+      recent_.push_front(new Plan(program, std::move(sizes), threads));
+    }
+    if (recent_.size() > kMostPlans) {
+      recent_.back()->release();
+      recent_.pop_back();
+    }
+    recent_.front()->retain();
+    return recent_.front();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::list<const Plan*> recent_;
+};
+
+PlanCache& plans() {
+  static PlanCache cache;
+  return cache;
+}
+
+void require(bool holds, const char* message) {
+  if (!holds) throw Failure(GRAPHOPT_BAD_ARGUMENT, message);
+}
+
+void check_processor() {
+#ifdef __x86_64__
+  const int level = program.x86_level;
+  if ((level >= 4 && __builtin_cpu_supports("x86-64-v4") == 0) ||
+      (level >= 3 && __builtin_cpu_supports("x86-64-v3") == 0) ||
+      (level >= 2 && __builtin_cpu_supports("x86-64-v2") == 0)) {
+    throw Failure(GRAPHOPT_FAILED, "this library needs a CPU of level x86-64-v" +
+                                       std::to_string(level) + "; compile it with another --arch");
+  }
+#endif
+}
+
+template <class Action>
+graphopt_status reporting_to(graphopt_error* error, const Action& action) noexcept {
+  try {
+    action();
+    return GRAPHOPT_OK;
+  } catch (const std::exception& exception) {
+    if (error != nullptr)
+      static_cast<void>(
+          std::snprintf(error->message, sizeof error->message, "%s", exception.what()));
+    const auto* failure = dynamic_cast<const Failure*>(&exception);
+    return failure != nullptr ? failure->status() : GRAPHOPT_FAILED;
+  }
+}
+
+graphopt_status prepare(const DLTensor* inputs, const graphopt_plan** plan, graphopt_error* error) {
+  return reporting_to(error, [&] {
+    require(plan != nullptr && (inputs != nullptr || program.inputs.count == 0),
+            "prepare was given a null pointer");
+    check_processor();
+    *plan = plans().obtain(read_symbols(program, inputs), omp_get_max_threads(),
+                           [&](const Sizes& sizes) {
+                             for (int i = 0; i < program.inputs.count; ++i)
+                               check_tensor(program, sizes, program.inputs[i], inputs[i], "input ");
+                           });
+  });
+}
+
+graphopt_status resume(const void* arena, const graphopt_plan** plan, graphopt_error* error) {
+  return reporting_to(error, [&] {
+    const auto* header = static_cast<const ArenaHeader*>(arena);
+    require(plan != nullptr && header != nullptr && header->identity == program.identity,
+            "the arena was not filled by this library's forward");
+    const auto* symbols = reinterpret_cast<const i64*>(header + 1);
+    *plan = plans().obtain({symbols, symbols + program.symbols.count},
+                           static_cast<int>(header->threads), [](const Sizes&) {});
+  });
+}
+
+void release(const graphopt_plan* plan) {
+  if (plan != nullptr) static_cast<const Plan*>(plan)->release();
+}
+
+template <void (Plan::*Phase)(const graphopt_call&) const>
+graphopt_status run(const graphopt_plan* plan, const graphopt_call* call, graphopt_error* error) {
+  return reporting_to(error, [&] {
+    require(plan != nullptr && call != nullptr && call->arena != nullptr,
+            "the plan, the call or its arena is null");
+    require(reinterpret_cast<uintptr_t>(call->arena) % GRAPHOPT_ARENA_ALIGNMENT == 0,
+            "the arena is not aligned to 64 bytes");
+    (static_cast<const Plan*>(plan)->*Phase)(*call);
+  });
+}
+
+std::vector<graphopt_port> describe(Table<PortEntry> entries) {
+  std::vector<graphopt_port> ports;
+  for (const PortEntry& entry : entries) {
+    const ConcreteType example = concrete_type(entry.tensor, program.integers.data);
+    ports.push_back({entry.name, entry.type, example.dtype,
+                     static_cast<int32_t>(example.sizes.size()), example.sizes.data(),
+                     example.strides.data(), entry.flags, entry.of});
+  }
+  return ports;
+}
+
+}  // namespace
+}  // namespace graphopt::runtime
+
+[[gnu::visibility("default")]] const graphopt_library* graphopt_entry() {
+  using namespace graphopt::runtime;
+  static const auto inputs = describe(program.inputs);
+  static const auto outputs = describe(program.outputs);
+  static const auto tangents = describe(program.tangents);
+  static const auto gradients = describe(program.gradients);
+  static const graphopt_library library = {
+      .abi_version = GRAPHOPT_ABI_VERSION,
+      .input_count = program.inputs.count,
+      .output_count = program.outputs.count,
+      .tangent_count = program.tangents.count,
+      .gradient_count = program.gradients.count,
+      .inputs = inputs.data(),
+      .outputs = outputs.data(),
+      .tangents = tangents.data(),
+      .gradients = gradients.data(),
+      .has_backward = program.has_backward ? 1 : 0,
+      .forward_is_random = program.forward_is_random ? 1 : 0,
+      .backward_is_random = program.backward_is_random ? 1 : 0,
+      .description = program.description,
+      .prepare = prepare,
+      .resume = resume,
+      .release = release,
+      .forward = run<&Plan::forward>,
+      .backward = run<&Plan::backward>,
+  };
+  return &library;
+}

@@ -1,0 +1,171 @@
+#include "runtime/guards.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/failure.h"
+
+namespace graphopt::runtime {
+namespace {
+
+using std::to_string;
+
+std::string dtype_name(DLDataType dtype) {
+  const std::string bits = to_string(dtype.bits);
+  switch (dtype.code) {
+    case kDLInt:
+      return "int" + bits;
+    case kDLUInt:
+      return "uint" + bits;
+    case kDLFloat:
+      return "float" + bits;
+    case kDLBfloat:
+      return "bfloat" + bits;
+    case kDLComplex:
+      return "complex" + bits;
+    case kDLBool:
+      return "bool";
+    default:
+      return "DLPack type " + to_string(dtype.code);
+  }
+}
+
+std::string list(std::span<const i64> values) {
+  std::string text;
+  for (const i64 value : values) text += (text.empty() ? "" : ", ") + to_string(value);
+  return "[" + text + "]";
+}
+
+std::string symbol_values(const Program& program, const std::vector<i64>& symbols) {
+  std::string text;
+  for (int i = 0; i < std::ssize(symbols); ++i) {
+    text += std::string(i == 0 ? "" : ", ") + program.symbols[i] + " = " + to_string(symbols[i]);
+  }
+  return text;
+}
+
+i64 stride_of(const DLTensor& tensor, int dim) {
+  if (tensor.strides != nullptr) return tensor.strides[dim];
+  i64 stride = 1;
+  for (int inner = dim + 1; inner < tensor.ndim; ++inner) stride *= tensor.shape[inner];
+  return stride;
+}
+
+i64 offset_or_value(const PortEntry& port, const DLTensor& tensor) {
+  if ((port.flags & GRAPHOPT_INTEGER) == 0)
+    return static_cast<i64>(tensor.byte_offset) / (tensor.dtype.bits / 8);
+  i64 value = 0;
+  std::memcpy(&value, first_element(tensor), sizeof value);
+  return value;
+}
+
+[[noreturn]] void refuse(const PortEntry& port, const char* role, const std::string& expected,
+                         const std::string& found, const std::string& symbols = "") {
+  const std::string name = *role == '\0' ? port.name : std::string(role) + "'" + port.name + "'";
+  throw Failure(GRAPHOPT_BAD_ARGUMENT, name + ": expected " + expected + ", found " + found +
+                                           " (it was compiled as " + port.type +
+                                           (symbols.empty() ? "" : ", and here " + symbols) + ")");
+}
+
+void check_kind(const PortEntry& port, const DLTensor& tensor, const char* role) {
+  const DLDataType dtype{port.tensor.dtype_code, port.tensor.dtype_bits, 1};
+  const int rank = port.tensor.type.count / 2;
+  if (tensor.device.device_type != kDLCPU)
+    refuse(port, role, "a CPU tensor",
+           "one on DLPack device " + to_string(tensor.device.device_type));
+  if (tensor.dtype.code != dtype.code || tensor.dtype.bits != dtype.bits ||
+      tensor.dtype.lanes != 1) {
+    refuse(port, role, "dtype " + dtype_name(dtype), dtype_name(tensor.dtype));
+  }
+  if (tensor.ndim != rank) {
+    refuse(port, role, to_string(rank) + " dims",
+           to_string(tensor.ndim) + ", of sizes " +
+               list({tensor.shape, static_cast<size_t>(std::max(tensor.ndim, 0))}));
+  }
+  if (tensor.data == nullptr && (port.flags & GRAPHOPT_INTEGER) != 0)
+    refuse(port, role, "an integer", "a null pointer");
+}
+
+}  // namespace
+
+std::vector<i64> read_symbols(const Program& program, const DLTensor* inputs) {
+  for (int i = 0; i < program.inputs.count; ++i) check_kind(program.inputs[i], inputs[i], "input ");
+  std::vector<i64> observed;
+  for (const auto& [input, of, dim] : program.observations) {
+    if (of == Observation::Of::Size) {
+      observed.push_back(inputs[input].shape[dim]);
+    } else {
+      observed.push_back(of == Observation::Of::Stride
+                             ? stride_of(inputs[input], dim)
+                             : offset_or_value(program.inputs[input], inputs[input]));
+    }
+  }
+  std::vector<i64> symbols(observed.size());
+  program.bind(observed.data(), symbols.data());
+  return symbols;
+}
+
+void check_symbols(const Program& program, const Sizes& sizes) {
+  const int failed = program.failed_guard(sizes.symbols.data());
+  if (failed < 0) return;
+  throw Failure(GRAPHOPT_BAD_ARGUMENT, std::string(program.guards[failed]) + ", but found " +
+                                           symbol_values(program, sizes.symbols));
+}
+
+void check_tensor(const Program& program, const Sizes& sizes, const PortEntry& port,
+                  const DLTensor& tensor, const char* role) {
+  check_kind(port, tensor, role);
+  const ConcreteType expected = sizes.of(port.tensor);
+  const auto mismatch = [&](const std::string& wanted, const std::string& found) {
+    refuse(port, role, wanted, found, symbol_values(program, sizes.symbols));
+  };
+  const std::span<const i64> shape(tensor.shape, expected.sizes.size());
+  if (!std::ranges::equal(shape, expected.sizes))
+    mismatch("sizes " + list(expected.sizes), list(shape));
+  if (std::ranges::count(shape, 0) > 0) return;
+  for (int dim = 0; dim < tensor.ndim; ++dim) {
+    if (shape[dim] == 1 || stride_of(tensor, dim) == expected.strides[dim]) continue;
+    std::vector<i64> strides(shape.size());
+    for (int each = 0; each < tensor.ndim; ++each) strides[each] = stride_of(tensor, each);
+    mismatch("strides " + list(expected.strides), list(strides));
+  }
+  if (port.checks_offset && offset_or_value(port, tensor) != expected.offset) {
+    mismatch(((port.flags & GRAPHOPT_INTEGER) != 0 ? "the value " : "storage offset ") +
+                 to_string(expected.offset),
+             to_string(offset_or_value(port, tensor)));
+  }
+}
+
+void check_overlap(const Program& program, const Sizes& sizes, const DLTensor* inputs,
+                   unsigned written) {
+  const auto is_written = [&](const PortEntry& port) { return (port.flags & written) != 0; };
+  if (std::ranges::none_of(program.inputs, is_written)) return;
+  struct Span {
+    const char* begin;
+    const char* end;
+    const PortEntry* port;
+  };
+  std::vector<Span> spans;
+  for (int i = 0; i < program.inputs.count; ++i) {
+    const ConcreteType type = sizes.of(program.inputs[i].tensor);
+    if (std::ranges::count(type.sizes, 0) > 0) continue;
+    i64 last = 0;
+    for (size_t dim = 0; dim < type.sizes.size(); ++dim)
+      last += (type.sizes[dim] - 1) * type.strides[dim];
+    const char* begin = first_element(inputs[i]);
+    spans.push_back({begin, begin + ((last + 1) * type.element_bytes()), &program.inputs[i]});
+  }
+  std::ranges::sort(spans, {}, &Span::begin);
+  for (auto a = spans.begin(); a != spans.end(); ++a) {
+    for (auto b = a + 1; b != spans.end() && b->begin < a->end; ++b) {
+      if ((!is_written(*a->port) && !is_written(*b->port)) ||
+          a->port->alias_group == b->port->alias_group)
+        continue;
+      throw Failure(GRAPHOPT_BAD_ARGUMENT,
+                    std::string("inputs '") + a->port->name + "' and '" + b->port->name +
+                        "' share memory and one is written to, but they were captured apart");
+    }
+  }
+}
+
+}  // namespace graphopt::runtime

@@ -1,0 +1,252 @@
+#include "runtime/plan.h"
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+
+#include "runtime/arena.h"
+#include "runtime/failure.h"
+#include "runtime/guards.h"
+#include "runtime/support/work.h"
+
+namespace graphopt::runtime {
+namespace {
+
+// Routines that ask OpenMP how many threads there are must get the plan's answer.
+class ThreadCount {
+ public:
+  explicit ThreadCount(int threads) : previous_(omp_get_max_threads()) {
+    if (threads != previous_) omp_set_num_threads(threads);
+  }
+  ThreadCount(const ThreadCount&) = delete;
+  ThreadCount& operator=(const ThreadCount&) = delete;
+  ~ThreadCount() {
+    if (omp_get_max_threads() != previous_) omp_set_num_threads(previous_);
+  }
+
+ private:
+  int previous_;
+};
+
+template <class Action>
+void at_step(const StepEntry& entry, const Action& action) {
+  try {
+    action();
+  } catch (const std::exception& error) {
+    const auto* failure = dynamic_cast<const Failure*>(&error);
+    throw Failure(failure != nullptr ? failure->status() : GRAPHOPT_FAILED,
+                  std::string(error.what()) + "\n  at " + entry.origin);
+  }
+}
+
+Failure describe(const Fault& fault) {
+  if (!fault.is_index) return {GRAPHOPT_FAILED, fault.message};
+  return {GRAPHOPT_BAD_INDEX, "index " + std::to_string(fault.index) +
+                                  " is out of range for size " + std::to_string(fault.size) +
+                                  " in " + fault.message};
+}
+
+}  // namespace
+
+Plan::Plan(const Program& program, Sizes sizes, int threads)
+    : graphopt_plan{},
+      program_(program),
+      sizes_(std::move(sizes)),
+      threads_(threads),
+      steps_(program.steps.count) {
+  const ThreadCount thread_count(threads);
+  std::vector<ArenaBlock> blocks;
+  for (const auto& [bytes, first_step, last_step] : program.allocations)
+    blocks.push_back({sizes_.integers[bytes], first_step, last_step});
+  for (int i = 0; i < program.steps.count; ++i) {
+    const StepEntry& entry = program.steps[i];
+    Step& step = steps_[i];
+    most_tensors_ = std::max(most_tensors_, entry.tensors.count);
+    if (entry.kernel != nullptr) {
+      const i64* settings = &sizes_.integers[entry.integers.first];
+      step.threads = useful_threads(static_cast<double>(settings[kWork]), threads);
+      blocks.push_back({settings[kScratchBytes] * step.threads, i, i});
+    } else {
+      at_step(entry, [&] { step.routine = make_routine(entry); });
+      blocks.push_back({static_cast<i64>(step.routine->scratch_bytes()), i, i});
+    }
+  }
+  const i64 start =
+      round_up(static_cast<i64>(sizeof(ArenaHeader) + (sizes_.symbols.size() * sizeof(i64))),
+               GRAPHOPT_ARENA_ALIGNMENT);
+  arena_bytes = start + place_blocks(blocks);
+  for (int i = 0; i < program.allocations.count; ++i)
+    allocation_offsets_.push_back(start + blocks[i].offset);
+  for (int i = 0; i < program.steps.count; ++i)
+    steps_[i].scratch_offset = start + blocks[program.allocations.count + i].offset;
+
+  outputs = (output_layouts_ = layouts(program.outputs, Storage::Output)).data();
+  tangents = (tangent_layouts_ = layouts(program.tangents, Storage::Tangent)).data();
+  gradients = (gradient_layouts_ = layouts(program.gradients, Storage::Gradient)).data();
+}
+
+void Plan::release() const {
+  if (--references_ == 0) delete this;
+}
+
+RoutinePointer Plan::make_routine(const StepEntry& entry) const {
+  const auto integers =
+      std::span(sizes_.integers).subspan(entry.integers.first, entry.integers.count);
+  const auto reals = std::span(sizes_.reals).subspan(entry.reals.first, entry.reals.count);
+  RoutineSpec spec{
+      {}, {integers.begin(), integers.end()}, {reals.begin(), reals.end()}, entry.text, threads_};
+  for (int i = 0; i < entry.tensors.count; ++i) {
+    const TensorEntry& tensor = program_.tensors[entry.tensors.first + i];
+    Operand& operand = spec.operands.emplace_back();
+    if (tensor.storage == Storage::Absent) continue;
+    const ConcreteType type = sizes_.of(tensor);
+    operand = {true,
+               type.dtype,
+               {type.sizes.begin(), type.sizes.end()},
+               {type.strides.begin(), type.strides.end()}};
+  }
+  return entry.make_routine(spec);
+}
+
+std::vector<graphopt_layout> Plan::layouts(Table<PortEntry> ports, Storage own) {
+  std::vector<graphopt_layout> result;
+  for (const PortEntry& port : ports) {
+    const ConcreteType type = sizes_.of(port.tensor);
+    const auto rank = static_cast<int32_t>(type.sizes.size());
+    i64* shape = sizes_.integers.data() + port.tensor.type.first + 1;
+    graphopt_layout layout{{nullptr,
+                            {kDLCPU, 0},
+                            rank,
+                            type.dtype,
+                            shape,
+                            shape + rank,
+                            static_cast<uint64_t>(type.offset * type.element_bytes())},
+                           GRAPHOPT_OWN_STORAGE,
+                           port.tensor.index,
+                           static_cast<size_t>(sizes_.integers[port.storage_bytes])};
+    if (port.tensor.storage != own) {
+      layout.storage = GRAPHOPT_INPUT_STORAGE;
+    } else if (port.tensor.index != std::ssize(result)) {
+      layout.storage = GRAPHOPT_OUTPUT_STORAGE;
+    }
+    result.push_back(layout);
+  }
+  return result;
+}
+
+// Checks the tensors that have storage of their own and all of `flags`.
+void Plan::check(Table<PortEntry> ports, const DLTensor* tensors, const char* role, Storage own,
+                 unsigned flags) const {
+  for (int i = 0; i < ports.count; ++i) {
+    const PortEntry& port = ports[i];
+    if ((port.flags & flags) != flags || port.tensor.storage != own || port.tensor.index != i)
+      continue;
+    if (tensors == nullptr ||
+        (tensors[i].data == nullptr && sizes_.integers[port.storage_bytes] > 0)) {
+      throw Failure(GRAPHOPT_BAD_ARGUMENT, std::string(role) + "'" + port.name + "' has no memory");
+    }
+    check_tensor(program_, sizes_, port, tensors[i], role);
+  }
+}
+
+void Plan::forward(const graphopt_call& call) const {
+  check(program_.inputs, call.inputs, "input ", Storage::Input, 0);
+  check(program_.outputs, call.outputs, "", Storage::Output, 0);
+  check_overlap(program_, sizes_, call.inputs, GRAPHOPT_MUTATED | GRAPHOPT_MUTATED_IN_BACKWARD);
+  auto* header = static_cast<ArenaHeader*>(call.arena);
+  *header = {program_.identity, threads_, 0};
+  std::ranges::copy(sizes_.symbols, reinterpret_cast<i64*>(header + 1));
+  run(0, program_.forward_steps, call);
+  header->holds_saved_values = 1;
+}
+
+void Plan::backward(const graphopt_call& call) const {
+  if (!program_.has_backward) throw Failure(GRAPHOPT_BAD_ARGUMENT, "this library has no backward");
+  auto* header = static_cast<ArenaHeader*>(call.arena);
+  if (header->identity != program_.identity || header->threads != threads_ ||
+      header->holds_saved_values != 1 ||
+      !std::ranges::equal(sizes_.symbols, std::span(reinterpret_cast<const i64*>(header + 1),
+                                                    sizes_.symbols.size()))) {
+    throw Failure(
+        GRAPHOPT_BAD_ARGUMENT,
+        "the arena does not hold what a forward call with this plan saved; backward uses that up");
+  }
+  check(program_.inputs, call.inputs, "input ", Storage::Input, GRAPHOPT_SAVED);
+  check(program_.outputs, call.outputs, "", Storage::Output, GRAPHOPT_SAVED);
+  check(program_.tangents, call.tangents, "", Storage::Tangent, 0);
+  check(program_.gradients, call.gradients, "", Storage::Gradient, 0);
+  header->holds_saved_values = 0;
+  run(program_.forward_steps, program_.steps.count, call);
+}
+
+void* Plan::address(const TensorEntry& tensor, const graphopt_call& call) const {
+  const auto storage = [&]() -> char* {
+    switch (tensor.storage) {
+      case Storage::Arena:
+        return static_cast<char*>(call.arena) + allocation_offsets_[tensor.index];
+      case Storage::Input:
+        return first_element(call.inputs[tensor.index]);
+      case Storage::Output:  // which may be a view into its storage
+        return first_element(call.outputs[tensor.index]) - outputs[tensor.index].tensor.byte_offset;
+      case Storage::Tangent:
+        return first_element(call.tangents[tensor.index]);
+      case Storage::Gradient:
+        return first_element(call.gradients[tensor.index]);
+      case Storage::Constant:
+        return static_cast<char*>(const_cast<void*>(program_.constants[tensor.index]));
+      case Storage::Absent:
+        break;
+    }
+    return nullptr;
+  };
+  return storage() +
+         (tensor.type.count > 0 ? sizes_.integers[tensor.type.first] * (tensor.dtype_bits / 8) : 0);
+}
+
+void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
+  const ThreadCount thread_count(threads_);
+  std::vector<void*> data(most_tensors_);
+  for (int i = first_step; i < end_step; ++i) {
+    const StepEntry& entry = program_.steps[i];
+    const Step& step = steps_[i];
+    for (int t = 0; t < entry.tensors.count; ++t)
+      data[t] = address(program_.tensors[entry.tensors.first + t], call);
+    char* scratch = static_cast<char*>(call.arena) + step.scratch_offset;
+    at_step(entry, [&] {
+      if (step.routine)
+        return step.routine->run(data.data(), reinterpret_cast<std::byte*>(scratch));
+      run_kernel(entry, step,
+                 {data.data(), sizes_.integers.data() + entry.integers.first + kKernelSettings,
+                  sizes_.reals.data() + entry.reals.first, call.seed},
+                 scratch);
+    });
+  }
+}
+
+void Plan::run_kernel(const StepEntry& entry, const Step& step, const KernelCall& call,
+                      char* scratch) const {
+  const i64* settings = &sizes_.integers[entry.integers.first];
+  const i64 rows = settings[kRows];
+  const i64 rows_per_part = settings[kRowsPerPart];
+  const i64 parts =
+      rows_per_part > 0 ? ceil_div(rows, rows_per_part) : std::min<i64>(rows, step.threads);
+  std::mutex mutex;
+  i64 failed_part = parts;
+  Fault first_fault{};
+  for_each_task(step.threads, parts, [&](i64 part, int worker) {
+    const Interval own = rows_per_part > 0
+                             ? block_at(part * rows_per_part, rows_per_part, {0, rows})
+                             : share(rows, part, parts);
+    Fault fault{};
+    if (entry.kernel(call, own.begin, own.end, part, scratch + (worker * settings[kScratchBytes]),
+                     &fault))
+      return;
+    const std::scoped_lock lock(mutex);
+    if (part > failed_part) return;
+    failed_part = part;
+    first_fault = fault;
+  });
+  if (failed_part < parts) throw describe(first_fault);
+}
+
+}  // namespace graphopt::runtime

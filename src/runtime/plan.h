@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+#include <vector>
+
+#include "graphopt/abi.h"
+#include "runtime/routine.h"
+#include "runtime/sizes.h"
+
+namespace graphopt::runtime {
+
+// What forward leaves at the start of the arena, so that its plan can be found again. The symbols
+// follow it.
+struct ArenaHeader {
+  u64 identity;
+  i64 threads;
+  i64 holds_saved_values;
+};
+
+// A program made ready for one set of sizes and one thread count: its routines, and the place of
+// everything in the arena.
+class Plan : public graphopt_plan {
+ public:
+  Plan(const Program& program, Sizes sizes, int threads);
+
+  [[nodiscard]] const Sizes& sizes() const { return sizes_; }
+  [[nodiscard]] int threads() const { return threads_; }
+
+  void forward(const graphopt_call& call) const;
+  void backward(const graphopt_call& call) const;
+
+  // A new plan has one reference, and deletes itself with the last.
+  void retain() const { ++references_; }
+  void release() const;
+
+ private:
+  struct Step {
+    RoutinePointer routine;
+    int threads = 1;
+    i64 scratch_offset = 0;
+  };
+
+  [[nodiscard]] RoutinePointer make_routine(const StepEntry& entry) const;
+  std::vector<graphopt_layout> layouts(Table<PortEntry> ports, Storage own);
+  void check(Table<PortEntry> ports, const DLTensor* tensors, const char* role, Storage own,
+             unsigned flags) const;
+  [[nodiscard]] void* address(const TensorEntry& tensor, const graphopt_call& call) const;
+  void run(int first_step, int end_step, const graphopt_call& call) const;
+  void run_kernel(const StepEntry& entry, const Step& step, const KernelCall& call,
+                  char* scratch) const;
+
+  const Program& program_;
+  Sizes sizes_;
+  int threads_;
+  std::vector<Step> steps_;
+  std::vector<i64> allocation_offsets_;
+  int most_tensors_ = 0;
+  std::vector<graphopt_layout> output_layouts_, tangent_layouts_, gradient_layouts_;
+  mutable std::atomic<int> references_ = 1;
+};
+
+}  // namespace graphopt::runtime

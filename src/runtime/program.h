@@ -1,0 +1,116 @@
+// A compiled program as tables, which generated source fills in and the runtime walks. Generated
+// source embeds this file, so it includes nothing heavy.
+#pragma once
+
+#include "runtime/kernel_call.h"
+
+namespace graphopt::runtime {
+
+class RoutinePointer;
+struct RoutineSpec;
+
+using RoutineFactory = RoutinePointer(const RoutineSpec& spec);
+
+template <class T>
+struct Table {
+  const T* data = nullptr;
+  int count = 0;
+
+  [[nodiscard]] const T* begin() const { return data; }
+  [[nodiscard]] const T* end() const { return data + count; }
+  const T& operator[](i64 index) const { return data[index]; }
+};
+
+// Entries of another table.
+struct Range {
+  int first = 0;
+  int count = 0;
+};
+
+enum class Storage : unsigned char { Arena, Input, Output, Tangent, Gradient, Constant, Absent };
+
+struct TensorEntry {
+  Storage storage = Storage::Absent;
+  int index = 0;                 // of the allocation, the input and so on
+  unsigned char dtype_code = 0;  // as in DLPack
+  unsigned char dtype_bits = 0;
+  Range type;  // in the integers: the offset, the sizes and the strides; empty for a kernel's
+};
+
+struct PortEntry {
+  const char* name;
+  const char* type;
+  TensorEntry tensor;
+  unsigned flags;  // as in graphopt_port
+  int of;
+  int storage_bytes;   // in the integers
+  int alias_group;     // inputs that were captured sharing storage have the same
+  bool checks_offset;  // or, of an integer input, its value, which stands in the offset's place
+};
+
+struct AllocationEntry {
+  int bytes;  // in the integers
+  int first_step;
+  int last_step;
+};
+
+// The first integers of a kernel's step. Its own follow.
+enum KernelSetting : unsigned char { kRows, kRowsPerPart, kWork, kScratchBytes, kKernelSettings };
+
+struct StepEntry {
+  KernelFunction* kernel;  // one of these two is set
+  RoutineFactory* make_routine;
+  Range tensors;
+  Range integers;
+  Range reals;
+  const char* text;
+  const char* origin;
+};
+
+// A number that an input supplies, from which symbols are worked out.
+struct Observation {
+  enum class Of : unsigned char { Size, Stride, Offset, Value };
+  int input;
+  Of of;
+  int dim;
+};
+
+// An integer that depends on the symbols.
+struct Formula {
+  int position;  // in the integers
+  int value;     // among those that `evaluate` gives
+};
+
+struct Program {
+  const char* description;
+  u64 identity;
+  int x86_level;  // that the kernels need; 0 elsewhere
+  bool has_backward, forward_is_random, backward_is_random;
+  Table<PortEntry> inputs, outputs, tangents, gradients;
+  Table<StepEntry> steps;
+  int forward_steps;
+  Table<TensorEntry> tensors;
+  Table<AllocationEntry> allocations;
+  Table<const void*> constants;
+  Table<i64> integers;  // at the example sizes
+  Table<Formula> formulas;
+  int value_count, real_count;
+  Table<const char*> symbols;
+  Table<Observation> observations;
+  Table<const char*> guards;
+  void (*bind)(const i64* observed, i64* symbols);
+  int (*failed_guard)(const i64* symbols);  // or -1
+  void (*evaluate)(const i64* symbols, i64* values, double* reals);
+};
+
+}  // namespace graphopt::runtime
+
+#if defined(__AVX512F__)
+#define GRAPHOPT_X86_LEVEL 4
+#elif defined(__AVX2__)
+#define GRAPHOPT_X86_LEVEL 3
+#elif defined(__SSE4_2__)
+#define GRAPHOPT_X86_LEVEL 2
+#else
+#define GRAPHOPT_X86_LEVEL 0
+#endif

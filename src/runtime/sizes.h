@@ -1,0 +1,38 @@
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/program.h"
+
+namespace graphopt::runtime {
+
+// A tensor's type in numbers.
+struct ConcreteType {
+  DLDataType dtype{};
+  i64 offset = 0;
+  std::span<const i64> sizes;
+  std::span<const i64> strides;
+
+  [[nodiscard]] i64 element_bytes() const { return dtype.bits / 8; }
+};
+
+ConcreteType concrete_type(const TensorEntry& tensor, const i64* integers);
+
+// A program's numbers for given values of its symbols.
+struct Sizes {
+  Sizes(const Program& program, std::vector<i64> symbol_values);
+
+  [[nodiscard]] ConcreteType of(const TensorEntry& tensor) const {
+    return concrete_type(tensor, integers.data());
+  }
+
+  std::vector<i64> symbols;
+  std::vector<i64> integers;
+  std::vector<double> reals;
+};
+
+}  // namespace graphopt::runtime

@@ -1,0 +1,49 @@
+#include "bridge/bridge.h"
+#include "runtime/failure.h"
+#include "runtime/routine.h"
+
+namespace graphopt::runtime {
+namespace {
+
+class TorchCall final : public Routine {
+ public:
+  explicit TorchCall(RoutineSpec spec) : spec_(std::move(spec)) {
+    graphopt_error error{};
+    call_ = graphopt_torch_prepare(spec_.text, &error);
+    if (call_ == nullptr) throw Failure(GRAPHOPT_FAILED, error.message);
+    for (Operand& operand : spec_.operands) {
+      tensors_.push_back({nullptr,
+                          {kDLCPU, 0},
+                          operand.present ? static_cast<int32_t>(operand.sizes.size()) : -1,
+                          operand.dtype,
+                          operand.sizes.data(),
+                          operand.strides.data(),
+                          0});
+    }
+  }
+  TorchCall(const TorchCall&) = delete;
+  TorchCall& operator=(const TorchCall&) = delete;
+  ~TorchCall() override { graphopt_torch_release(call_); }
+
+  void run(void* const* data, std::byte* /*scratch*/) const override {
+    std::vector<DLTensor> tensors = tensors_;
+    for (size_t i = 0; i < tensors.size(); ++i) tensors[i].data = data[i];
+    graphopt_error error{};
+    const int status = graphopt_torch_run(call_, tensors.data(), static_cast<int>(tensors.size()),
+                                          spec_.integers.data(), spec_.reals.data(), &error);
+    if (status != GRAPHOPT_OK) throw Failure(static_cast<graphopt_status>(status), error.message);
+  }
+
+ private:
+  RoutineSpec spec_;
+  GraphoptTorchCall* call_;
+  std::vector<DLTensor> tensors_;
+};
+
+}  // namespace
+
+RoutinePointer make_torch_call(const RoutineSpec& spec) {
+  return std::make_unique<TorchCall>(spec);
+}
+
+}  // namespace graphopt::runtime
