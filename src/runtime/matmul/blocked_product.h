@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <span>
+#include <tuple>
+#include <utility>
 
 #include "runtime/support/matrix.h"
 #include "runtime/support/work.h"
@@ -19,6 +21,8 @@ struct ProductBox {
   Matrix<const T> b;
   Matrix<const T> addend;
   Matrix<T> out;
+  const T* next_a = nullptr;  // of a box of the same shape that is likely to follow, like the next
+  const T* next_b = nullptr;
 };
 
 template <typename T>
@@ -26,7 +30,7 @@ class BlockedProduct {
  public:
   // Plans for boxes with these strides and at most these sizes, whose data it does not read.
   // `whole_vectors` says that a row of `b` never ends inside a vector.
-  BlockedProduct(const ProductBox<T>& largest, bool whole_vectors, int threads,
+  BlockedProduct(const ProductBox<T>& largest, bool whole_vectors, bool is_batched, int threads,
                  ScratchLayout& scratch) {
     constexpr int64_t element = sizeof(T);
     constexpr int64_t strip_bytes = 1024;  // of each row of `a`, for the first-level cache
@@ -43,8 +47,8 @@ class BlockedProduct {
     block_.depth = even_block(box.depth, strip_bytes / element, kernels_.lanes);
     block_.columns = even_block(box.columns, cache / 4 / block_.depth, kernels_.panel_width);
     block_.rows = even_block(box.rows, cache / 16 / block_.depth, 4 * tile_height);
-    prefetches_ =
-        box.rows > block_.rows || box.columns > block_.columns || box.depth > block_.depth;
+    prefetches_ = (is_batched && box.depth >= prefetch_interval) || box.rows > block_.rows ||
+                  box.columns > block_.columns || box.depth > block_.depth;
     if (packs_a_) a_memory_ = scratch.reserve<T>(block_.depth * packed_a_stride(), threads);
     if (packs_b_) b_memory_ = scratch.reserve<T>(block_.depth * block_.columns, threads);
   }
@@ -66,9 +70,10 @@ class BlockedProduct {
       const Matrix<const T> addend = at.depth > 0 ? box.out : box.addend;
       a_prefetch = during(sizes, prefetch_a(box, next_block(box, at)));
 
-      // Nothing has prefetched the first block of `b`, so each of its panels does so for the next.
+      // Outside a batch nothing prefetches the first block of `b`, so each panel does for the next.
       const bool is_first = at.row == 0 && at.depth == 0 && at.column == 0;
-      const int64_t step = is_first && prefetches_ ? kernels_.panel_width : sizes.columns;
+      const int64_t step =
+          is_first && prefetches_ && box.next_b == nullptr ? kernels_.panel_width : sizes.columns;
       for (int64_t first = 0; first < sizes.columns; first += step) {
         const ProductSizes piece{sizes.rows, std::min(step, sizes.columns - first), sizes.depth};
         const int64_t column = at.column + first;
@@ -112,16 +117,21 @@ class BlockedProduct {
             std::min(block_.depth, box.sizes.depth - at.depth)};
   }
 
+  // Past the last block comes the first of the next box.
   [[nodiscard]] Prefetch prefetch_a(const ProductBox<T>& box, Position at) const {
+    Matrix<const T> a = box.a;
+    if (at.column >= box.sizes.columns) std::tie(a.data, at) = std::pair(box.next_a, Position{});
+    if (a.data == nullptr) return {};
     const ProductSizes sizes = sizes_at(box, at);
-    if (sizes.columns <= 0) return {};
-    return prefetch_of(box.a.from(at.row, at.depth), sizes.rows, sizes.depth);
+    return prefetch_of(a.from(at.row, at.depth), sizes.rows, sizes.depth);
   }
 
   [[nodiscard]] Prefetch prefetch_b(const ProductBox<T>& box, Position at) const {
+    Matrix<const T> b = box.b;
+    if (at.column >= box.sizes.columns) std::tie(b.data, at) = std::pair(box.next_b, Position{});
+    if (b.data == nullptr) return {};
     const ProductSizes sizes = sizes_at(box, at);
-    if (sizes.columns <= 0) return {};
-    return prefetch_of(box.b.from(at.depth, at.column), sizes.depth, sizes.columns);
+    return prefetch_of(b.from(at.depth, at.column), sizes.depth, sizes.columns);
   }
 
   [[nodiscard]] Prefetch during(ProductSizes work, Prefetch prefetch) const {

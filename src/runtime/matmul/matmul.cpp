@@ -123,7 +123,8 @@ class Matmul final : public Routine {
         blocked_({.sizes = box_sizes(problem_.sizes, parts_, kernels_.lanes),
                   .a = {nullptr, problem_.a.row_stride, problem_.a.column_stride},
                   .b = {nullptr, problem_.b.row_stride, problem_.b.column_stride}},
-                 problem_.sizes.columns % kernels_.lanes == 0, threads_, scratch_),
+                 problem_.sizes.columns % kernels_.lanes == 0, problem_.batch > threads_, threads_,
+                 scratch_),
         partials_(scratch_.reserve<T>(problem_.sizes.rows * problem_.sizes.columns,
                                       problem_.batch * (parts_.depth - 1))) {}
 
@@ -164,12 +165,14 @@ class Matmul final : public Routine {
       }
     }
 
-    blocked_.run({{rows.size(), columns.size(), depths.size()},
-                  problem_.a.matrix<const T>(data, batch).from(rows.begin, depths.begin),
-                  problem_.b.matrix<const T>(data, batch).from(depths.begin, columns.begin),
-                  addend,
-                  out},
-                 scratch, worker);
+    const auto a = problem_.a.matrix<const T>(data, batch).from(rows.begin, depths.begin);
+    const auto b = problem_.b.matrix<const T>(data, batch).from(depths.begin, columns.begin);
+    ProductBox<T> product{{rows.size(), columns.size(), depths.size()}, a, b, addend, out};
+    if (batch + 1 < problem_.batch && parts_.rows * parts_.columns * parts_.depth == 1) {
+      product.next_a = a.data + problem_.a.batch_stride;
+      product.next_b = b.data + problem_.b.batch_stride;
+    }
+    blocked_.run(product, scratch, worker);
   }
 
   void add_partials(void* const* data, std::byte* scratch) const {

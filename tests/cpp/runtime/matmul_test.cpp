@@ -120,6 +120,7 @@ TEST_CASE("a large product is divided into boxes and blocks") {
   check_product({1, 700, 900, Rows, Columns});
   check_product({1, 83, 50, Rows, Columns, SameRows});
   check_product({900, 700, 1, Rows, Rows, Scalar});
+  check_product({20, 70, 80, Columns, Columns, SameRows, Rows, f32, {14}});
   check_product({20, 30, 48, Rows, Columns, Absent, Rows, f32, {61}});
 }
 
