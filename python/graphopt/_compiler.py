@@ -59,7 +59,7 @@ def _identity() -> bytes:
     """All that decides a library's bytes, other than the graph and the options."""
     executable = _executable()
     files = [executable, *sorted(executable.parent.parent.glob("lib*/libgraphopt*"))]
-    if cxx := shutil.which(os.environ.get("CXX", "c++")):
+    if cxx := shutil.which(os.environ.get("GRAPHOPT_CXX", "")):
         files.append(Path(cxx).resolve())
     # Libraries find their dependencies by path, so where these files are matters too.
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
