@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 import graphopt
 import workloads
@@ -11,6 +12,9 @@ import workloads
 # How much further from a float64 run graphopt may be than eager is.
 FACTOR = 4
 EPSILON = torch.finfo(torch.float32).eps
+# Rounding puts a few of a ReLU's inputs on the wrong side of 0. That moves a network's gradients by
+# up to 1%, in eager too, and which of the two it happens to is chance.
+RELU_ALLOWANCE = 0.03
 
 
 def train_step(model, run, args):
@@ -22,15 +26,26 @@ def train_step(model, run, args):
     return {"loss": loss.detach(), **gradients, **buffers}
 
 
+def relus(model):
+    return [name for name, m in model.named_modules() if isinstance(m, (nn.ReLU, nn.ReLU6))]
+
+
 def assert_as_accurate_as_eager(model, run, args):
     eager, exact = copy.deepcopy(model), copy.deepcopy(model).double()
     truth = train_step(exact, exact, [x.double() if x.is_floating_point() else x for x in args])
     expected, found = train_step(eager, eager, args), train_step(model, run, args)
+    buffers, has_relu = dict(model.named_buffers()), bool(relus(model))
     for name, value in truth.items():
         assert (found[name].dtype, found[name].shape) == (expected[name].dtype, value.shape), name
-        error, eager_error = ((x[name] - value).double().norm() for x in (found, expected))
+        error, eager_error = ((x[name] - value).double().norm().item() for x in (found, expected))
+        size = value.double().norm().item()
+        if name in buffers:  # a running mean may be all cancellation, of terms of about 1
+            size = max(size, 1)
         # Eager may be lucky with one small tensor, so a few roundings are always allowed.
-        assert error <= FACTOR * max(eager_error, 2 * EPSILON * value.double().norm()), name
+        allowed = FACTOR * max(eager_error, 2 * EPSILON * size)
+        if has_relu and name != "loss" and name not in buffers:
+            allowed += RELU_ALLOWANCE * size
+        assert error <= allowed, name
 
 
 def strictly(model):
@@ -40,6 +55,14 @@ def strictly(model):
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_a_step_through_the_backend(name):
     model, args = workloads.bert(dropout=0) if name == "bert" else workloads.WORKLOADS[name]()
+    assert_as_accurate_as_eager(model.train(), strictly(model), args)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet"])
+def test_a_step_with_a_smooth_activation_needs_no_allowance(name):
+    model, args = workloads.WORKLOADS[name]()
+    for path in relus(model):
+        model.set_submodule(path, nn.SiLU())
     assert_as_accurate_as_eager(model.train(), strictly(model), args)
 
 
