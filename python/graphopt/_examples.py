@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from graphopt._errors import UnsupportedError
+from graphopt._symbols import RESERVED_WORDS
 
 # The symbolic dims of a tensor, each with its name or None.
 Dims = dict[int, str | None]
@@ -31,6 +32,8 @@ def requested_dims(request: Any, tensor: Tensor, label: str) -> Dims:
             raise ValueError(f"dynamic names dim {dim!r} of {label}, which has {tensor.ndim} dims")
         if not (isinstance(name, str) and name.isidentifier() and name.isascii()):
             raise ValueError(f"dynamic must name a dim with an ASCII identifier, not {name!r}")
+        if name in RESERVED_WORDS:
+            raise ValueError(f"'{name}' cannot name a dim, since it has a meaning in expressions")
         if tensor.shape[dim] < 2:
             raise ValueError(
                 f"dim {dim} of {label} ('{name}') needs an example size of 2 or more, "

@@ -34,6 +34,7 @@ _CALLS = {
     "RoundToInt": "round",
     "OpaqueUnaryFn_sqrt": "sqrt",
 }
+RESERVED_WORDS = {*_CALLS.values(), "min", "max", "inf", "nan", "and", "or", "not", "True", "False"}
 
 
 class Symbols:

@@ -210,6 +210,7 @@ def test_a_convolution_does_not_limit_the_batch(exported):
         ([{2: "depth"}], ValueError, "dim 2 of input, which has 2 dims"),
         ([{0: "n", 1: "n"}], ValueError, "'n' is 4 in input, but was 3"),
         ([{0: "a b"}], ValueError, "identifier"),
+        ([{0: "max"}], ValueError, "cannot name a dim"),
         ([None, None], ValueError, "more entries"),
         ({"x": True}, ValueError, "the arguments are"),
     ],
