@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <charconv>
 #include <chrono>
 #include <exception>
 #include <iostream>
@@ -16,6 +17,9 @@ struct Command {
   std::string input;
   std::string output;
   std::string report;
+  std::vector<std::string> rule_files;
+  std::vector<std::string> plugins;
+  std::vector<std::string> expectations;
   bool no_fallback = false;
   bool quiet = false;
   graphopt::CompileOptions options;
@@ -25,38 +29,86 @@ void declare_options(CLI::App& app, Command& command) {
   static const std::map<std::string, Emit> kinds = {
       {"so", Emit::Library}, {"json", Emit::Json}, {"ir", Emit::Ir}, {"source", Emit::Source}};
   app.set_version_flag("--version", fmt::format("graphopt {}", graphopt::version()));
-  app.add_option("INPUT", command.input, "A graph as JSON or text; - is standard input")->required();
-  app.add_option("-o,--output", command.output, "The file to write; - is standard output")->required()->type_name("OUT");
-  app.add_option("--keep", command.options.keep, "Never decompose OP (repeatable)")->type_name("OP")->allow_extra_args(false);
+  app.add_option("INPUT", command.input, "A graph as JSON or text; - is standard input")
+      ->required();
+  app.add_option("-o,--output", command.output, "The file to write; - is standard output")
+      ->required()
+      ->type_name("OUT");
+  const auto repeatable = [&](const char* name, const char* value, auto& list, const char* help) {
+    app.add_option(name, list, fmt::format("{} (repeatable)", help))
+        ->type_name(value)
+        ->allow_extra_args(false);
+  };
+  repeatable("--rules", "FILE", command.rule_files, "Apply the rules in FILE");
+  repeatable("--plugin", "LIB.so", command.plugins, "Load ops, rules and passes");
+  repeatable("--expect", "RULE=N", command.expectations, "Fail unless RULE applies N times");
+  repeatable("--explain", "RULE", command.options.explain,
+             "Show where RULE came closest to matching");
+  app.add_flag("--verify", command.options.verify,
+               "Compare the library with the input graph, and name the rule that is at fault");
+  app.add_option("--memory-budget", command.options.memory_budget,
+                 "Save at most this share of the usual bytes for backward, and recompute the rest")
+      ->type_name("0..1");
+  repeatable("--keep", "OP", command.options.keep, "Never decompose OP");
   app.add_option("--target", "What to compile for")->check(CLI::IsMember({"cpu"}));
-  app.add_option("--arch", command.options.arch, "The CPU, as for g++ -march; by default this one")->type_name("NAME");
+  app.add_option("--arch", command.options.arch, "The CPU, as for g++ -march; by default this one")
+      ->type_name("NAME");
   app.add_option_function<std::string>(
-         "--emit", [&](const std::string& kind) { command.options.emit = kinds.at(kind); }, "What to write; by default so")
+         "--emit", [&](const std::string& kind) { command.options.emit = kinds.at(kind); },
+         "What to write; by default so")
       ->check(CLI::IsMember(kinds));
   app.add_flag("--no-fallback", command.no_fallback, "Refuse to leave an ATen op to libtorch");
   app.add_option("--report", command.report, "Write what was done as JSON")->type_name("FILE.json");
   app.add_flag("-q,--quiet", command.quiet, "Print no summary");
 }
 
+void load_rules(Command& command) {
+  for (const std::string& expectation : command.expectations) {
+    const size_t equals = expectation.find('=');
+    const char* end = expectation.data() + expectation.size();
+    int64_t count = -1;
+    if (equals == std::string::npos ||
+        std::from_chars(&expectation[equals + 1], end, count).ptr != end || count < 0) {
+      graphopt::fail("--expect takes RULE=N, not '{}'", expectation);
+    }
+    command.options.expect[expectation.substr(0, equals)] = count;
+  }
+  if (command.plugins.empty() && command.rule_files.empty()) return;
+  graphopt::RuleSet& rules = command.options.rules.emplace();
+  for (const std::string& plugin : command.plugins) rules.load_plugin(plugin);
+  for (const std::string& file : command.rule_files) {
+    std::error_code missing;
+    if (std::filesystem::equivalent(file, command.output, missing)) {
+      graphopt::fail("{} is both a rule file and the output", file);
+    }
+    rules.read(file);
+  }
+}
+
 void run(Command& command) {
-  if (command.report.ends_with(".html")) graphopt::fail<graphopt::UnsupportedError>("reports are written only as JSON");
+  if (command.report.ends_with(".html"))
+    graphopt::fail<graphopt::UnsupportedError>("reports are written only as JSON");
   std::error_code missing;
   if (std::filesystem::equivalent(command.input, command.output, missing)) {
     graphopt::fail("{} is both the input and the output", command.input);
   }
   const auto start = std::chrono::steady_clock::now();
+  load_rules(command);
   command.options.allow_fallback = !command.no_fallback;
-  const graphopt::Report report = graphopt::compile_file(command.input, command.output, command.options);
+  const graphopt::Report report =
+      graphopt::compile_file(command.input, command.output, command.options);
   if (!command.report.empty()) graphopt::replace_file(command.report, to_json(report));
-  if (command.quiet) return;
+  if (command.quiet && command.options.explain.empty()) return;
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   (command.output == "-" || command.report == "-" ? std::cerr : std::cout)
-      << fmt::format("{} -> {} in {:.2f} s\n{}", command.input, command.output, elapsed.count(), summarize(report));
+      << fmt::format("{} -> {} in {:.2f} s\n{}", command.input, command.output, elapsed.count(),
+                     summarize(report));
 }
 
 int report_failure(ErrorKind kind, std::string_view message) {
   std::cerr << "error: " << message << '\n';
-  if (kind == ErrorKind::Internal) std::cerr << "  note: this is a bug in graphopt; please report it with the input\n";
+  if (kind == ErrorKind::Internal)
+    std::cerr << "  note: this is a bug in graphopt; please report it with the input\n";
   return static_cast<int>(kind);
 }
 

@@ -4,11 +4,13 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "graphopt/graph.h"
+#include "graphopt/rules.h"
 
 namespace graphopt {
 
@@ -21,14 +23,34 @@ struct CompileOptions {
   bool allow_fallback = true;     ///< whether libtorch may run ATen ops; custom ops it always does
   std::string arch = "native";    ///< as the C++ compiler's -march
   Emit emit = Emit::Library;
+
+  /// A graph that they rewrite must have been read with their op table.
+  std::optional<RuleSet> rules;
+  std::map<std::string, int64_t> expect;  ///< rules' hit counts; any other is a CheckError
+  std::vector<std::string> explain;       ///< the rules whose closest misses are reported
+  /// Whether to run the library beside the graph as it was given. A difference is a CheckError.
+  bool verify = false;
+  /// The share of the usual saved bytes that forward may save. Backward recomputes the rest.
+  double memory_budget = 1;
+};
+
+struct RuleReport {
+  std::string name;
+  int64_t hits = 0;
+  int64_t replaced_backwards = 0;   ///< the hits at which the rule's own backward was put in
+  int64_t recomputed_nodes = 0;     ///< the nodes of its matches that now run in backward
+  std::vector<std::string> misses;  ///< the closest first, if the rule is explained
 };
 
 /// What a compilation did. Byte counts are at the example sizes.
 struct Report {
-  int64_t forward_nodes = 0;   ///< as read
+  int64_t forward_nodes = 0;  ///< as read
   int64_t backward_nodes = 0;
   /// The nodes whose types inference did not reproduce, so that PyTorch's record was used.
   std::vector<std::string> recorded_types;
+  std::vector<RuleReport> rules;
+  /// With `verify`, the largest error of any result, relative to that result's size.
+  std::optional<double> verified_error;
   int64_t saved_tensors = 0;  ///< other than inputs
   int64_t saved_bytes = 0;
   std::map<std::string, int64_t> fallbacks;   ///< calls of each ATen op that libtorch runs

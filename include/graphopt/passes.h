@@ -21,6 +21,7 @@ void fold_constants(Graph& graph);
 void decompose(Graph& graph);
 
 /// Chooses what forward saves, by a minimum cut of the bytes moved. Backward recomputes the rest.
-void partition(Graph& graph);
+/// With a budget below 1, it saves at most that share of the bytes, as far as pure ops allow.
+void partition(Graph& graph, double memory_budget = 1);
 
 }  // namespace graphopt

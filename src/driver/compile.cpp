@@ -1,5 +1,6 @@
 #include "graphopt/compile.h"
 
+#include <algorithm>
 #include <chrono>
 #include <ranges>
 
@@ -7,6 +8,7 @@
 #include "codegen/cpu/toolchain.h"
 #include "codegen/fusion.h"
 #include "driver/program_survey.h"
+#include "driver/verification.h"
 #include "graphopt/builder.h"
 #include "graphopt/json.h"
 #include "graphopt/passes.h"
@@ -14,6 +16,7 @@
 #include "ir/consumers.h"
 #include "loops/lowering.h"
 #include "ops/torch_ops.h"
+#include "rules/engine.h"
 #include "support/files.h"
 #include "support/format.h"
 
@@ -78,11 +81,29 @@ std::unique_ptr<Graph> read_graph(const std::filesystem::path& path, std::shared
   return is_json ? parse_json(text, std::move(ops), name) : parse_text(text, std::move(ops), name);
 }
 
-}  // namespace
+rules::Engine start_engine(Graph& graph, const CompileOptions& options, size_t most_steps) {
+  // A count that is not met is explained too.
+  std::vector<std::string> explained = options.explain;
+  std::ranges::copy(std::views::keys(options.expect), std::back_inserter(explained));
+  return {graph, options.rules, explained, most_steps};
+}
 
-const char* version() { return GRAPHOPT_VERSION; }
+void survey_rules(const rules::Engine& engine, const CompileOptions& options, Report& report) {
+  report.rules = engine.reports();
+  for (RuleReport& rule : report.rules) {
+    const auto expected = options.expect.find(rule.name);
+    if (expected != options.expect.end() && expected->second != rule.hits) {
+      std::string notes;
+      for (const std::string& miss : rule.misses) notes += "\n  note: " + miss;
+      fail<CheckError>("rule '{}' was expected to apply {} times, but applied {} times{}",
+                       rule.name, expected->second, rule.hits,
+                       rule.hits < expected->second ? notes : "");
+    }
+    if (std::ranges::count(options.explain, rule.name) == 0) rule.misses.clear();
+  }
+}
 
-Compilation compile(Graph& graph, const CompileOptions& options) {
+Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions& options) {
   Report report;
   const auto pass = [&](const char* name, const auto& run) {
     timed(report, name, [&] {
@@ -98,11 +119,14 @@ Compilation compile(Graph& graph, const CompileOptions& options) {
   survey_input(graph, report);
   graph.keep.insert(graph.keep.end(), options.keep.begin(), options.keep.end());
 
+  if (options.rules) pass("rewrite", [&](Graph&) { engine.rewrite(); });
   pass("simplify", clean_up);
   pass("fold", fold_constants);
   pass("decompose", decompose);
   pass("simplify", clean_up);
-  pass("partition", partition);
+  pass("partition", [&](Graph&) { partition(graph, options.memory_budget); });
+  if (options.rules) pass("pack", [&](Graph&) { engine.pack_saved(); });
+  survey_rules(engine, options, report);
   survey_result(graph, report);
   if (!options.allow_fallback) refuse_fallbacks(graph);
   if (options.emit == Emit::Json) return {to_json(graph), report};
@@ -126,11 +150,39 @@ Compilation compile(Graph& graph, const CompileOptions& options) {
   return {std::move(library), report};
 }
 
+}  // namespace
+
+const char* version() { return GRAPHOPT_VERSION; }
+
+Compilation compile(Graph& graph, const CompileOptions& options) {
+  const std::unique_ptr<Graph> original = options.verify ? graph.clone() : nullptr;
+  rules::Engine engine = start_engine(graph, options, std::numeric_limits<size_t>::max());
+  Compilation compilation = run_stages(graph, engine, options);
+  if (!options.verify) return compilation;
+
+  const auto library_after = [&](size_t steps) {
+    if (steps == engine.steps().size() && options.emit == Emit::Library)
+      return compilation.artifact;
+    CompileOptions partial = options;
+    partial.emit = Emit::Library;
+    partial.allow_fallback = true;
+    partial.expect.clear();
+    const std::unique_ptr<Graph> copy = original->clone();
+    rules::Engine stopping = start_engine(*copy, partial, steps);
+    return run_stages(*copy, stopping, partial).artifact;
+  };
+  compilation.report.verified_error = timed(compilation.report, "verify", [&] {
+    return verify_against_torch(*original, engine.steps(), library_after);
+  });
+  return compilation;
+}
+
 Report compile_file(const std::filesystem::path& input, const std::filesystem::path& output,
                     const CompileOptions& options) {
   Report reading;
-  const std::unique_ptr<Graph> graph =
-      timed(reading, "read", [&] { return read_graph(input, standard_ops()); });
+  const std::unique_ptr<Graph> graph = timed(reading, "read", [&] {
+    return read_graph(input, options.rules ? options.rules->ops() : standard_ops());
+  });
   auto [artifact, report] = compile(*graph, options);
   report.stage_seconds.insert(report.stage_seconds.begin(), reading.stage_seconds.begin(),
                               reading.stage_seconds.end());

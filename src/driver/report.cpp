@@ -18,26 +18,45 @@ std::string size(int64_t bytes) {
                       : fmt::format("{:.1f} MB", amount / 1e6);
 }
 
+std::string outcome(const RuleReport& rule) {
+  std::string text = fmt::format("{} x{}", rule.name, rule.hits);
+  if (rule.replaced_backwards > 0)
+    text += fmt::format(", its own backward x{}", rule.replaced_backwards);
+  if (rule.recomputed_nodes > 0)
+    text += fmt::format(", {} nodes recomputed in backward", rule.recomputed_nodes);
+  return text;
+}
+
 }  // namespace
 
 std::string to_json(const Report& report) {
   Json stages = Json::object();
   for (const auto& [stage, seconds] : report.stage_seconds)
     stages[stage] = stages.value(stage, 0.0) + seconds;
-  const Json json = {{"compiler", version()},
-                     {"forward_nodes", report.forward_nodes},
-                     {"backward_nodes", report.backward_nodes},
-                     {"recorded_types", report.recorded_types},
-                     {"saved_tensors", report.saved_tensors},
-                     {"saved_bytes", report.saved_bytes},
-                     {"fallbacks", report.fallbacks},
-                     {"custom_ops", report.custom_ops},
-                     {"routines", report.routines},
-                     {"forward_kernels", report.forward_kernels},
-                     {"backward_kernels", report.backward_kernels},
-                     {"distinct_kernels", report.distinct_kernels},
-                     {"arena_bytes", report.arena_bytes},
-                     {"stage_seconds", stages}};
+  Json rules = Json::object();
+  for (const RuleReport& rule : report.rules) {
+    rules[rule.name] = {{"hits", rule.hits},
+                        {"replaced_backwards", rule.replaced_backwards},
+                        {"recomputed_nodes", rule.recomputed_nodes},
+                        {"misses", rule.misses}};
+  }
+  const Json json = {
+      {"compiler", version()},
+      {"forward_nodes", report.forward_nodes},
+      {"backward_nodes", report.backward_nodes},
+      {"recorded_types", report.recorded_types},
+      {"rules", rules},
+      {"verified_error", report.verified_error ? Json(*report.verified_error) : Json()},
+      {"saved_tensors", report.saved_tensors},
+      {"saved_bytes", report.saved_bytes},
+      {"fallbacks", report.fallbacks},
+      {"custom_ops", report.custom_ops},
+      {"routines", report.routines},
+      {"forward_kernels", report.forward_kernels},
+      {"backward_kernels", report.backward_kernels},
+      {"distinct_kernels", report.distinct_kernels},
+      {"arena_bytes", report.arena_bytes},
+      {"stage_seconds", stages}};
   return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
@@ -47,6 +66,10 @@ std::string summarize(const Report& report) {
     text += fmt::format("  {:<11}{}\n", name, value);
   };
   row("nodes", fmt::format("{} forward, {} backward", report.forward_nodes, report.backward_nodes));
+  for (const RuleReport& rule : report.rules) {
+    row("rule", outcome(rule));
+    for (const std::string& miss : rule.misses) row("  missed", miss);
+  }
   if (report.backward_nodes > 0)
     row("saved", fmt::format("{} tensors, {}", report.saved_tensors, size(report.saved_bytes)));
   if (report.distinct_kernels > 0 || !report.routines.empty()) {
@@ -57,6 +80,8 @@ std::string summarize(const Report& report) {
   }
   if (!report.custom_ops.empty()) row("custom ops", counts(report.custom_ops));
   row("libtorch", counts(report.fallbacks));
+  if (report.verified_error)
+    row("verified", fmt::format("the largest relative error is {:.1e}", *report.verified_error));
   return text;
 }
 

@@ -56,14 +56,19 @@ struct TorchCall {
         -1, ' ', true, Json::error_handler_t::replace);
   }
 
-  [[nodiscard]] auto prepare() const {
+  using Prepared = std::unique_ptr<GraphoptTorchCall, void (*)(GraphoptTorchCall*)>;
+
+  [[nodiscard]] Prepared prepare() const {
     if (!integers.empty() || !reals.empty())
       fail<UnsupportedError>("libtorch cannot work with symbolic sizes");
+    return prepare_with_slots();
+  }
+
+  [[nodiscard]] Prepared prepare_with_slots() const {
     graphopt_error error{};
     GraphoptTorchCall* call = GRAPHOPT_BRIDGE(graphopt_torch_prepare)(text.c_str(), &error);
     if (call == nullptr) fail<UnsupportedError>("{}", static_cast<const char*>(error.message));
-    return std::unique_ptr<GraphoptTorchCall, void (*)(GraphoptTorchCall*)>(
-        call, GRAPHOPT_BRIDGE(graphopt_torch_release));
+    return {call, GRAPHOPT_BRIDGE(graphopt_torch_release)};
   }
 };
 
@@ -191,6 +196,26 @@ std::vector<std::string> run_in_torch(const Node& node,
     fail<UnsupportedError>("{}", static_cast<const char*>(error.message));
   }
   return results;
+}
+
+void run_at_example_sizes(const Node& node, const std::function<DLTensor(const Value&)>& tensor) {
+  const TorchCall call(node.call());
+  std::vector<DLTensor> tensors;
+  for (const Value* operand : call.tensors) tensors.push_back(tensor(*operand));
+  for (const Value* result : node.results()) {
+    tensors.push_back(result != nullptr && result->is_used() ? tensor(*result)
+                                                             : DLTensor{.ndim = -1});
+  }
+  std::vector<int64_t> integers;
+  std::vector<double> reals;
+  std::ranges::transform(call.integers, std::back_inserter(integers), &Sym::example);
+  std::ranges::transform(call.reals, std::back_inserter(reals), &Real::example);
+  graphopt_error error{};
+  if (GRAPHOPT_BRIDGE(graphopt_torch_run)(call.prepare_with_slots().get(), tensors.data(),
+                                          static_cast<int>(tensors.size()), integers.data(),
+                                          reals.data(), &error) != 0) {
+    fail<UnsupportedError>("{}", static_cast<const char*>(error.message));
+  }
 }
 
 }  // namespace graphopt::ops

@@ -1,6 +1,9 @@
 // Ops that libtorch runs. It is loaded only when one of these needs it.
 #pragma once
 
+#include <dlpack/dlpack.h>
+
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,6 +21,10 @@ bool is_torch_builtin(const Op& op);
 void lower_in_torch(Lowering& lowering, const Node& node);
 
 // Runs a node that has no symbols. Operands and results are the storage of their dense types.
-std::vector<std::string> run_in_torch(const Node& node, const std::vector<const std::string*>& operands);
+std::vector<std::string> run_in_torch(const Node& node,
+                                      const std::vector<const std::string*>& operands);
+
+// Runs a node on the memory that `tensor` gives for its operands and its used results.
+void run_at_example_sizes(const Node& node, const std::function<DLTensor(const Value&)>& tensor);
 
 }  // namespace graphopt::ops

@@ -1,3 +1,4 @@
 find_package(Catch2 3 REQUIRED)
 add_subdirectory(bridge)
 add_subdirectory(runtime)
+add_subdirectory(rules)

@@ -1,0 +1,17 @@
+// The custom ops that rule files declare.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "rules/syntax.h"
+
+namespace graphopt::rules {
+
+// An op that libtorch runs, or the one that `ops` has with this schema.
+Op declare_op(const OpTable& ops, Schema schema);
+
+// The first case that fits a call gives its types.
+std::function<Types(const Call&)> shape_function(std::vector<ShapeCase> cases);
+
+}  // namespace graphopt::rules

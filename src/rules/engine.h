@@ -1,0 +1,81 @@
+// Applies a rule set to a graph until nothing matches.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "graphopt/compile.h"
+#include "rules/rewriter.h"
+
+namespace graphopt::rules {
+
+class Engine {
+ public:
+  // It stops after `most_steps`. A step is a site, a whole group or a whole pass.
+  Engine(Graph& graph, const std::optional<RuleSet>& rules,
+         const std::vector<std::string>& explained,
+         size_t most_steps = std::numeric_limits<size_t>::max());
+
+  // All but the rules that match saved(), on the graph as it was captured.
+  void rewrite();
+  // Those, on the partitioned graph.
+  void pack_saved();
+
+  [[nodiscard]] std::vector<RuleReport> reports() const;
+  // "rule 'fuse' at forward node...", for each step so far.
+  [[nodiscard]] const std::vector<std::string>& steps() const { return steps_; }
+
+ private:
+  struct Progress {
+    RuleReport report;
+    bool is_explained = false;
+    // By place, so that a later attempt there replaces an earlier one.
+    std::map<int, Miss> misses;
+    // The values that it was applied to and that are still there.
+    std::set<const Value*> done;
+  };
+
+  // Which rules, one after another, led to a node.
+  struct Lineage {
+    int length = 0;
+    const Rule* rule = nullptr;
+    std::shared_ptr<const Lineage> before;
+  };
+
+  using Consumer = std::function<void(Site)>;
+
+  [[nodiscard]] bool may_step() const { return steps_.size() < most_steps_; }
+  void index(Node* node);
+  void run_rule(const Rule& rule);
+  void run_group(const Entry& group);
+  void run_pass(const Entry& entry);
+
+  void find_sites(const Rule& rule, const Consumer& consume);
+  void find_patterns(const Rule& rule, const Consumer& consume);
+  void find_modules(const Rule& rule, const Consumer& consume);
+  void find_saved(const Rule& rule, const Consumer& consume);
+  void note_miss(const Rule& rule, int place, const std::string& where, const Miss& miss);
+  Rewrite apply(const Site& site);
+  void watch_for_loop(const Site& site, const Rewrite& rewrite);
+
+  Graph& graph_;
+  Book book_;
+  size_t most_steps_;
+  Rewriter rewriter_;
+  std::map<std::string, Progress> progress_;
+  std::vector<std::string> steps_;
+
+  // Every node, with a small number for its op, which lets a rule pass over most of them cheaply.
+  std::vector<Node*> nodes_;
+  std::vector<uint32_t> op_numbers_;
+  std::unordered_map<const Op*, uint32_t> ops_;
+
+  std::unordered_map<const Node*, std::shared_ptr<const Lineage>> lineages_;
+  size_t most_nodes_ = 0;
+};
+
+}  // namespace graphopt::rules

@@ -1,0 +1,146 @@
+// What a rule file says.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "graphopt/rules.h"
+
+namespace graphopt::rules {
+
+struct Expr;
+using ExprRef = std::shared_ptr<const Expr>;
+
+// One syntax serves patterns, conditions, replacements and shapes.
+struct Expr {
+  enum class Kind : uint8_t {
+    Literal,
+    Variable,  // with an operand, it names that part of the pattern
+    List,
+    Star,      // its operand's elements, inside a list
+    Item,      // operands[0][operands[1]]
+    Property,  // of a tensor or a list: "dtype", "shape" and so on
+    Logic,     // "and", "or" or "not"
+    Either,
+    Call,  // an op or an operator, by the name that its overloads share: "aten.add"
+  };
+
+  Kind kind = Kind::Literal;
+  std::string name;
+  std::vector<ExprRef> operands;
+  std::vector<std::string> keywords;  // the names of a call's last operands
+  std::string overload;
+  Arg literal;
+  int slot = -1;           // a variable's
+  bool is_tensor = false;  // or holds tensors
+  std::string location;
+  int depth = 1;
+  int size = 1;
+
+  [[nodiscard]] bool calls(std::string_view op) const { return kind == Kind::Call && name == op; }
+  [[nodiscard]] size_t positional_count() const { return operands.size() - keywords.size(); }
+  // A call's argument, by position or by name. Null if it is not given.
+  [[nodiscard]] const Expr* argument(size_t position, std::string_view keyword) const;
+
+  // Visits this and all below it. The parts that variables name are visited once.
+  void visit(const std::function<void(const Expr&)>& visitor) const;
+};
+
+struct Variable {
+  enum class Kind : uint8_t { Tensor, Scalar, Integer, List, DType, Any };
+
+  std::string name;
+  Kind kind = Kind::Tensor;
+  bool is_optional = false;
+};
+
+// What each variable stands for, by slot.
+using Bindings = std::vector<std::optional<Arg>>;
+
+// Any part may be left out.
+struct TypeSyntax {
+  ExprRef dtype;
+  ExprRef sizes;
+  ExprRef strides;
+};
+
+struct Annotation {
+  int slot = 0;
+  TypeSyntax type;
+};
+
+// One line of a declared op's shape function.
+struct ShapeCase {
+  std::vector<Variable> variables;  // the op's parameters come first
+  std::vector<Annotation> operands;
+  std::vector<TypeSyntax> results;
+  std::vector<ExprRef> conditions;
+};
+
+// With several slots, the value is a list that is taken apart.
+struct Assignment {
+  std::vector<int> slots;
+  ExprRef value;
+};
+
+struct ModuleSelector {
+  std::string glob;
+  bool is_class = false;
+};
+
+struct BackwardHalf {
+  struct Gradient {
+    int of;
+    int value;
+  };
+
+  std::vector<int> tangents;  // one for each matched value
+  std::vector<Assignment> steps;
+  std::vector<Gradient> gradients;
+};
+
+struct Rule {
+  enum class Target : uint8_t { Pattern, Module, Saved };
+
+  std::string name;
+  std::string location;
+  std::vector<Variable> variables;  // the parameters come first
+  std::vector<Annotation> annotations;
+  std::vector<int> captures;  // the slots of the parameters
+
+  Target target = Target::Pattern;
+  std::vector<ExprRef> patterns;  // or the one call of `module` or `saved`
+  bool in_forward = true;
+  bool in_backward = false;
+  std::vector<ModuleSelector> modules;
+  std::vector<ExprRef> conditions;
+
+  std::vector<Assignment> steps;
+  std::vector<ExprRef> replacements;
+  std::vector<int> packed;
+  std::vector<Assignment> unpacking;  // the last one gives the value back
+  std::optional<BackwardHalf> backward;
+};
+
+// What applies as one: a rule, a group of rules, or a pass.
+struct Entry {
+  std::string name;
+  std::vector<Rule> rules;
+  bool is_group = false;
+  RuleSet::Pass pass;
+};
+
+struct Book {
+  std::vector<Entry> entries;
+
+  static const Book& of(const RuleSet& rules) { return *rules.book_; }
+};
+
+// Declares the file's ops in `ops`.
+std::vector<Entry> parse_rules(std::string_view text, const std::string& file, OpTable& ops);
+
+}  // namespace graphopt::rules
