@@ -117,6 +117,11 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
     });
   };
   survey_input(graph, report);
+  for (const std::string& name : options.keep) {
+    if (graph.ops().overloads(name).empty()) {
+      in_context([] { return "cannot keep it"; }, [&] { graph.ops().get(name); });
+    }
+  }
   graph.keep.insert(graph.keep.end(), options.keep.begin(), options.keep.end());
 
   if (options.rules) pass("rewrite", [&](Graph&) { engine.rewrite(); });

@@ -2,6 +2,7 @@
 #include <numbers>
 
 #include "ops/pointwise.h"
+#include "ops/var.h"
 
 namespace graphopt::ops {
 namespace {
@@ -46,6 +47,54 @@ Expr elu_backward(X x) {
   const Expr slope =
       x.call.flag("is_result") ? x[4] + negative_scale : negative_scale * exp(x[4] * x[3]);
   return x[0] * select(x[4] <= 0.0, x[3] * slope, x[2]);
+}
+
+using Values = std::vector<Value*>;
+
+// The half of "self" that passes, and the sigmoid of the half that gates it.
+std::pair<Var, Var> glu_halves(Builder& builder, const Call& call) {
+  const Var self = Var::widened(builder, call, "self");
+  const int dim = call.dim("dim", self.type().rank());
+  const Sym half = floordiv(self.sizes()[dim], 2);
+  return {self("aten.slice.Tensor", {dim, 0, half}),
+          self("aten.slice.Tensor", {dim, half})("aten.sigmoid")};
+}
+
+Types infer_glu(const Call& call) {
+  const TensorType& self = call.type("self");
+  require_rank(self, 1, std::max(self.rank(), 1));
+  const int dim = call.dim("dim", self.rank());
+  call.require(equal(mod(self.sizes[dim], 2), 0), "an even size");
+  if (call.has("grad_output")) return {contiguous_type(self.dtype, self.sizes)};
+  return {dense_type(self.dtype, replaced(self.sizes, dim, floordiv(self.sizes[dim], 2)),
+                     memory_order(self.sizes, self.strides))};
+}
+
+Values decompose_glu(Builder& builder, const Call& call) {
+  const auto [passed, gate] = glu_halves(builder, call);
+  if (!call.has("grad_output")) return {passed * gate};
+  const Var gradient = Var::widened(builder, call, "grad_output");
+  const Arg::List halves = {gradient * gate, (gradient * passed)("aten.sigmoid_backward", {gate})};
+  return {builder.call("aten.cat", {halves, call.arg("dim")})};
+}
+
+// The second result is scratch space for a gradient that needs none here.
+Values decompose_log_sigmoid(Builder& builder, const Call& call) {
+  const Var self = Var::widened(builder, call, "self");
+  const Var small = (-self("aten.abs"))("aten.exp");
+  return {self("aten.clamp_max", {0}) - small("aten.log1p"), small};
+}
+
+Values decompose_prelu_backward(Builder& builder, const Call& call) {
+  const Var gradient(builder, call.value("grad_output"));
+  const Var self(builder, call.value("self"));
+  const Var is_positive = self("aten.gt.Scalar", {0});
+  return {gradient.where(is_positive, gradient * call.arg("weight")),
+          self.scalar(0).where(is_positive, gradient * self)};
+}
+
+std::function<Types(const Call&)> results_like_self(size_t count) {
+  return [=](const Call& call) { return Types(count, elementwise_type(call.type("self"))); };
 }
 
 }  // namespace
@@ -104,6 +153,9 @@ void define_activations(OpTable& table) {
       "elu_backward(Tensor grad_output, Scalar alpha, Scalar scale, Scalar input_scale, "
       "bool is_result, Tensor self_or_result)",
       elu_backward);
+  on_floats("celu(Tensor self, Scalar alpha=1.0)", [](X x) {
+    return select(x[0] <= 0.0, apply(Primitive::Expm1, {x[0] / x[1]}) * x[1], x[0]);
+  });
   on_floats("hardsigmoid(Tensor self)", [](X x) { return between(x[0] + 3.0, 0.0, 6.0) / 6.0; });
   on_floats("hardsigmoid_backward(Tensor grad_output, Tensor self)",
             [](X x) { return choose((x[1] > -3.0) & (x[1] < 3.0), x[0] / 6.0, 0.0); });
@@ -114,6 +166,26 @@ void define_activations(OpTable& table) {
   });
   on_floats("_prelu_kernel(Tensor self, Tensor weight)",
             [](X x) { return select(x[0] > 0.0, x[0], x[0] * x[1]); });
+  define(table,
+         {"_prelu_kernel_backward(Tensor grad_output, Tensor self, Tensor weight) -> (Tensor, "
+          "Tensor)"},
+         {.infer = results_like_self(2),
+          .covers = first_is_float,
+          .decompose = decompose_prelu_backward});
+  define(table,
+         {"glu(Tensor self, int dim=-1)", "glu_backward(Tensor grad_output, Tensor self, int dim)"},
+         {.infer = infer_glu, .covers = first_is_float, .decompose = decompose_glu});
+  define(table, {"log_sigmoid_forward(Tensor self) -> (Tensor output, Tensor buffer)"},
+         {.infer = results_like_self(2),
+          .covers = first_is_float,
+          .decompose = decompose_log_sigmoid});
+  define(table, {"log_sigmoid_backward(Tensor grad_output, Tensor self, Tensor buffer)"},
+         {.infer = results_like_self(1),
+          .covers = first_is_float,
+          .decompose = [](Builder& builder, const Call& call) -> Values {
+            return {(-Var::widened(builder, call, "self"))("aten.sigmoid") *
+                    Var::widened(builder, call, "grad_output")};
+          }});
 }
 
 }  // namespace graphopt::ops

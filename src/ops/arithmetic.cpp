@@ -124,6 +124,20 @@ Expr clamp(const Expr& value, const Expr& low, const Expr& high) {
   return high ? binary(P::Min, raised, high) : raised;
 }
 
+Expr without_nan(X x) {
+  const DType dtype = x.call.type("self").dtype;
+  double largest =
+      dtype == DType::F64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
+  if (is_half(dtype)) largest = dtype == DType::F16 ? 0x1.ffcp15 : 0x1.fep127;
+  const auto given = [&](const char* name, double otherwise) {
+    return x.call.has(name) ? x.real(name) : constant(otherwise, x.dtype());
+  };
+  const Expr bounded =
+      select(is_infinite(x[0]),
+             select(x[0] > 0.0, given("posinf", largest), given("neginf", -largest)), x[0]);
+  return select(is_nan(x[0]), given("nan", 0), bounded);
+}
+
 void define_functions(OpTable& table) {
   for (const P function :
        {P::Sqrt, P::Exp, P::Expm1, P::Log, P::Log1p, P::Tanh, P::Erf, P::Sin, P::Cos, P::Tan,
@@ -145,6 +159,12 @@ void define_functions(OpTable& table) {
   for (const char* name : {"sign", "sgn"}) {
     define_unary(table, name, {.formula = [](X x) { return sign(x[0]); }, .accepts = is_number});
   }
+  define_unary(
+      table, "frac",
+      {.formula = [](X x) { return x[0] - apply(P::Trunc, {x[0]}); }, .accepts = is_float});
+  define(table,
+         {"nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None)"},
+         pointwise({.formula = without_nan, .accepts = is_float}));
   define(table, {"atan2(Tensor self, Tensor other)"},
          pointwise({Result::Float, primitive(P::Atan2)}));
   define_binary(table, "copysign", {Result::Float, primitive(P::Copysign)});

@@ -114,6 +114,7 @@ void define_factories(OpTable& table) {
   define(table,
          {factory("zeros(SymInt[] size"), formatted("zeros_like(Tensor self"),
           factory("new_zeros(Tensor self, SymInt[] size"), "zero(Tensor self)",
+          factory("_efficientzerotensor(SymInt[] size"),
           formatted("empty.memory_format(SymInt[] size"), formatted("empty_like(Tensor self"),
           factory("new_empty(Tensor self, SymInt[] size"),
           factory("empty_strided(SymInt[] size, SymInt[] stride"),

@@ -20,6 +20,10 @@ inline Op gathered(const std::function<TensorType(const Call&)>& type, const Ele
               }};
 }
 
+inline TensorType like_self(const Call& call) {
+  return type_like(call.type("self"), call.type("self").dtype, {});
+}
+
 inline Condition in_range(const Sym& index, const Sym& size) {
   return less_equal(0, index) && less(index, size);
 }

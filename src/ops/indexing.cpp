@@ -27,10 +27,6 @@ Body reader(Lowering& lowering, const Value* value, DType dtype) {
   };
 }
 
-TensorType like_self(const Call& call) {
-  return type_like(call.type("self"), call.type("self").dtype, {});
-}
-
 TensorType embedding_type(const Call& call) {
   const TensorType& weight = call.type("weight");
   require_rank(weight, 2, 2);

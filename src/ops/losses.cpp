@@ -145,8 +145,39 @@ Op elementwise_loss_backward(LossFormula slope) {
           }};
 }
 
+// Eager bounds the logarithms and the denominator, so that a certain mistake costs a finite amount.
+Var cross_entropy(Builder& builder, const Call& call, const Var& self, const Var& target) {
+  const auto bounded = [](const Var& logarithm) { return logarithm("aten.clamp_min", {-100}); };
+  return ((target - 1.0) * bounded((-self)("aten.log1p")) - target * bounded(self("aten.log")))
+      .times_optional(Var::widened(builder, call, "weight"));
+}
+
+Var cross_entropy_slope(Builder& builder, const Call& call, const Var& self, const Var& target) {
+  return ((self - target) / ((-self + 1.0) * self)("aten.clamp_min", {1e-12}))
+      .times_optional(Var::widened(builder, call, "weight"));
+}
+
+// Huber's loss is the smooth L1 loss times its width.
+Real width(const Call& call) { return call.real(call.has("beta") ? "beta" : "delta"); }
+
+Var smooth_distance(Builder& /*builder*/, const Call& call, const Var& self, const Var& target) {
+  const Var distance = (self - target)("aten.abs");
+  const Var loss =
+      (square(distance) * 0.5 / width(call))
+          .where(distance("aten.lt.Scalar", {width(call)}), distance - width(call) * 0.5);
+  return call.has("delta") ? loss * width(call) : loss;
+}
+
+Var smooth_distance_slope(Builder& /*builder*/, const Call& call, const Var& self,
+                          const Var& target) {
+  const Var difference = self - target;
+  if (call.has("delta")) return difference("aten.clamp", {Real(-1.0) * width(call), width(call)});
+  return (difference / width(call))
+      .where(difference("aten.abs")("aten.lt.Scalar", {width(call)}), difference("aten.sign"));
+}
+
 Var logits_cross_entropy(Builder& builder, const Call& call, const Var& self, const Var& target) {
-  Var log_sigmoid = self("aten.clamp_max", {0}) - (-self("aten.abs"))("aten.exp")("aten.log1p");
+  Var log_sigmoid = self("aten.log_sigmoid_forward");
   if (call.has("pos_weight"))
     log_sigmoid = log_sigmoid * ((Var::widened(builder, call, "pos_weight") - 1.0) * target + 1.0);
   return ((-target + 1.0) * self - log_sigmoid)
@@ -189,6 +220,21 @@ void define_losses(OpTable& table) {
           "Tensor? pos_weight=None, "
           "int reduction=Mean)"},
          elementwise_loss(logits_cross_entropy));
+  define(
+      table,
+      {"binary_cross_entropy(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean)"},
+      elementwise_loss(cross_entropy));
+  define(table,
+         {"binary_cross_entropy_backward(Tensor grad_output, Tensor self, Tensor target, Tensor? "
+          "weight=None, int reduction=Mean)"},
+         elementwise_loss_backward(cross_entropy_slope));
+  for (const auto& [name, width] : {std::pair("smooth_l1_loss", "beta"), {"huber_loss", "delta"}}) {
+    const std::string parameters =
+        fmt::format("Tensor self, Tensor target, int reduction=Mean, float {}=1.0", width);
+    define(table, {fmt::format("{}({})", name, parameters)}, elementwise_loss(smooth_distance));
+    define(table, {fmt::format("{}_backward(Tensor grad_output, {})", name, parameters)},
+           elementwise_loss_backward(smooth_distance_slope));
+  }
 }
 
 }  // namespace graphopt::ops

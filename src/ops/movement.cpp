@@ -135,28 +135,34 @@ Expr constant_pad_element(Lowering& lowering, const Node& node, const Index& ind
       is_inside, [&] { return lowering.read(call.value("self"), within); }, fill);
 }
 
+TensorType edge_padded_type(const Call& call, bool reflects) {
+  TensorType padded = padded_type(call);
+  const Shape pairs = call.syms("padding");
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    call.require(less(reflects ? pairs[i] : 0, call.type("self").sizes.rbegin()[i / 2]),
+                 "elements to pad with");
+  }
+  return padded;
+}
+
+Index edge_source(const Call& call, bool reflects, const Index& index) {
+  const Shape pairs = call.syms("padding");
+  const Shape& sizes = call.type("self").sizes;
+  Index within = unpadded(pairs, index);
+  for (size_t dim = sizes.size() - pairs.size() / 2; dim < sizes.size(); ++dim) {
+    const Sym last = sizes[dim] - 1;
+    const Sym raised = max(within[dim], reflects ? -within[dim] : 0);
+    within[dim] = min(raised, reflects ? 2 * last - raised : last);
+  }
+  return within;
+}
+
 Op edge_pad(bool reflects) {
-  const auto type = [=](const Call& call) {
-    const TensorType& source = call.type("self");
-    TensorType padded = padded_type(call);
-    const Shape pairs = call.syms("padding");
-    for (size_t i = 0; i < pairs.size(); ++i) {
-      call.require(less(reflects ? pairs[i] : 0, source.sizes.rbegin()[i / 2]),
-                   "elements to pad with");
-    }
-    return padded;
-  };
-  return gathered(type, [=](Lowering& lowering, const Node& node, const Index& index) {
-    const Shape pairs = node.call().syms("padding");
-    const Shape& sizes = node.call().type("self").sizes;
-    Index within = unpadded(pairs, index);
-    for (size_t dim = sizes.size() - pairs.size() / 2; dim < sizes.size(); ++dim) {
-      const Sym last = sizes[dim] - 1;
-      const Sym raised = max(within[dim], reflects ? -within[dim] : 0);
-      within[dim] = min(raised, reflects ? 2 * last - raised : last);
-    }
-    return lowering.read(node.call().value("self"), within);
-  });
+  return gathered([=](const Call& call) { return edge_padded_type(call, reflects); },
+                  [=](Lowering& lowering, const Node& node, const Index& index) {
+                    return lowering.read(node.call().value("self"),
+                                         edge_source(node.call(), reflects, index));
+                  });
 }
 
 // slice_scatter and select_scatter put "src" into "self"; their gradients put it into zeros.
@@ -202,8 +208,62 @@ Expr placed_element(Lowering& lowering, const Node& node, const Index& index) {
       call.has("self") ? lowering.read(call.value("self"), index) : zero_of(node));
 }
 
-TensorType like_self(const Call& call) {
-  return type_like(call.type("self"), call.type("self").dtype, {});
+// The index along the diagonal comes last in the gradient.
+Expr diagonal_gradient_element(Lowering& lowering, const Node& node, const Index& index) {
+  const Call call = node.call();
+  const int rows = call.dim("dim1", static_cast<int>(index.size()));
+  const int columns = call.dim("dim2", static_cast<int>(index.size()));
+  Index within = joined(index, {index[call.integer("offset") >= 0 ? rows : columns]});
+  within.erase(within.begin() + std::max(rows, columns));
+  within.erase(within.begin() + std::min(rows, columns));
+  return lowering.guarded(
+      equal(index[columns] - index[rows], call.sym("offset")),
+      [&] { return lowering.read(call.value("grad_output"), within); }, zero_of(node));
+}
+
+TensorType diagonal_gradient_type(const Call& call) {
+  const TensorType& gradient = call.type("grad_output");
+  Shape sizes = call.syms("input_sizes");
+  const TensorType type = contiguous_type(gradient.dtype, sizes);
+  const int rows = call.dim("dim1", type.rank());
+  const int columns = call.dim("dim2", type.rank());
+  if (rows == columns) fail("a diagonal needs two dims");
+  const int64_t offset = call.integer("offset");
+  sizes.push_back(max(min(sizes[rows] + std::min<int64_t>(offset, 0),
+                          sizes[columns] - std::max<int64_t>(offset, 0)),
+                      0));
+  sizes.erase(sizes.begin() + std::max(rows, columns));
+  sizes.erase(sizes.begin() + std::min(rows, columns));
+  require_same_sizes(call, gradient.sizes, sizes);
+  return type;
+}
+
+// Each element of the gradient goes back to where its padded copy came from.
+Op edge_pad_gradient(bool reflects) {
+  return {
+      .traits = {.reduction = true},
+      .infer = [=](const Call& call) -> Types {
+        require_same_sizes(call, call.type("grad_output").sizes,
+                           edge_padded_type(call, reflects).sizes);
+        return {like_self(call)};
+      },
+      .covers = first_is_float,
+      .lower =
+          [=](Lowering& lowering, const Node& node) {
+            const Call call = node.call();
+            const int rank = call.type("self").rank();
+            lowering.scatter(
+                node.result(), [&](const Index&) { return zero_of(node); },
+                {.sizes = call.type("grad_output").sizes,
+                 .colliding_dims =
+                     dim_range(rank - static_cast<int>(call.syms("padding").size()) / 2, rank),
+                 .position = [&](const Index& index) { return edge_source(call, reflects, index); },
+                 .value =
+                     [&](const Index& index) {
+                       return lowering.read(call.value("grad_output"), index);
+                     },
+                 .combiner = Combiner::Sum});
+          }};
 }
 
 Expr flip_element(Lowering& lowering, const Node& node, Index index) {
@@ -279,13 +339,19 @@ void define_movement(OpTable& table) {
   };
   define(table, {"constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0)"}, pad);
   for (const int dims : {1, 2, 3}) {
-    define(table,
-           {fmt::format("reflection_pad{}d(Tensor self, SymInt[{}] padding)", dims, 2 * dims)},
-           edge_pad(true));
-    define(table,
-           {fmt::format("replication_pad{}d(Tensor self, SymInt[{}] padding)", dims, 2 * dims)},
-           edge_pad(false));
+    for (const bool reflects : {true, false}) {
+      const std::string name =
+          fmt::format("{}_pad{}d", reflects ? "reflection" : "replication", dims);
+      const std::string parameters = fmt::format("Tensor self, SymInt[{}] padding", 2 * dims);
+      define(table, {fmt::format("{}({})", name, parameters)}, edge_pad(reflects));
+      define(table, {fmt::format("{}_backward(Tensor grad_output, {})", name, parameters)},
+             edge_pad_gradient(reflects));
+    }
   }
+  define(table,
+         {"diagonal_backward(Tensor grad_output, SymInt[] input_sizes, int offset, int dim1, int "
+          "dim2)"},
+         gathered(diagonal_gradient_type, diagonal_gradient_element, true));
 
   Op place = gathered(placed_type, placed_element, true);
   place.simplify = [](const Node& node) {

@@ -48,6 +48,15 @@ Var safe_probabilities(const Var& shifted, const Var& highest, Dims dims) {
       .where(differs(highest, -std::numeric_limits<double>::infinity()), 0);
 }
 
+// A loss's gradient has one entry per row, so its sum needs no pass over the row.
+Var row_sums(const Var& gradient, Dims dims) {
+  const Node* producer = static_cast<Value*>(gradient)->producer();
+  const bool is_one_hot = producer != nullptr &&
+                          producer->op().name() == "graphopt.one_hot.default" &&
+                          dims == std::vector{producer->call().dim("dim", gradient.type().rank())};
+  return is_one_hot ? gradient.with(producer->call().value("self")) : gradient.sum(dims);
+}
+
 Op softmax_backward(Var (*formula)(const Var& gradient, const Var& output, Dims)) {
   return {.infer = [](const Call& call) -> Types {
             const TensorType& gradient = call.type("grad_output");
@@ -81,7 +90,7 @@ void define_softmax(OpTable& table) {
          {"_log_softmax_backward_data(Tensor grad_output, Tensor output, int dim, ScalarType "
           "input_dtype)"},
          softmax_backward([](const Var& gradient, const Var& output, Dims dims) {
-           return gradient - output("aten.exp") * gradient.sum(dims);
+           return gradient - output("aten.exp") * row_sums(gradient, dims);
          }));
 }
 

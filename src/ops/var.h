@@ -27,6 +27,8 @@ class Var {
 
   // An op with this as its first argument.
   Var operator()(std::string_view op, std::vector<Arg> rest = {}, Keywords keywords = {}) const;
+  // Another value, with this one's builder.
+  [[nodiscard]] Var with(Value* other) const { return {*builder_, other}; }
   [[nodiscard]] Var to(DType dtype) const;
   [[nodiscard]] Var reshape(const Shape& sizes) const;
   // These keep the reduced dims, and with no dims reduce nothing.
