@@ -1,0 +1,133 @@
+"""The command line: its outputs, and one clear message for each kind of bad input."""
+
+import json
+import os
+import subprocess
+
+import pytest
+import torch
+
+import graphopt
+
+
+def run(*arguments, **options):
+    command = ["graphopt", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Tanh(), torch.nn.Linear(5, 2))
+    path = tmp_path_factory.mktemp("pair") / "in.json"
+    graphopt.export(model, (torch.randn(3, 4),), path)
+    return path
+
+
+def edited(change):
+    def edit(text):
+        document = json.loads(text)
+        change(document)
+        return json.dumps(document)
+
+    return edit
+
+
+def last_node(document):
+    return document["forward"]["nodes"][-1]
+
+
+BAD_FILES = {
+    "empty": (lambda text: "", 2, "the file is empty"),
+    "cut short": (lambda text: text[:400], 2, "not valid JSON: parse error at line"),
+    "another format": (lambda text: '{"nodes": []}', 2, "not a graph file"),
+    "deeply nested": (lambda text: "[" * 100_000, 2, "nested more than"),
+    "missing key": (edited(lambda d: last_node(d).pop("args")), 2, '"args" is missing'),
+    "wrong kind": (edited(lambda d: d["forward"].update(nodes=3)), 2, '"nodes" must be an array'),
+    "newer": (edited(lambda d: d.update(version=99)), 3, "format version 99"),
+    "unknown op": (
+        lambda text: text.replace("aten.tanh.", "aten.tahn."),
+        2,
+        "unknown op 'aten.tahn",
+    ),
+    "dangling": (
+        edited(lambda d: last_node(d)["args"].__setitem__(0, "%ghost")),
+        2,
+        "'ghost' is not defined",
+    ),
+    "wrong type": (
+        edited(lambda d: last_node(d)["results"][0]["type"].update(dtype="int64")),
+        2,
+        "recorded as i64[3, 2], but its arguments give f32[3, 2]",
+    ),
+    "saved count": (edited(lambda d: d["forward"]["saved"].pop()), 2, "but backward takes"),
+    "saved type": (
+        edited(lambda d: d["backward"]["saved"][0]["type"].update(dtype="float64")),
+        2,
+        "but backward takes it as f64",
+    ),
+    "tangent": (
+        edited(lambda d: d["backward"]["tangents"][0].update(output=4)),
+        2,
+        "has 1 outputs",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", BAD_FILES)
+def test_a_bad_file_gets_one_message_and_spares_the_output(pair, tmp_path, fault):
+    damage, status, message = BAD_FILES[fault]
+    (tmp_path / "bad.json").write_text(damage(pair.read_text()))
+    (tmp_path / "out.so").write_text("precious")
+    result = run("bad.json", "-o", "out.so", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (status, "")
+    assert result.stderr.startswith("error: bad.json: ")
+    assert result.stderr.count("error: ") == 1
+    assert message in result.stderr
+    assert (tmp_path / "out.so").read_text() == "precious"
+    assert sorted(os.listdir(tmp_path)) == ["bad.json", "out.so"]
+
+
+def test_usage_and_system_failures_have_their_statuses(pair, tmp_path):
+    out = tmp_path / "out.so"
+    assert run(pair).returncode == 2
+    assert run(tmp_path / "absent.json", "-o", out).returncode == 2
+    assert run(pair, "-o", pair).returncode == 2
+    assert run(pair, "-o", out, "--arch", "abacus").returncode == 2
+    assert run(pair, "-o", out, "--keep", "aten.tahn").returncode == 2
+    assert run(pair, "-o", out, "--keep", "aten.addmm", "--no-fallback").returncode == 3
+    assert run(pair, "-o", tmp_path / "absent/out.so").returncode == 4
+    assert run(pair, "-o", out, env={**os.environ, "GRAPHOPT_CXX": "false"}).returncode == 4
+    assert not out.exists()
+
+
+def test_the_summary_names_what_libtorch_runs(pair, tmp_path):
+    assert "libtorch   none" in run(pair, "-o", tmp_path / "out.so").stdout
+    kept = run(pair, "-o", tmp_path / "out.so", "--keep", "aten.addmm")
+    assert "libtorch   aten.addmm x2" in kept.stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_file_reads_the_same_however_it_was_saved(pair, tmp_path, encoding):
+    text = json.dumps(json.loads(pair.read_text()) | {"note": "é"}, indent="\t", sort_keys=True)
+    (tmp_path / "a copy.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    clean = run("-", "--emit", "ir", "-o", "-", input=pair.read_text()).stdout
+    assert "aten.tanh" in clean
+    copy = run(tmp_path / "a copy.json", "--emit", "ir", "-o", "-").stdout
+    assert [line for line in copy.splitlines() if not line.startswith("metadata")] == [
+        line for line in clean.splitlines() if not line.startswith("metadata")
+    ]
+
+
+@pytest.mark.parametrize("form", ["json", "ir"])
+def test_an_emitted_graph_compiles_to_the_same_function(pair, tmp_path, form):
+    run(pair, "--emit", form, "-o", tmp_path / "emitted")
+    for source, library in ((pair, "a.so"), (tmp_path / "emitted", "b.so")):
+        assert run(source, "-o", tmp_path / library).returncode == 0
+    args = [torch.randn(*sizes) for sizes in ((5, 4), (5,), (2, 5), (2,), (3, 4))]
+    assert torch.equal(*(graphopt.load(tmp_path / name)(*args) for name in ("a.so", "b.so")))
+
+
+def test_the_same_input_gives_the_same_bytes(pair, tmp_path):
+    for name in ("a.so", "b.so"):
+        run(pair, "-o", tmp_path / name)
+    assert (tmp_path / "a.so").read_bytes() == (tmp_path / "b.so").read_bytes()
