@@ -91,8 +91,9 @@ std::unique_ptr<Graph> Graph::clone() const {
     copies[value->id_] = copy->add_tangent(value->name_, value->type_, output);
   }
   for (const auto& [value, bytes] : constants_) {
-    copies[value->id_] = copy->add_constant(value->name_, value->type_, "");
-    copy->constants_.back().bytes = bytes;
+    copies[value->id_] =
+        copy->new_value(Value::Kind::Constant, value->name_, value->type_, value->index_);
+    copy->constants_.push_back({copies[value->id_], bytes});
   }
   for (const Node* node : order_) {
     std::vector<Arg> args = node->args_;
