@@ -1,5 +1,5 @@
 # Each folder may include only those before it.
-set(layers support ir import loops ops passes rules codegen driver)
+set(layers support ir import loops ops targets passes rules codegen driver)
 list(TRANSFORM layers APPEND "/*.cpp" OUTPUT_VARIABLE patterns)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
 

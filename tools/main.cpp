@@ -17,6 +17,7 @@ struct Command {
   std::string input;
   std::string output;
   std::string report;
+  std::string target = "cpu";
   std::vector<std::string> rule_files;
   std::vector<std::string> plugins;
   std::vector<std::string> expectations;
@@ -24,6 +25,13 @@ struct Command {
   bool quiet = false;
   graphopt::CompileOptions options;
 };
+
+std::shared_ptr<const graphopt::Target> find_target(const std::string& name) {
+  if (name == "cpu") return graphopt::cpu_target();
+  if (name == "cuda")
+    graphopt::fail<graphopt::UnsupportedError>("this release generates no code for CUDA");
+  return graphopt::load_target(name);
+}
 
 void declare_options(CLI::App& app, Command& command) {
   static const std::map<std::string, Emit> kinds = {
@@ -50,7 +58,17 @@ void declare_options(CLI::App& app, Command& command) {
                  "Save at most this share of the usual bytes for backward, and recompute the rest")
       ->type_name("0..1");
   repeatable("--keep", "OP", command.options.keep, "Never decompose OP");
-  app.add_option("--target", "What to compile for")->check(CLI::IsMember({"cpu"}));
+  app.add_option("--target", command.target,
+                 "What to compile for: cpu, or a target's file or plugin")
+      ->type_name("cpu|FILE");
+  app.add_option_function<std::string>(
+         "--describe-target",
+         [](const std::string& target) {
+           throw CLI::CallForVersion(to_json(*find_target(target)), 0);
+         },
+         "Print the ops that a target lists, as JSON, and exit")
+      ->type_name("cpu|FILE")
+      ->trigger_on_parse();
   app.add_option("--arch", command.options.arch, "The CPU, as for g++ -march; by default this one")
       ->type_name("NAME");
   app.add_option_function<std::string>(
@@ -92,8 +110,12 @@ void run(Command& command) {
   if (std::filesystem::equivalent(command.input, command.output, missing)) {
     graphopt::fail("{} is both the input and the output", command.input);
   }
+  if (std::filesystem::equivalent(command.target, command.output, missing)) {
+    graphopt::fail("{} is both the target and the output", command.target);
+  }
   const auto start = std::chrono::steady_clock::now();
   load_rules(command);
+  command.options.target = find_target(command.target);
   command.options.allow_fallback = !command.no_fallback;
   const graphopt::Report report =
       graphopt::compile_file(command.input, command.output, command.options);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -11,6 +12,7 @@
 
 #include "graphopt/graph.h"
 #include "graphopt/rules.h"
+#include "graphopt/target.h"
 
 namespace graphopt {
 
@@ -32,6 +34,7 @@ struct CompileOptions {
   bool verify = false;
   /// The share of the usual saved bytes that forward may save. Backward recomputes the rest.
   double memory_budget = 1;
+  std::shared_ptr<const Target> target = cpu_target();
 };
 
 struct RuleReport {
@@ -54,6 +57,7 @@ struct Report {
   int64_t saved_tensors = 0;  ///< other than inputs
   int64_t saved_bytes = 0;
   std::map<std::string, int64_t> fallbacks;   ///< calls of each ATen op that libtorch runs
+  std::map<std::string, int64_t> native_ops;  ///< calls of each that the target takes whole
   std::map<std::string, int64_t> custom_ops;  ///< calls of each other op that it runs
   std::map<std::string, int64_t> routines;    ///< calls of each library routine
   int64_t forward_kernels = 0;
@@ -64,6 +68,8 @@ struct Report {
 };
 
 std::string to_json(const Report& report);
+/// The target's name, and the ops that capture should keep whole for it.
+std::string to_json(const Target& target);
 /// A few lines for people.
 std::string summarize(const Report& report);
 

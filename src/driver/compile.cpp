@@ -19,6 +19,7 @@
 #include "rules/engine.h"
 #include "support/files.h"
 #include "support/format.h"
+#include "targets/queries.h"
 
 namespace graphopt {
 namespace {
@@ -46,11 +47,17 @@ void survey_input(const Graph& graph, Report& report) {
   }
 }
 
-void survey_result(const Graph& graph, Report& report) {
+bool is_fallback(const Node& node, const Target& target) {
+  return node.is_opaque && ops::is_torch_builtin(node.op()) && !targets::takes_whole(target, node);
+}
+
+void survey_result(const Graph& graph, const Target& target, Report& report) {
   for (const Node* node : graph.nodes()) {
     if (!node->is_opaque) continue;
-    ++(ops::is_torch_builtin(node->op()) ? report.fallbacks
-                                         : report.custom_ops)[short_op_name(node->op())];
+    auto& counts = !ops::is_torch_builtin(node->op()) ? report.custom_ops
+                   : is_fallback(*node, target)       ? report.fallbacks
+                                                      : report.native_ops;
+    ++counts[short_op_name(node->op())];
   }
   for (const Value* saved : graph.saved()) {
     if (saved->kind() == Value::Kind::Input) continue;
@@ -59,11 +66,10 @@ void survey_result(const Graph& graph, Report& report) {
   }
 }
 
-void refuse_fallbacks(const Graph& graph) {
+void refuse_fallbacks(const Graph& graph, const Target& target) {
   std::map<std::string, std::string> first_uses;
   for (const Node* node : graph.nodes()) {
-    if (node->is_opaque && ops::is_torch_builtin(node->op()))
-      first_uses.emplace(node->op().name(), describe(*node));
+    if (is_fallback(*node, target)) first_uses.emplace(node->op().name(), describe(*node));
   }
   if (first_uses.empty()) return;
   fail<UnsupportedError>(
@@ -116,6 +122,8 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
       return true;
     });
   };
+  const Target& target = *options.target;
+  const auto decompose = [&](Graph&) { decompose_for(graph, target); };
   survey_input(graph, report);
   for (const std::string& name : options.keep) {
     if (graph.ops().overloads(name).empty()) {
@@ -131,9 +139,11 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
   pass("simplify", clean_up);
   pass("partition", [&](Graph&) { partition(graph, options.memory_budget); });
   if (options.rules) pass("pack", [&](Graph&) { engine.pack_saved(); });
+  // Packing adds nodes, and saving adds copies, which the CPU takes as they are.
+  if (options.rules || options.target != cpu_target()) pass("decompose", decompose);
   survey_rules(engine, options, report);
-  survey_result(graph, report);
-  if (!options.allow_fallback) refuse_fallbacks(graph);
+  survey_result(graph, target, report);
+  if (!options.allow_fallback) refuse_fallbacks(graph, target);
   if (options.emit == Emit::Json) return {to_json(graph), report};
   if (options.emit == Emit::Ir) return {to_text(graph), report};
 
@@ -160,15 +170,21 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
 const char* version() { return GRAPHOPT_VERSION; }
 
 Compilation compile(Graph& graph, const CompileOptions& options) {
+  if (!options.target) fail("there is no target\n  help: cpu_target() is the default");
+  targets::declare_ops(*options.target, graph.ops());
   const std::unique_ptr<Graph> original = options.verify ? graph.clone() : nullptr;
   rules::Engine engine = start_engine(graph, options, std::numeric_limits<size_t>::max());
   Compilation compilation = run_stages(graph, engine, options);
   if (!options.verify) return compilation;
 
+  // Another target's kernels are checked as one more rewrite.
+  std::vector<std::string> rewrites = engine.steps();
+  if (options.target != cpu_target())
+    rewrites.push_back(fmt::format("target '{}'", options.target->name));
   const auto library_after = [&](size_t steps) {
-    if (steps == engine.steps().size() && options.emit == Emit::Library)
-      return compilation.artifact;
+    if (steps == rewrites.size() && options.emit == Emit::Library) return compilation.artifact;
     CompileOptions partial = options;
+    if (steps < rewrites.size()) partial.target = cpu_target();
     partial.emit = Emit::Library;
     partial.allow_fallback = true;
     partial.expect.clear();
@@ -177,7 +193,7 @@ Compilation compile(Graph& graph, const CompileOptions& options) {
     return run_stages(*copy, stopping, partial).artifact;
   };
   compilation.report.verified_error = timed(compilation.report, "verify", [&] {
-    return verify_against_torch(*original, engine.steps(), library_after);
+    return verify_against_torch(*original, rewrites, library_after);
   });
   return compilation;
 }

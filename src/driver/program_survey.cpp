@@ -21,7 +21,7 @@ std::string describe_library(const Graph& graph, const CompileOptions& options,
                              const Report& report) {
   Json description = {
       {"compiler", version()}, {"arch", options.arch}, {"fallbacks", Json::array()}};
-  for (const auto* ops : {&report.fallbacks, &report.custom_ops}) {
+  for (const auto* ops : {&report.fallbacks, &report.native_ops, &report.custom_ops}) {
     for (const auto& [name, count] : *ops) description["fallbacks"].push_back(name);
   }
   if (Json metadata = Json::parse(graph.metadata, nullptr, false); !metadata.is_discarded()) {

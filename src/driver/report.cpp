@@ -1,6 +1,7 @@
 #include "graphopt/compile.h"
 #include "import/json_args.h"
 #include "support/format.h"
+#include "targets/queries.h"
 
 namespace graphopt {
 namespace {
@@ -50,6 +51,7 @@ std::string to_json(const Report& report) {
       {"saved_tensors", report.saved_tensors},
       {"saved_bytes", report.saved_bytes},
       {"fallbacks", report.fallbacks},
+      {"native_ops", report.native_ops},
       {"custom_ops", report.custom_ops},
       {"routines", report.routines},
       {"forward_kernels", report.forward_kernels},
@@ -57,6 +59,13 @@ std::string to_json(const Report& report) {
       {"distinct_kernels", report.distinct_kernels},
       {"arena_bytes", report.arena_bytes},
       {"stage_seconds", stages}};
+  return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+std::string to_json(const Target& target) {
+  const Json json = {{"name", target.name},
+                     {"native", targets::wanted_ops(target)},
+                     {"forbidden", target.forbidden}};
   return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
@@ -78,6 +87,7 @@ std::string summarize(const Report& report) {
     row("routines", counts(report.routines));
     row("arena", size(report.arena_bytes));
   }
+  if (!report.native_ops.empty()) row("native", counts(report.native_ops));
   if (!report.custom_ops.empty()) row("custom ops", counts(report.custom_ops));
   row("libtorch", counts(report.fallbacks));
   if (report.verified_error)

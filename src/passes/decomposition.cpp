@@ -1,9 +1,18 @@
+// Takes each node down to what a target runs. In order of resort: the target's own entries, the
+// op's decomposition, its expansion into more basic ops, and libtorch.
 #include <algorithm>
 #include <ranges>
+#include <unordered_map>
 
 #include "graphopt/builder.h"
 #include "graphopt/passes.h"
+#include "graphopt/target.h"
+#include "ops/torch_ops.h"
 #include "support/format.h"
+#include "targets/descent.h"
+#include "targets/expansions.h"
+#include "targets/kernels.h"
+#include "targets/queries.h"
 
 namespace graphopt {
 namespace {
@@ -18,9 +27,12 @@ bool is_kept(const Graph& graph, const Op& op) {
 bool is_covered(const Node& node) {
   const Op& op = node.op();
   if (!op.lower && !op.decompose) return false;
-  const auto computes = [](const Value* value) { return value == nullptr || is_native(value->type().dtype); };
+  const auto computes = [](const Value* value) {
+    return value == nullptr || is_native(value->type().dtype);
+  };
   const bool only_moves = op.traits.view || op.name() == "graphopt.copy.default";
-  if (!only_moves && !(std::ranges::all_of(node.operands(), computes) && std::ranges::all_of(node.results(), computes))) {
+  if (!only_moves && !(std::ranges::all_of(node.operands(), computes) &&
+                       std::ranges::all_of(node.results(), computes))) {
     return false;
   }
   try {
@@ -31,54 +43,151 @@ bool is_covered(const Node& node) {
   }
 }
 
-// Gives a decomposition's result the type that `original` has, and storage of its own.
-Value* conform(Builder& builder, Value* replacement, const Value& original, size_t first_new_value) {
-  const TensorType& type = original.type();
-  if (replacement->type() == type && std::cmp_greater_equal(replacement->base()->id(), first_new_value)) return replacement;
-  if (replacement->type().rank() != type.rank()) replacement = builder.reshape(replacement, type.sizes);
-  Value* copy = builder.copy_as(replacement, type);
-  copy->producer()->has_recorded_types = copy->type() != type;
-  copy->set_type(type);
-  return copy;
+Value* retyped(Value* value, const TensorType& type) {
+  if (value->type() != type) value->producer()->has_recorded_types = true;
+  value->set_type(type);
+  return value;
 }
 
-// False if the decomposition does not give what the graph uses.
-bool replace(Builder& builder, Node& node) {
-  const size_t first_new_value = builder.graph().value_count();
-  const std::vector<Value*> replacements = node.op().decompose(builder, node.call());
-  const auto is_served = [&](const Value* result) {
-    if (result == nullptr || !result->is_used()) return true;
-    const Value* replacement = replacements.at(result->index());
-    return replacement != nullptr && replacement->type().numel().example() == result->type().numel().example();
-  };
-  if (!std::ranges::all_of(node.results(), is_served)) return false;
-  for (Value* result : node.results()) {
-    if (result == nullptr || !result->is_used()) continue;
-    Value* replacement = conform(builder, replacements[result->index()], *result, first_new_value);
-    replacement->set_name(result->name());
-    builder.graph().replace_uses(result, replacement);
-  }
-  builder.graph().erase(node);
-  return true;
+// Gives a decomposition's result the type that `original` has, and storage of its own.
+Value* conform(Builder& builder, Value* replacement, const Value& original,
+               size_t first_new_value) {
+  const TensorType& type = original.type();
+  if (replacement->type() == type &&
+      std::cmp_greater_equal(replacement->base()->id(), first_new_value))
+    return replacement;
+  if (replacement->type().rank() != type.rank())
+    replacement = builder.reshape(replacement, type.sizes);
+  return retyped(builder.copy_as(replacement, type), type);
 }
+
+class Decomposer {
+ public:
+  Decomposer(Graph& graph, const Target& target)
+      : graph_(graph), target_(target), pending_(graph.nodes()) {
+    std::ranges::reverse(pending_);
+  }
+
+  void run() {
+    while (!pending_.empty()) {
+      Node& node = *pending_.back();
+      pending_.pop_back();
+      if (!node.is_opaque) in_context([&] { return describe(node); }, [&] { take_down(node); });
+    }
+    eliminate_dead_code(graph_);
+    descent_.refuse_dead_ends(target_.name);
+  }
+
+ private:
+  struct Policy {
+    std::vector<const NativeOp*> natives;
+    bool is_forbidden = false;
+    bool is_kept = false;
+  };
+
+  const Policy& policy_for(const Op& op) {
+    const auto [found, is_new] = policies_.try_emplace(&op);
+    if (is_new) {
+      found->second = {targets::natives_for(target_, op), targets::forbids(target_, op),
+                       is_kept(graph_, op)};
+    }
+    return found->second;
+  }
+
+  void take_down(Node& node) {
+    const Op& op = node.op();
+    const Policy& policy = policy_for(op);
+    const bool covered = is_covered(node);
+    first_new_value_ = graph_.value_count();
+    if (policy.is_forbidden) descent_.note_refusal(node, "it is forbidden");
+    for (const NativeOp* native : policy.natives) {
+      const bool stays = native->kernel.empty() && !native->build;
+      if (stays && policy.is_forbidden) continue;
+      if (native->is_generated && !(covered && !op.decompose)) continue;
+      if (!descent_.has_taken(node, native) && give(node, *native, stays, covered)) return;
+    }
+    if (covered && policy.is_kept) descent_.note_refusal(node, "it is kept whole");
+    if (covered && !policy.is_kept && (decompose(node) || expand(node))) return;
+    node.is_opaque = true;
+    const bool is_custom = !ops::is_torch_builtin(op) && !op.lower;
+    if (policy.is_forbidden || !(is_custom || targets::has_fallback(target_)))
+      descent_.add_dead_end(node);
+  }
+
+  bool give(Node& node, const NativeOp& native, bool stays, bool covered) {
+    Builder builder(node);
+    auto outcome = targets::offer(builder, node, native);
+    if (const auto* objection = std::get_if<std::string>(&outcome)) {
+      descent_.note_refusal(node, *objection);
+      return false;
+    }
+    auto& args = std::get<std::vector<Arg>>(outcome);
+    if (stays && args == node.args()) {
+      // A view is only an address, whichever target takes it.
+      node.is_opaque = !native.is_generated && !(covered && node.op().traits.view);
+      return true;
+    }
+    replace(builder, node, targets::hand_over(builder, node, native, std::move(args)), &native);
+    return true;
+  }
+
+  bool decompose(Node& node) {
+    if (!node.op().decompose) return false;
+    Builder builder(node);
+    const std::vector<Value*> replacements = node.op().decompose(builder, node.call());
+    const auto is_served = [&](const Value* result) {
+      if (result == nullptr || !result->is_used()) return true;
+      const Value* replacement = replacements.at(result->index());
+      return replacement != nullptr &&
+             replacement->type().numel().example() == result->type().numel().example();
+    };
+    if (!std::ranges::all_of(node.results(), is_served)) return false;
+    replace(builder, node, replacements, &node.op());
+    return true;
+  }
+
+  bool expand(Node& node) {
+    const targets::Expansion* expansion = targets::find_expansion(node.op());
+    if (expansion == nullptr || descent_.has_taken(node, expansion)) return false;
+    Builder builder(node);
+    Value* replacement = expansion->build(builder, node.call());
+    if (replacement == nullptr) return false;
+    replace(builder, node, {replacement}, expansion, expansion->is_exact);
+    return true;
+  }
+
+  void replace(Builder& builder, Node& node, const std::vector<Value*>& replacements,
+               const void* way, bool is_exact = false) {
+    for (Value* result : node.results()) {
+      if (result == nullptr || !result->is_used()) continue;
+      Value* built = replacements[result->index()];
+      Value* replacement = is_exact ? retyped(built, result->type())
+                                    : conform(builder, built, *result, first_new_value_);
+      replacement->set_name(result->name());
+      graph_.replace_uses(result, replacement);
+    }
+    graph_.erase(node);
+    for (Node* piece : std::views::reverse(builder.added())) {
+      descent_.add_piece(*piece, node, way);
+      pending_.push_back(piece);
+    }
+  }
+
+  Graph& graph_;
+  const Target& target_;
+  std::vector<Node*> pending_;
+  std::unordered_map<const Op*, Policy> policies_;
+  targets::Descent descent_;
+  size_t first_new_value_ = 0;
+};
 
 }  // namespace
 
-void decompose(Graph& graph) {
-  std::vector<Node*> pending = graph.nodes();
-  std::ranges::reverse(pending);
-  while (!pending.empty()) {
-    Node& node = *pending.back();
-    pending.pop_back();
-    in_context([&] { return describe(node); }, [&] {
-      node.is_opaque = !is_covered(node) || (node.op().decompose && is_kept(graph, node.op()));
-      if (node.is_opaque || !node.op().decompose) return;
-      Builder builder(node);
-      node.is_opaque = !replace(builder, node);
-      pending.insert(pending.end(), builder.added().rbegin(), builder.added().rend());
-    });
-  }
-  eliminate_dead_code(graph);
+void decompose_for(Graph& graph, const Target& target) {
+  targets::declare_ops(target, graph.ops());
+  Decomposer(graph, target).run();
 }
+
+void decompose(Graph& graph) { decompose_for(graph, *cpu_target()); }
 
 }  // namespace graphopt

@@ -29,27 +29,8 @@ DType first_dtype(const Call& call) {
 std::variant<Types, std::string> apply(const ShapeCase& shapes, const Call& call) {
   Bindings bindings(call.args().begin(), call.args().end());
   bindings.resize(shapes.variables.size());
-  const std::vector<Expectation> expectations =
-      expected_types(shapes.operands, shapes.variables, bindings);
-  for (const Expectation& expected : expectations) {
-    if (!capture(*expected.pattern, expected.found, shapes.variables, bindings)) {
-      return fmt::format("{} is {}, which does not fit {}", expected.what, expected.found,
-                         expected.pattern->location);
-    }
-  }
   Evaluator evaluator(bindings);
-  for (const Expectation& expected : expectations) {
-    const Arg wanted = evaluator.evaluate(*expected.pattern);
-    const Condition fits = same(wanted, expected.found);
-    if (!fits.example())
-      return fmt::format("{} is {}, but must be {}", expected.what, expected.found, wanted);
-    evaluator.need(fits, fmt::format("{} to be {}", expected.what, wanted));
-  }
-  for (const ExprRef& condition : shapes.conditions) {
-    const Condition holds = evaluator.test(*condition);
-    if (!holds.example()) return evaluator.describe_failure(*condition);
-    evaluator.need(holds, fmt::format("{} ({})", holds, condition->location));
-  }
+  if (auto misfit = fit_operands(shapes, bindings, evaluator)) return *std::move(misfit);
   Types types;
   for (const auto& [dtype, sizes, strides] : shapes.results) {
     TensorType type =
@@ -71,6 +52,31 @@ bool same_parameters(const std::vector<Parameter>& a, const std::vector<Paramete
 }
 
 }  // namespace
+
+std::optional<std::string> fit_operands(const ShapeCase& shapes, Bindings& bindings,
+                                        Evaluator& evaluator) {
+  const std::vector<Expectation> expectations =
+      expected_types(shapes.operands, shapes.variables, bindings);
+  for (const Expectation& expected : expectations) {
+    if (!capture(*expected.pattern, expected.found, shapes.variables, bindings)) {
+      return fmt::format("{} is {}, which does not fit {}", expected.what, expected.found,
+                         expected.pattern->location);
+    }
+  }
+  for (const Expectation& expected : expectations) {
+    const Arg wanted = evaluator.evaluate(*expected.pattern);
+    const Condition fits = same(wanted, expected.found);
+    if (!fits.example())
+      return fmt::format("{} is {}, but must be {}", expected.what, expected.found, wanted);
+    evaluator.need(fits, fmt::format("{} to be {}", expected.what, wanted));
+  }
+  for (const ExprRef& condition : shapes.conditions) {
+    const Condition holds = evaluator.test(*condition);
+    if (!holds.example()) return evaluator.describe_failure(*condition);
+    evaluator.need(holds, fmt::format("{} ({})", holds, condition->location));
+  }
+  return std::nullopt;
+}
 
 Op declare_op(const OpTable& ops, Schema schema) {
   if (std::ranges::count(schema.name, '.') != 2)

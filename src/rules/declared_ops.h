@@ -8,6 +8,13 @@
 
 namespace graphopt::rules {
 
+class Evaluator;
+
+// Why the bound operands do not fit the case's types and conditions, or nothing. If they do, their
+// sizes are bound too, and what cannot be proved is among the evaluator's needs.
+std::optional<std::string> fit_operands(const ShapeCase& shapes, Bindings& bindings,
+                                        Evaluator& evaluator);
+
 // An op that libtorch runs, or the one that `ops` has with this schema.
 Op declare_op(const OpTable& ops, Schema schema);
 

@@ -87,11 +87,9 @@ void Engine::rewrite() {
 }
 
 void Engine::pack_saved() {
-  const size_t steps = steps_.size();
   for (const Entry& entry : book_.entries) {
     if (!entry.pass && entry.rules[0].target == Rule::Target::Saved) run_rule(entry.rules[0]);
   }
-  if (steps_.size() > steps) decompose(graph_);
   remove_pins(graph_);
 }
 

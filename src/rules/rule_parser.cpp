@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ir/lexer.h"
+#include "rules/blocks.h"
 #include "rules/declared_ops.h"
 #include "rules/expression_reader.h"
 #include "support/encoding.h"
@@ -34,21 +35,6 @@ def scaled_dot_product_attention(
 ): _scaled_dot_product_flash_attention_for_cpu(
     query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
 )";
-
-void end_line(const Lexer& lexer) {
-  if (!lexer.at_end() && !lexer.peek().starts_line) lexer.fail_expecting("the end of the line");
-}
-
-// A block holds the lines that are indented more than its head.
-bool is_inside(const Lexer& lexer, const Token& head) {
-  return !lexer.at_end() && lexer.peek().column > head.column;
-}
-
-Token take_name(Lexer& lexer, std::string_view what) {
-  Token token = lexer.peek();
-  lexer.take(Token::Kind::Name, what);
-  return token;
-}
 
 class RuleParser {
  public:
@@ -291,29 +277,37 @@ class RuleParser {
   bool names_phase_ = false;
 };
 
+Entry parse_group(Lexer& lexer, const Functions& functions) {
+  const Token head = lexer.take();
+  Entry group{.name = lexer.take(Token::Kind::Name, "the group's name"), .is_group = true};
+  lexer.expect(":");
+  end_line(lexer);
+  while (group.rules.empty() || is_inside(lexer, head)) {
+    if (!lexer.at("rule") || !is_inside(lexer, head)) lexer.fail_expecting("an indented 'rule'");
+    const Rule& rule = group.rules.emplace_back(RuleParser(lexer, functions).run());
+    if (rule.target == Rule::Target::Saved) {
+      fail("{}: a rule that matches saved() cannot be in a group", rule.location);
+    }
+  }
+  return group;
+}
+
 class FileParser {
  public:
   FileParser(std::string_view text, const std::string& file, OpTable& ops, Functions& functions)
       : lexer_(text, file), ops_(ops), functions_(functions) {}
 
-  std::vector<Entry> run() {
-    std::vector<Entry> entries;
+  void run(const BlockReader& read_block) {
     if (lexer_.accept("version")) version();
     for (end_line(lexer_); !lexer_.at_end(); end_line(lexer_)) {
-      if (lexer_.at("rule")) {
-        Rule rule = RuleParser(lexer_, functions_).run();
-        entries.push_back({rule.name, {std::move(rule)}});
-      } else if (lexer_.at("group")) {
-        entries.push_back(group());
-      } else if (lexer_.at("op")) {
+      if (lexer_.at("op")) {
         op();
       } else if (lexer_.accept("def")) {
         function();
       } else {
-        lexer_.fail_expecting("'rule', 'group', 'op' or 'def', or a line that is indented more");
+        read_block(lexer_, functions_);
       }
     }
-    return entries;
   }
 
  private:
@@ -326,22 +320,6 @@ class FileParser {
           "{}: the file has version {}, and this graphopt reads up to {}\n  help: upgrade graphopt",
           lexer_.location(token), version, kLanguageVersion);
     }
-  }
-
-  Entry group() {
-    const Token head = lexer_.take();
-    Entry group{.name = lexer_.take(Token::Kind::Name, "the group's name"), .is_group = true};
-    lexer_.expect(":");
-    end_line(lexer_);
-    while (group.rules.empty() || is_inside(lexer_, head)) {
-      if (!lexer_.at("rule") || !is_inside(lexer_, head))
-        lexer_.fail_expecting("an indented 'rule'");
-      const Rule& rule = group.rules.emplace_back(RuleParser(lexer_, functions_).run());
-      if (rule.target == Rule::Target::Saved) {
-        fail("{}: a rule that matches saved() cannot be in a group", rule.location);
-      }
-    }
-    return group;
   }
 
   void function() {
@@ -450,10 +428,26 @@ class FileParser {
 
 }  // namespace
 
-std::vector<Entry> parse_rules(std::string_view text, const std::string& file, OpTable& ops) {
+void parse_blocks(std::string_view text, const std::string& file, OpTable& ops,
+                  const BlockReader& read_block) {
   Functions functions;
-  FileParser(kPrelude, "<prelude>", ops, functions).run();
-  return FileParser(text, file, ops, functions).run();
+  FileParser(kPrelude, "<prelude>", ops, functions).run(read_block);
+  FileParser(text, file, ops, functions).run(read_block);
+}
+
+std::vector<Entry> parse_rules(std::string_view text, const std::string& file, OpTable& ops) {
+  std::vector<Entry> entries;
+  parse_blocks(text, file, ops, [&](Lexer& lexer, const Functions& functions) {
+    if (lexer.at("rule")) {
+      Rule rule = RuleParser(lexer, functions).run();
+      entries.push_back({rule.name, {std::move(rule)}});
+    } else if (lexer.at("group")) {
+      entries.push_back(parse_group(lexer, functions));
+    } else {
+      lexer.fail_expecting("'rule', 'group', 'op' or 'def', or a line that is indented more");
+    }
+  });
+  return entries;
 }
 
 }  // namespace graphopt::rules

@@ -1,0 +1,87 @@
+#include "targets/queries.h"
+
+#include <algorithm>
+#include <set>
+
+#include "support/format.h"
+
+namespace graphopt::targets {
+namespace {
+
+std::vector<const Target*> with_bases(const Target& target) {
+  std::vector<const Target*> chain = {&target};
+  while (chain.back()->base) chain.push_back(chain.back()->base.get());
+  return chain;
+}
+
+std::string without_overload(std::string_view name) {
+  const std::string full = canonical_op_name(name);
+  return full.substr(0, full.rfind('.'));
+}
+
+}  // namespace
+
+bool names(std::string_view name, const Op& op) {
+  if (name == "*" || canonical_op_name(name) == op.name()) return true;
+  return !name.ends_with(".default") && canonical_op_name(name).ends_with(".default") &&
+         without_overload(name) == without_overload(op.name());
+}
+
+void check_name(std::string_view name, OpTable& ops) {
+  const std::string full = canonical_op_name(name);
+  const bool is_custom = full.find('.') != std::string::npos && !full.starts_with("aten.") &&
+                         !full.starts_with("prims.") && !full.starts_with("graphopt.");
+  if (name != "*" && !is_custom && ops.overloads(name).empty()) ops.get(name);
+}
+
+std::vector<const NativeOp*> natives_for(const Target& target, const Op& op) {
+  std::vector<const NativeOp*> found;
+  for (const Target* level : with_bases(target)) {
+    for (const NativeOp& native : level->native) {
+      if (names(native.op, op)) found.push_back(&native);
+    }
+  }
+  return found;
+}
+
+bool forbids(const Target& target, const Op& op) {
+  return std::ranges::any_of(with_bases(target), [&](const Target* level) {
+    return std::ranges::any_of(level->forbidden,
+                               [&](const std::string& name) { return names(name, op); });
+  });
+}
+
+bool has_fallback(const Target& target) {
+  return std::ranges::any_of(with_bases(target), &Target::has_fallback);
+}
+
+bool takes_whole(const Target& target, const Node& node) {
+  return std::ranges::any_of(natives_for(target, node.op()), [&](const NativeOp* native) {
+    return !native->is_generated && native->kernel.empty() && !native->build &&
+           (!native->objection || native->objection(node.call()).empty());
+  });
+}
+
+std::vector<std::string> wanted_ops(const Target& target) {
+  std::set<std::string> wanted;
+  for (const Target* level : with_bases(target)) {
+    for (const NativeOp& native : level->native) {
+      if (native.op != "*") wanted.insert(without_overload(native.op));
+    }
+  }
+  return {wanted.begin(), wanted.end()};
+}
+
+void declare_ops(const Target& target, OpTable& ops) {
+  if (target.base) declare_ops(*target.base, ops);
+  for (const Op& op : target.ops) {
+    const Op* known = ops.find(op.name());
+    if (known != nullptr && known->schema.parameters.size() != op.schema.parameters.size()) {
+      fail("target '{}' declares {}, but the op is declared already as {}", target.name,
+           op.schema.text, known->schema.text);
+    }
+    ops.add(op);
+  }
+}
+
+}  // namespace graphopt::targets
