@@ -167,6 +167,9 @@ class _Compilation:
             and all("tensor" in result for result in built.results)
             and all(info.output_type in unaliased for info in metadata.output_info)
             and metadata.grad_enabled_mutation is None
+            # The wrappers wait for collectives, and answer DDP's first call, which is on fakes.
+            and not metadata.act_input_paths
+            and not TracingContext.get().fakify_first_call
             and not any(info.mutations_hidden_from_autograd for info in mutated)
             and (pair.backward is None or (self._grad_enabled and built.library.gradients))
         ):

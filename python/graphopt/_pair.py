@@ -65,6 +65,8 @@ def _has_effect(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, torch._ops.OpOverload) or op in _TYPE_CHECKS:
         return False
+    if op.namespace.startswith("_c10d_functional"):
+        return True  # other ranks take part in a collective, even if this one drops the result
     return op.namespace != "profiler" and (op._schema.is_mutable or not op._schema.returns)
 
 

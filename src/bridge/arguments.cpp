@@ -125,6 +125,7 @@ class Parser {
         return parse_number_as(value, [](const c10::Scalar& x) { return x.toBool(); });
       case TypeKind::ComplexType:
         return parse_number_as(value, [](const c10::Scalar& x) { return x.toComplexDouble(); });
+      case TypeKind::AnyType:  // a collective's group, which a graph can only name
       case TypeKind::StringType:
         return value.contains("string") ? constant(value["string"].get<std::string>()) : nullptr;
       case TypeKind::DeviceObjType:

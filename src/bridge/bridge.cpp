@@ -134,6 +134,19 @@ std::vector<at::Tensor> dispatch(const GraphoptTorchCall& call, c10::Stack stack
   return results;
 }
 
+// A collective, or a custom op that starts one, returns before its results are ready and while it
+// still reads its operands. Waiting for any other tensor does nothing.
+std::vector<at::Tensor> awaited(const GraphoptTorchCall& call, std::vector<at::Tensor> results) {
+  if (call.name.starts_with("aten.")) return results;
+  static const auto wait = find_op("_c10d_functional::wait_tensor");
+  for (const at::Tensor& result : results) {
+    if (!wait || !result.defined()) continue;
+    c10::Stack stack = {result};
+    wait->callBoxed(stack);
+  }
+  return results;
+}
+
 c10::Stack stack_of(const GraphoptTorchCall& call, const Slots& slots) {
   c10::Stack stack;
   stack.reserve(call.arguments.size());
@@ -170,7 +183,7 @@ void run(const GraphoptTorchCall& call, std::span<const DLTensor> tensors, const
   const BelowAutograd below_autograd;
   const auto borrowed = borrow_all(tensors.first(call.tensor_count), c10::kCPU);
   try {
-    deliver(dispatch(call, stack_of(call, {borrowed, integers, reals})),
+    deliver(awaited(call, dispatch(call, stack_of(call, {borrowed, integers, reals}))),
             tensors.subspan(call.tensor_count));
   } catch (...) {
     give_back(borrowed);

@@ -10,6 +10,7 @@
 #include "import/json_args.h"
 #include "ir/dlpack_types.h"
 #include "loops/lowering.h"
+#include "ops/collectives.h"
 #include "support/files.h"
 #include "support/format.h"
 
@@ -155,6 +156,7 @@ std::optional<Op> resolve_in_torch(const std::string& name, std::optional<Schema
   op.traits.random = may_be_random(op);
   op.traits.effectful = op.schema.results.empty() ||
                         std::ranges::any_of(op.schema.parameters, &Parameter::is_written);
+  if (is_collective(op)) define_collective(op);
   return op;
 }
 

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "graphopt/passes.h"
+#include "ops/collectives.h"
 #include "rules/calls.h"
 #include "rules/editing.h"
 #include "rules/matcher.h"
@@ -26,6 +27,17 @@ constexpr size_t kMissesShown = 5;
 std::string describe_step(const Site& site) {
   return fmt::format("rule '{}' ({}) at {}", site.rule->name, site.rule->location,
                      describe(*site.outputs[0]->producer()));
+}
+
+// Ranks pair their collectives by order alone.
+void check_order_of_collectives(Graph& graph, std::vector<Node*> as_captured) {
+  std::erase_if(as_captured,
+                [](const Node* n) { return n->is_erased() || !ops::is_collective(n->op()); });
+  const auto swapped = std::ranges::adjacent_find(as_captured, [&](const Node* a, const Node* b) {
+    return a->phase == b->phase && graph.precedes(*b, *a);
+  });
+  if (swapped != as_captured.end())
+    fail("rewriting would move {} after {}", describe(*swapped[0]), describe(*swapped[1]));
 }
 
 }  // namespace
@@ -84,6 +96,7 @@ void Engine::rewrite() {
     if (entry.pass) run_pass(entry);
   }
   rewriter_.retyper().restore_outputs();
+  check_order_of_collectives(graph_, nodes);
 }
 
 void Engine::pack_saved() {
@@ -177,8 +190,9 @@ void Engine::run_pass(const Entry& entry) {
                  const std::vector<TensorType>& types = before[node];
                  for (size_t i = 0; i < std::min(operands.size(), types.size()); ++i) {
                    if (operands[i]->type() == types[i]) continue;
-                   retyper.changed(*operands[i], types[i],
-                                   std::make_shared<const Cause>(entry.name, operands[i]->name(), operands[i]));
+                   retyper.changed(
+                       *operands[i], types[i],
+                       std::make_shared<const Cause>(entry.name, operands[i]->name(), operands[i]));
                  }
                }
                retyper.check();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "ops/collectives.h"
 #include "ops/torch_ops.h"
 #include "rules/backward_half.h"
 #include "rules/editing.h"
@@ -50,6 +51,20 @@ bool is_read_by(const Value& value, const std::vector<Node*>& nodes) {
   return std::ranges::any_of(value.users(), [&](const Node* user) { return has(nodes, user); });
 }
 
+// The replacement communicates in their place.
+void erase_replaced_collectives(Graph& graph, std::vector<Node*> matched) {
+  std::erase_if(matched,
+                [](const Node* n) { return n->is_erased() || !ops::is_collective(n->op()); });
+  sort_by_position(graph, matched);
+  for (Node* node : std::views::reverse(matched)) {
+    if (node->is_used()) continue;
+    std::vector<Node*> producers;
+    for (const Value* operand : node->operands()) producers.push_back(operand->producer());
+    graph.erase(*node);
+    erase_unused(graph, std::move(producers));
+  }
+}
+
 }  // namespace
 
 std::string Rewriter::object_to(const Site& site) {
@@ -60,7 +75,8 @@ std::string Rewriter::object_to(const Site& site) {
                : fmt::format("backward does not use {}", site.outputs[0]->name());
   }
   for (const Node* node : site.nodes) {
-    if (node->op().traits.effectful) return fmt::format("{} has an effect", describe(*node));
+    if (node->op().traits.effectful && !ops::is_collective(node->op()))
+      return fmt::format("{} has an effect", describe(*node));
   }
   if (site.outputs.size() > 1) {
     std::vector<Node*> users;
@@ -163,6 +179,7 @@ std::vector<Node*> Rewriter::move_uses(const Site& site, Value* from, Value* to,
 void Rewriter::retire(const Site& site, std::vector<Node*> garbage, Rewrite& rewrite) {
   garbage.insert(garbage.end(), rewrite.added.begin(), rewrite.added.end());
   erase_unused(graph_, std::move(garbage));
+  erase_replaced_collectives(graph_, site.nodes);
   std::erase_if(rewrite.added, [](const Node* node) { return node->is_erased(); });
   if (rewrite.replacements.empty()) return;
   std::vector<Node*> left;

@@ -1,0 +1,146 @@
+"""One of two gloo ranks, which test_distributed.py starts. Each scenario compares with eager."""
+
+import copy
+import datetime
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+import torch.nn.functional as F
+from agreement import assert_agrees, leaf
+from torch import nn
+
+import graphopt
+
+RANKS = 2
+
+
+def fast(function, reports=None, **options):
+    options = {
+        "fallback": False,
+        "on_report": None if reports is None else reports.append,
+    } | options
+    return torch.compile(function, backend="graphopt", options=options)
+
+
+def all_reduce(x):
+    return collectives.wait_tensor(collectives.all_reduce(x, "sum", dist.group.WORLD))
+
+
+class TwoBuckets(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.wide, self.last = nn.Linear(8, 400), nn.Linear(400, 700), nn.Linear(700, 4)
+
+    def forward(self, x):
+        return self.last(self.wide(F.gelu(self.first(x))))
+
+
+def data_parallel(rank, _folder):
+    initial = TwoBuckets()
+    parallel = nn.parallel.DistributedDataParallel
+
+    def trained(wrap):
+        torch.compiler.reset()
+        torch.manual_seed(rank + 1)
+        model = copy.deepcopy(initial)
+        wrapped, optimizer = wrap(model), torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            F.mse_loss(wrapped(torch.randn(5, 8)), torch.randn(5, 4)).backward()
+            optimizer.step()
+        return model.state_dict()
+
+    expected, inside, outside = trained(parallel), [], []
+    torch.testing.assert_close(trained(lambda model: parallel(fast(model, inside))), expected)
+    torch.testing.assert_close(trained(lambda model: fast(parallel(model), outside)), expected)
+    # Dynamo splits the graph where a bucket of gradients ends.
+    assert (len(inside), len(outside)) == (2, 2)
+
+
+def sharded_mlp(x, up, down):
+    return x + all_reduce(F.gelu(x @ up) @ down)
+
+
+def tensor_parallel(rank, folder):
+    x, up, down = leaf(6, 8), torch.randn(8, 16) / 3, torch.randn(16, 8) / 4
+    shards = [w.chunk(RANKS, dim)[rank].clone().requires_grad_() for w, dim in ((up, 1), (down, 0))]
+    reports = []
+    compiled = fast(sharded_mlp, reports)
+    torch.testing.assert_close(compiled(x, *shards), x + F.gelu(x @ up) @ down)
+    assert_agrees(sharded_mlp, compiled, x, *shards)
+    assert reports[0]["custom_ops"]["_c10d_functional.all_reduce"] == 2
+
+    graph, library = folder / f"{rank}.json", folder / f"{rank}.so"
+    graphopt.export(sharded_mlp, (x, *shards), graph, dynamic=({0: "batch"},))
+    subprocess.run(["graphopt", graph, "-o", library, "--quiet", "--no-fallback"], check=True)
+    for batch in (6, 9):
+        assert_agrees(sharded_mlp, graphopt.load(library), leaf(batch, 8), *shards)
+
+
+def order(rank, _folder):
+    """The ranks' graphs differ, so any collective that is merged, dropped or moved is mispaired."""
+
+    def exchange(x):
+        first, twin = all_reduce(x), all_reduce(x if rank == 0 else x + 1)
+        dropped = all_reduce(x * 3)
+        gathered = collectives.all_gather_single(x, 0, dist.group.WORLD) + 1
+        scattered = collectives.reduce_scatter_single(x, "sum", 0, dist.group.WORLD) + 1
+        return [twin * 2, first * 2, gathered, scattered, *([dropped + 1] if rank == 0 else [])]
+
+    torch.manual_seed(rank)
+    x = torch.randn(1 << 18)  # large enough to be read before it arrives
+    torch.testing.assert_close(fast(exchange)(x), exchange(x))
+    pending = collectives.all_reduce(x, "sum", dist.group.WORLD)
+    torch.testing.assert_close(fast(lambda y: y + 1)(pending), all_reduce(x) + 1)
+
+
+def rule(rank, folder):
+    calls = []
+
+    @torch.library.custom_op("ranks::reduced_product", mutates_args=())
+    def reduced_product(a: torch.Tensor, b: torch.Tensor, group: str) -> torch.Tensor:
+        calls.append(group)
+        return torch.ops._c10d_functional.all_reduce(a @ b, "sum", group)
+
+    rules = folder / f"{rank}.rules"
+    rules.write_text("""
+op ranks::reduced_product(Tensor a, Tensor b, str group) -> Tensor:
+    a: [m, k], b: [k, n] -> [m, n]
+
+rule fuse(a, b, group: Any):
+    match   _c10d_functional::wait_tensor(_c10d_functional::all_reduce(a @ b, "sum", group))
+    replace ranks::reduced_product(a, b, group)
+""")
+
+    def model(x, up, down):
+        return x + collectives.all_reduce(F.gelu(x @ up) @ down, "sum", dist.group.WORLD)
+
+    torch.manual_seed(rank)
+    reports = []
+    assert_agrees(model, fast(model, reports, rules=[rules]), leaf(6, 8), leaf(8, 4), leaf(4, 8))
+    assert len(calls) == 1
+    assert reports[0]["custom_ops"]["_c10d_functional.all_reduce"] == 1  # backward's
+
+
+def main(rank, folder):
+    dist.init_process_group(
+        "gloo",
+        init_method=(folder / "store").as_uri(),
+        rank=rank,
+        world_size=RANKS,
+        timeout=datetime.timedelta(minutes=3),
+    )
+    for scenario in (data_parallel, tensor_parallel, order, rule):
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        scenario(rank, folder)
+        print(scenario.__name__, flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))
