@@ -11,10 +11,13 @@ from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._ops import OpOverload, OpOverloadPacket
 
+from graphopt._composites import COMPOSITES, whole_kernels
 from graphopt._errors import UnsupportedError
 
 # A Python kernel at either key decomposes its op before any decomposition table applies.
 _IMPLICIT = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
+# Each of these is traced as one op of nearly the same name, which the compiler keeps in its place.
+_RENAMED = (torch.ops.aten.softmax, torch.ops.aten.log_softmax)
 
 
 def checked_keep(names: Iterable[str]) -> list[str]:
@@ -26,7 +29,8 @@ def checked_keep(names: Iterable[str]) -> list[str]:
         packet, overloads = _look_up(name)
         has_kernel = torch._C._dispatch_has_kernel
         traced = [op for op in overloads if has_kernel(op.name()) and not op._schema.is_mutable]
-        if traced and all(map(_is_implicit, traced)) and not _is_upsampling(packet):
+        can_be_whole = _is_upsampling(packet) or packet in (*COMPOSITES, *_RENAMED)
+        if traced and all(map(_is_implicit, traced)) and not can_be_whole:
             raise UnsupportedError(
                 f"cannot keep '{name}': PyTorch decomposes it before graphopt sees the graph"
             )
@@ -43,6 +47,9 @@ def tracing_whole(names: Iterable[str]) -> Iterator[None]:
                 stack.enter_context(_overridden(packet.default, {}))
                 stack.enter_context(_overridden(packet.vec, sized))
                 stack.enter_context(_overridden(backward, {DispatchKey.Meta: _gradient_type}))
+            elif packet in COMPOSITES:
+                kernels = stack.enter_context(whole_kernels(packet.default))
+                stack.enter_context(_overridden(packet.default, kernels))
         yield
 
 

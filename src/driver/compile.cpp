@@ -17,6 +17,7 @@
 #include "loops/lowering.h"
 #include "ops/torch_ops.h"
 #include "rules/engine.h"
+#include "rules/recomposition.h"
 #include "support/files.h"
 #include "support/format.h"
 #include "targets/queries.h"
@@ -125,14 +126,9 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
   const Target& target = *options.target;
   const auto decompose = [&](Graph&) { decompose_for(graph, target); };
   survey_input(graph, report);
-  for (const std::string& name : options.keep) {
-    if (graph.ops().overloads(name).empty()) {
-      in_context([] { return "cannot keep it"; }, [&] { graph.ops().get(name); });
-    }
-  }
-  graph.keep.insert(graph.keep.end(), options.keep.begin(), options.keep.end());
 
   if (options.rules) pass("rewrite", [&](Graph&) { engine.rewrite(); });
+  pass("recompose", [&](Graph&) { rules::keep_whole(graph, options.keep); });
   pass("simplify", clean_up);
   pass("fold", fold_constants);
   pass("decompose", decompose);

@@ -19,6 +19,7 @@ void define(OpTable& table, std::initializer_list<std::string_view> schemas, con
 void define_activations(OpTable& table);
 void define_arithmetic(OpTable& table);
 void define_attention(OpTable& table);
+void define_composites(OpTable& table);
 void define_convolutions(OpTable& table);
 void define_copies(OpTable& table);
 void define_factories(OpTable& table);
@@ -31,6 +32,7 @@ void define_products(OpTable& table);
 void define_random(OpTable& table);
 void define_reductions(OpTable& table);
 void define_softmax(OpTable& table);
+void define_upsampling(OpTable& table);
 void define_views(OpTable& table);
 
 }  // namespace graphopt::ops

@@ -84,7 +84,9 @@ struct Composite {
   Arg (*build)(Builder&, const Call&);
 };
 
-const Composite* find_composite(std::string_view name) {
+// Naming an overload asks for the op itself.
+const Composite* find_composite(const Expr& call) {
+  if (call.name == "aten.matmul" && !call.overload.empty()) return nullptr;
   static const std::vector<Composite> composites = {
       {{Schema::parse("aten::matmul(Tensor self, Tensor other) -> Tensor")}, build_matmul},
       {{Schema::parse("aten::reshape(Tensor self, SymInt[] size) -> Tensor")}, build_reshape},
@@ -95,12 +97,12 @@ const Composite* find_composite(std::string_view name) {
        build_split},
   };
   const auto found =
-      std::ranges::find(composites, name, [](const Composite& c) { return family(c.op); });
+      std::ranges::find(composites, call.name, [](const Composite& c) { return family(c.op); });
   return found == composites.end() ? nullptr : &*found;
 }
 
 std::vector<const Op*> overloads(const Expr& call, OpTable& ops) {
-  if (const Composite* composite = find_composite(call.name)) return {&composite->op};
+  if (const Composite* composite = find_composite(call)) return {&composite->op};
   if (!call.overload.empty()) return {&ops.get(call.name + "." + call.overload)};
   std::vector<const Op*> known = ops.overloads(call.name);
   if (known.empty()) known.push_back(&ops.get(call.name));
@@ -167,7 +169,7 @@ void check_calls(const Rule& rule, OpTable& ops) {
 
 Arg build_call(Builder& builder, const Expr& call, Arg::List positional, const Keywords& keywords) {
   Graph& graph = builder.graph();
-  if (const Composite* composite = find_composite(call.name)) {
+  if (const Composite* composite = find_composite(call)) {
     const Arg::List args = composite->op.schema.bind(std::move(positional), keywords);
     return composite->build(builder, {graph, composite->op, args});
   }

@@ -47,7 +47,8 @@ Form form_of(const Expr& call) {
                                                          {"aten.split", Form::Piece},
                                                          {"aten.chunk", Form::Piece}};
   const auto found = forms.find(call.name);
-  if (found == forms.end()) return Form::Op;
+  if (found == forms.end() || (call.name == "aten.matmul" && !call.overload.empty()))
+    return Form::Op;
   if (found->second == Form::Permutation && !literal_dims(call)) return Form::Op;
   const bool is_binary = call.operands.size() == 2 && call.keywords.empty();
   return found->second == Form::SumOrProduct && !is_binary ? Form::Op : found->second;

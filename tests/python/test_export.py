@@ -225,7 +225,7 @@ def test_keep(exported):
     with pytest.raises(ValueError, match="no such op"):
         exported(F.gelu, leaf(2), keep=["aten.gleu"])
     with pytest.raises(graphopt.UnsupportedError, match="PyTorch decomposes it"):
-        exported(F.gelu, leaf(2), keep=["aten.linear"])
+        exported(F.gelu, leaf(2), keep=["aten.flatten"])
 
 
 @pytest.mark.parametrize(("mode", "op"), [("nearest", "nearest2d"), ("bilinear", "bilinear2d")])
