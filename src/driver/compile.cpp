@@ -128,7 +128,10 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
   survey_input(graph, report);
 
   if (options.rules) pass("rewrite", [&](Graph&) { engine.rewrite(); });
-  pass("recompose", [&](Graph&) { rules::keep_whole(graph, options.keep); });
+  pass("recompose", [&](Graph&) {
+    rules::keep_whole(graph, options.keep);
+    rules::recompose(graph, targets::wanted_ops(target));
+  });
   pass("simplify", clean_up);
   pass("fold", fold_constants);
   pass("decompose", decompose);
