@@ -14,6 +14,7 @@ struct Finding {
   const Node* first = nullptr;
   std::set<const Node*> nodes;
   std::map<std::string, const Node*> missing;  // the first piece of each op
+  bool has_pieces = true;                      // that a target could list in its place
 };
 
 bool is_internal(const Node* node) { return node->op().name().starts_with("graphopt."); }
@@ -54,8 +55,11 @@ void Descent::refuse_dead_ends(const std::string& target) const {
     finding.nodes.insert(root);
     // A target lists ATen's ops, and not those that graphopt turns them into.
     const auto piece = std::ranges::find_if_not(nodes, is_internal);
-    if (piece != nodes.end() && &(*piece)->op() != &root->op())
+    if (piece == nodes.end() || &(*piece)->op() == &root->op()) {
+      finding.has_pieces = false;
+    } else {
       finding.missing.emplace(short_op_name((*piece)->op()), *piece);
+    }
   }
   if (findings.empty()) return;
 
@@ -66,6 +70,7 @@ void Descent::refuse_dead_ends(const std::string& target) const {
   for (const auto& [name, finding] : findings) {
     list += fmt::format("\n  {} x{}, first at {}: {}", short_op_name(finding.first->op()),
                         finding.nodes.size(), describe(*finding.first), reason(finding.first));
+    if (!finding.has_pieces) continue;
     for (const auto& [op, piece] : finding.missing)
       list += fmt::format("\n    its pieces need {}: {}", op, reason(piece));
   }

@@ -31,7 +31,16 @@ void check_name(std::string_view name, OpTable& ops) {
   const std::string full = canonical_op_name(name);
   const bool is_custom = full.find('.') != std::string::npos && !full.starts_with("aten.") &&
                          !full.starts_with("prims.") && !full.starts_with("graphopt.");
-  if (name != "*" && !is_custom && ops.overloads(name).empty()) ops.get(name);
+  if (name == "*" || is_custom || !ops.overloads(name).empty()) return;
+  try {
+    ops.get(name);
+  } catch (const InputError&) {
+    fail(
+        "unknown op '{}'\n  help: one that has no default overload needs the overload's name, as "
+        "in "
+        "aten.isin.Tensor_Tensor",
+        name);
+  }
 }
 
 std::vector<const NativeOp*> natives_for(const Target& target, const Op& op) {
