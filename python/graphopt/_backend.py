@@ -25,6 +25,7 @@ from graphopt._load import open_library
 from graphopt._origins import attribute_path
 from graphopt._pair import Pair, split
 from graphopt._structure import Description
+from graphopt._target import ops_to_trace_whole, target_file
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,7 @@ class _Options:
     rules: Sequence[str | os.PathLike[str]] = ()
     keep: Sequence[str] = ()
     fallback: bool = True
+    target: str | os.PathLike[str] = "cpu"
     on_report: Callable[[dict[str, Any]], object] | None = None
 
 
@@ -66,7 +68,7 @@ def compile_graph(
         inference_compiler=compilation.compile_inference,
         keep_inference_input_mutations=True,
     )
-    with tracing_whole(settings.keep):
+    with tracing_whole([*settings.keep, *ops_to_trace_whole(target_file(settings.target))]):
         wrapped: Callable[..., Any] = through_aot_autograd(module, example_inputs)
     return compilation.direct_call or wrapped
 
@@ -131,9 +133,15 @@ class _Compilation:
                 size_names={},
             )
             rules = [Path(rule) for rule in options.rules]
-            compiled = compile_text(_writer.to_text(written.document), rules, options.fallback)
+            compiled = compile_text(
+                _writer.to_text(written.document),
+                rules,
+                options.fallback,
+                target_file(options.target),
+            )
         except UnsupportedError as error:
-            if not options.fallback:
+            # PyTorch knows nothing of a target's kernels, or of what it forbids.
+            if not options.fallback or target_file(options.target):
                 raise
             warnings.warn(f"graphopt leaves a graph to PyTorch: {error}", stacklevel=1)
             return None

@@ -32,9 +32,14 @@ class Compiled:
     report: dict[str, Any]
 
 
-def compile_text(graph: str, rules: Sequence[Path], fallback: bool) -> Compiled:
+def compile_text(
+    graph: str, rules: Sequence[Path], fallback: bool, target: Path | None
+) -> Compiled:
     flags = [] if fallback else ["--no-fallback"]
     parts = [graph.encode(), repr(flags).encode(), _identity(), *(r.read_bytes() for r in rules)]
+    if target:
+        parts += [b"target", target.read_bytes()]
+        flags = [*flags, f"--target={target}"]
     key = hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
     folder = _cache_folder()
     if folder and (cached := _read_entry(folder / f"{key}.zip")):
@@ -43,6 +48,24 @@ def compile_text(graph: str, rules: Sequence[Path], fallback: bool) -> Compiled:
     if folder:
         _write_entry(folder / f"{key}.zip", compiled)
     return compiled
+
+
+def run_cli(arguments: Sequence[object]) -> str:
+    """Returns what it prints."""
+    run = subprocess.run(
+        [str(_executable()), *map(str, arguments)],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        check=False,
+    )
+    if run.returncode != 0:
+        message = run.stderr.strip() or f"graphopt ended with status {run.returncode}"
+        raise (UnsupportedError if run.returncode == _EXIT_UNSUPPORTED else Error)(message)
+    if run.stderr:
+        warnings.warn(f"graphopt: {run.stderr.strip()}", stacklevel=1)
+    return run.stdout
 
 
 @functools.cache
@@ -77,20 +100,8 @@ def _run(graph: str, flags: list[str]) -> Compiled:
     with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
         source, library, report = (Path(folder, n) for n in ("in.json", "out.so", "report.json"))
         source.write_text(graph, encoding="utf-8")
-        command = [_executable(), source, "-o", library, "--report", report, "--quiet", *flags]
-        run = subprocess.run(
-            list(map(str, command)),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            check=False,
-        )
-        if run.returncode != 0:
-            message = run.stderr.strip() or f"graphopt ended with status {run.returncode}"
-            raise (UnsupportedError if run.returncode == _EXIT_UNSUPPORTED else Error)(message)
-        if run.stderr:
-            warnings.warn(f"graphopt: {run.stderr.strip()}", stacklevel=1)
+        command = [source, "-o", library, "--report", report, "--quiet", *flags]
+        run_cli(command)
         return Compiled(library.read_bytes(), json.loads(report.read_bytes()))
 
 
