@@ -16,6 +16,7 @@
 #include "ir/consumers.h"
 #include "loops/lowering.h"
 #include "ops/torch_ops.h"
+#include "passes/decomposition.h"
 #include "rules/engine.h"
 #include "rules/recomposition.h"
 #include "support/files.h"
@@ -124,7 +125,6 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
     });
   };
   const Target& target = *options.target;
-  const auto decompose = [&](Graph&) { decompose_for(graph, target); };
   survey_input(graph, report);
 
   if (options.rules) pass("rewrite", [&](Graph&) { engine.rewrite(); });
@@ -134,12 +134,13 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
   });
   pass("simplify", clean_up);
   pass("fold", fold_constants);
-  pass("decompose", decompose);
+  pass("decompose", [&](Graph&) { decompose_for(graph, target); });
   pass("simplify", clean_up);
   pass("partition", [&](Graph&) { partition(graph, options.memory_budget); });
+  const std::vector<Node*> partitioned = graph.nodes();
   if (options.rules) pass("pack", [&](Graph&) { engine.pack_saved(); });
-  // Packing adds nodes, and saving adds copies, which the CPU takes as they are.
-  if (options.rules || options.target != cpu_target()) pass("decompose", decompose);
+  if (options.rules || options.target != cpu_target())
+    pass("decompose", [&](Graph&) { decompose_additions(graph, target, partitioned); });
   survey_rules(engine, options, report);
   survey_result(graph, target, report);
   if (!options.allow_fallback) refuse_fallbacks(graph, target);

@@ -1,8 +1,11 @@
 // Takes each node down to what a target runs. In order of resort: the target's own entries, the
 // op's decomposition, its expansion into more basic ops, and libtorch.
+#include "passes/decomposition.h"
+
 #include <algorithm>
 #include <ranges>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "graphopt/builder.h"
 #include "graphopt/passes.h"
@@ -24,13 +27,15 @@ bool is_kept(const Graph& graph, const Op& op) {
   });
 }
 
+bool is_copy(const Op& op) { return op.name() == "graphopt.copy.default"; }
+
 bool is_covered(const Node& node) {
   const Op& op = node.op();
   if (!op.lower && !op.decompose) return false;
   const auto computes = [](const Value* value) {
     return value == nullptr || is_native(value->type().dtype);
   };
-  const bool only_moves = op.traits.view || op.name() == "graphopt.copy.default";
+  const bool only_moves = op.traits.view || is_copy(op);
   if (!only_moves && !(std::ranges::all_of(node.operands(), computes) &&
                        std::ranges::all_of(node.results(), computes))) {
     return false;
@@ -63,8 +68,8 @@ Value* conform(Builder& builder, Value* replacement, const Value& original,
 
 class Decomposer {
  public:
-  Decomposer(Graph& graph, const Target& target)
-      : graph_(graph), target_(target), pending_(graph.nodes()) {
+  Decomposer(Graph& graph, const Target& target, std::vector<Node*> nodes)
+      : graph_(graph), target_(target), pending_(std::move(nodes)) {
     std::ranges::reverse(pending_);
   }
 
@@ -185,7 +190,16 @@ class Decomposer {
 
 void decompose_for(Graph& graph, const Target& target) {
   targets::declare_ops(target, graph.ops());
-  Decomposer(graph, target).run();
+  Decomposer(graph, target, graph.nodes()).run();
+}
+
+void decompose_additions(Graph& graph, const Target& target,
+                         const std::vector<Node*>& partitioned) {
+  const std::unordered_set<const Node*> settled(partitioned.begin(), partitioned.end());
+  std::vector<Node*> nodes = graph.nodes();
+  std::erase_if(nodes,
+                [&](const Node* node) { return settled.contains(node) && !is_copy(node->op()); });
+  Decomposer(graph, target, std::move(nodes)).run();
 }
 
 void decompose(Graph& graph) { decompose_for(graph, *cpu_target()); }

@@ -147,8 +147,10 @@ native relu:
     assert_agrees(model, graphopt.load(compiled(model, (x,), "--target", target(text)), model), x)
 
 
-def test_a_kernel_may_use_the_op_that_it_replaces(target, emitted):
-    text = "target t\nnative exp:\n  kernel exp(self / 2) ** 2\nnative exp, div, pow"
+@pytest.mark.parametrize("head", ["target t", "target t extends cpu"])
+def test_a_kernel_may_use_the_op_that_it_replaces(head, target, emitted):
+    text = f"{head}\nnative exp:\n  kernel exp(self / 2) ** 2\n"
+    text += "" if "cpu" in head else "native exp, div, pow"
     assert emitted(torch.exp, (torch.randn(3),), target(text))[1] == ["div", "exp", "pow"]
 
 
