@@ -107,10 +107,6 @@ class Fuser {
     std::vector<int> readers;
   };
 
-  static Accesses accesses_of(const Step& step) {
-    return std::visit([](const auto& work) { return accesses(work); }, step.work);
-  }
-
   [[nodiscard]] bool is_temporary(int buffer) const {
     return program_.buffers[buffer].kind == Buffer::Kind::Temporary;
   }
@@ -119,7 +115,7 @@ class Fuser {
     std::vector<bool> is_read(program_.buffers.size());
     std::vector<const Step*> live;
     for (const Step& step : std::views::reverse(program_.steps)) {
-      const Accesses touched = accesses_of(step);
+      const Accesses touched = accesses(step);
       const bool is_effect = step.node != nullptr && step.node->op().traits.effectful;
       if (!is_effect && std::ranges::all_of(touched.writes,
                                             [&](int b) { return is_temporary(b) && !is_read[b]; }))
@@ -132,14 +128,14 @@ class Fuser {
   }
 
   void add(const Step& step) {
-    const Accesses touched = accesses_of(step);
+    const Accesses touched = accesses(step);
     std::set<int> dependencies;
-    std::set<int> overwritten;  // groups whose data this step replaces
+    std::set<int> overwritten;  // groups whose results this step replaces
     for (const int buffer : touched.reads)
       dependencies.insert(uses_[buffer].writers.begin(), uses_[buffer].writers.end());
     for (const int buffer : touched.writes) {
       overwritten.insert(uses_[buffer].writers.begin(), uses_[buffer].writers.end());
-      overwritten.insert(uses_[buffer].readers.begin(), uses_[buffer].readers.end());
+      dependencies.insert(uses_[buffer].readers.begin(), uses_[buffer].readers.end());
     }
     dependencies.insert(overwritten.begin(), overwritten.end());
 
@@ -197,11 +193,20 @@ class Fuser {
     fit->group = group;
 
     const auto loads = loads_within(candidate, fit->extents);
+    const Sym written_at =
+        substitute_axes(candidate.target->index, axes_within(candidate.extents, fit->extents));
     std::set<int> shared;
     for (const Member& member : kernel->members) {
       const Computation& producer = member.computation;
       for (const auto& load : loads_within(producer, fit->extents)) {
         if (loads.contains(load)) shared.insert(load.first);
+        if (load.first != candidate.buffer()) continue;
+        // What the candidate overwrites must be read just before, and nowhere else.
+        if (candidate.kind != Kind::Map || load.second != written_at ||
+            member.is_per_row != fit->is_per_row)
+          return std::nullopt;
+        fit->stage = std::max(fit->stage, member.stage);
+        shared.insert(load.first);
       }
       for (const auto& [buffer, address] : loads) {
         if (buffer != member.buffer()) continue;

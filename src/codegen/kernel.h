@@ -46,13 +46,6 @@ struct Launch {
   const Node* node = nullptr;  // the first that it came from, if any
 };
 
-// Each buffer once.
-struct Accesses {
-  std::vector<int> reads;
-  std::vector<int> writes;
-};
-Accesses accesses(const Computation& computation);
-Accesses accesses(const RoutineCall& call);
 // Without the values that never leave the kernel.
 Accesses accesses(const Kernel& kernel);
 

@@ -1,8 +1,11 @@
 #include <unordered_map>
+#include <utility>
 
 #include "graphopt/builder.h"
 #include "graphopt/json.h"
 #include "import/json_args.h"
+#include "import/mutation.h"
+#include "ir/writes.h"
 #include "support/encoding.h"
 #include "support/format.h"
 
@@ -27,6 +30,7 @@ class Reader {
       phase_ = Phase::Backward;
       in_context([] { return "backward"; }, [&] { read_backward(*backward); });
     }
+    functionalize(graph_, writers_);
     verify(graph_);
   }
 
@@ -52,7 +56,8 @@ class Reader {
     if (presence == Presence::Optional && optional_member(object, key) == nullptr) return;
     const Json& entries = as_array(member(object, key), fmt::format("\"{}\"", key));
     for (size_t i = 0; i < entries.size(); ++i) {
-      in_context([&] { return fmt::format("{}[{}]{}", key, i, sketch(entries[i])); }, [&] { read(entries[i]); });
+      in_context([&] { return fmt::format("{}[{}]{}", key, i, sketch(entries[i])); },
+                 [&] { read(entries[i]); });
     }
   }
 
@@ -60,19 +65,24 @@ class Reader {
     std::vector<std::string> details;
     for (const char* pointer : {"/results/0/name", "/name", "/op", "/source"}) {
       const Json::json_pointer at(pointer);
-      if (entry.contains(at) && entry[at].is_string()) details.push_back(entry[at].get<std::string>());
+      if (entry.contains(at) && entry[at].is_string())
+        details.push_back(entry[at].get<std::string>());
     }
     return details.empty() ? "" : fmt::format(" ({})", fmt::join(details, ", "));
   }
 
   static void check_version(const Json& root) {
     if (!root.is_object() || root.value("format", Json()) != "graphopt") {
-      fail("this is not a graph file: it lacks \"format\": \"graphopt\"\n  help: graphopt.export writes one");
+      fail(
+          "this is not a graph file: it lacks \"format\": \"graphopt\"\n  help: graphopt.export "
+          "writes one");
     }
     const int64_t version = as_integer(member(root, "version"), "\"version\"");
     if (version > kFormatVersion) {
-      fail<UnsupportedError>("the file has format version {}, and this graphopt reads up to {}\n  help: upgrade graphopt",
-                             version, kFormatVersion);
+      fail<UnsupportedError>(
+          "the file has format version {}, and this graphopt reads up to {}\n  help: upgrade "
+          "graphopt",
+          version, kFormatVersion);
     }
     if (version < 1) fail("there is no format version {}", version);
   }
@@ -85,7 +95,9 @@ class Reader {
     const auto found = scope_.find(name);
     if (found != scope_.end()) return found->second;
     if (phase_ == Phase::Backward && forward_scope_.contains(name)) {
-      fail("'{}' is not defined in backward: forward has it, but backward does not take it as saved", name);
+      fail(
+          "'{}' is not defined in backward: forward has it, but backward does not take it as saved",
+          name);
     }
     fail("'{}' is not defined before this use", name);
   }
@@ -93,71 +105,115 @@ class Reader {
   [[nodiscard]] int input_named(const std::string& name) const {
     const Scope& scope = phase_ == Phase::Forward ? scope_ : forward_scope_;
     const auto found = scope.find(name);
-    if (found == scope.end() || found->second->kind() != Value::Kind::Input) fail("'{}' is not an input of forward", name);
+    if (found == scope.end() || found->second->kind() != Value::Kind::Input)
+      fail("'{}' is not an input of forward", name);
     return found->second->index();
   }
 
   [[nodiscard]] int module_index(const Json& object, const char* key) const {
     const int64_t index = integer_or(object, key, -1);
-    if (index < -1 || index >= std::ssize(graph_.modules)) fail("there is no module {} before this use", index);
+    if (index < -1 || index >= std::ssize(graph_.modules))
+      fail("there is no module {} before this use", index);
     return static_cast<int>(index);
   }
 
-  [[nodiscard]] TensorType type_of(const Json& entry) const { return read_type(member(entry, "type"), symbols_); }
+  [[nodiscard]] TensorType type_of(const Json& entry) const {
+    return read_type(member(entry, "type"), symbols_);
+  }
 
   void read_declarations(const Json& root) {
     each(root, "symbols", Presence::Optional, [&](const Json& symbol) {
-      const Interval bounds{integer_or(symbol, "min", Interval().min), integer_or(symbol, "max", Interval().max)};
+      const Interval bounds{integer_or(symbol, "min", Interval().min),
+                            integer_or(symbol, "max", Interval().max)};
       graph_.symbols.push_back(
-          declare_symbol(symbols_, text(symbol, "name"), bounds, as_integer(member(symbol, "example"), "\"example\"")));
+          declare_symbol(symbols_, text(symbol, "name"), bounds,
+                         as_integer(member(symbol, "example"), "\"example\"")));
     });
     each(root, "guards", Presence::Optional, [&](const Json& guard) {
-      graph_.require(parse_whole(parse_condition, as_string(guard, "a guard"), symbols_), "the model was captured for certain sizes");
+      graph_.require(parse_whole(parse_condition, as_string(guard, "a guard"), symbols_),
+                     "the model was captured for certain sizes");
     });
     if (const Json* schemas = optional_member(root, "schemas")) {
-      for (const auto& [name, schema] : schemas->items()) graph_.ops().declare(Schema::parse(as_string(schema, "a schema")));
+      for (const auto& [name, schema] : schemas->items())
+        graph_.ops().declare(Schema::parse(as_string(schema, "a schema")));
     }
-    each(root, "keep", Presence::Optional, [&](const Json& op) { graph_.keep.push_back(as_string(op, "an op's name")); });
+    each(root, "keep", Presence::Optional,
+         [&](const Json& op) { graph_.keep.push_back(as_string(op, "an op's name")); });
     each(root, "modules", Presence::Optional, [&](const Json& module) {
-      graph_.modules.push_back({text(module, "path"), text(module, "class"), module_index(module, "parent")});
+      graph_.modules.push_back(
+          {text(module, "path"), text(module, "class"), module_index(module, "parent")});
     });
     each(root, "constants", Presence::Optional, [&](const Json& constant) {
       const std::string& name = text(constant, "name");
-      define(name, graph_.add_constant(name, type_of(constant), decode_base64(text(constant, "data"))));
+      define(name,
+             graph_.add_constant(name, type_of(constant), decode_base64(text(constant, "data"))));
     });
-    if (const Json* metadata = optional_member(root, "metadata")) graph_.metadata = metadata->dump();
+    if (const Json* metadata = optional_member(root, "metadata"))
+      graph_.metadata = metadata->dump();
   }
 
   void read_input(const Json& entry) {
     Input input{.label = optional_text(entry, "label")};
     if (optional_member(entry, "role") != nullptr) input.role = parse_role(text(entry, "role"));
-    if (optional_member(entry, "aliases") != nullptr) input.aliases = input_named(text(entry, "aliases"));
-    if (const Json* integer = optional_member(entry, "int")) input.integer = read_sym(*integer, symbols_);
+    if (optional_member(entry, "aliases") != nullptr)
+      input.aliases = input_named(text(entry, "aliases"));
+    if (const Json* integer = optional_member(entry, "int"))
+      input.integer = read_sym(*integer, symbols_);
     const TensorType type = input.integer ? TensorType{.dtype = DType::I64} : type_of(entry);
     define(text(entry, "name"), graph_.add_input(text(entry, "name"), type, std::move(input)));
   }
 
   void read_node(const Json& entry) {
-    const Op& op = graph_.ops().get(text(entry, "op"));
     const auto arg = [&](const Json& json) {
       return read_arg(json, symbols_, [&](const std::string& name) { return lookup(name); });
     };
     std::vector<Arg> positional;
-    for (const Json& json : as_array(member(entry, "args"), "\"args\"")) positional.push_back(arg(json));
+    for (const Json& json : as_array(member(entry, "args"), "\"args\""))
+      positional.push_back(arg(json));
     Keywords keywords;
     if (const Json* kwargs = optional_member(entry, "kwargs")) {
       for (const auto& [name, json] : kwargs->items()) keywords.emplace_back(name, arg(json));
     }
     const Json& results = as_array(member(entry, "results"), "\"results\"");
     Types types;
-    for (const Json& result : results) types.push_back(result.is_null() ? std::nullopt : std::optional(type_of(result)));
+    for (const Json& result : results)
+      types.push_back(result.is_null() ? std::nullopt : std::optional(type_of(result)));
 
-    Node& node = *add_recorded(graph_, op, op.schema.bind(std::move(positional), std::move(keywords)), types, phase_).first;
-    node.origin = {module_index(entry, "module"), optional_text(entry, "source"), integer_or(entry, "seq", -1)};
-    for (Value* result : node.results()) {
-      if (result == nullptr) continue;
-      result->set_name(text(results[result->index()], "name"));
-      define(result->name(), result);
+    const Origin origin{module_index(entry, "module"), optional_text(entry, "source"),
+                        integer_or(entry, "seq", -1)};
+
+    const std::string& name = text(entry, "op");
+    const size_t first_new_value = graph_.value_count();
+    std::vector<Value*> values;
+    if (name == "higher_order.auto_functionalized" ||
+        name == "higher_order.auto_functionalized_v2") {
+      if (positional.size() != 1) fail("its one positional argument must be an op");
+      Builder builder(graph_, nullptr, phase_, origin);
+      values =
+          add_auto_functionalized(builder, graph_.ops().get(positional[0].as<Tag>().name),
+                                  std::move(keywords), name.ends_with("v2"), types, origin, phase_);
+    } else {
+      const Op& op = graph_.ops().get(name);
+      Node* node =
+          add_recorded(graph_, op, op.schema.bind(std::move(positional), std::move(keywords)),
+                       types, phase_)
+              .first;
+      node->origin = origin;
+      values = node->results();
+      if (writes_arguments(op) && entry.value("functional", Json()) != true) {
+        writers_.insert(node);
+        values = results_of_writer(*node);
+      }
+    }
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (values[i] == nullptr || !types[i]) continue;
+      if (!same_example_shape(values[i]->type(), *types[i])) {
+        fail("its result is recorded as {}, but its arguments give {}", *types[i],
+             values[i]->type());
+      }
+      if (std::cmp_greater_equal(values[i]->id(), first_new_value))
+        values[i]->set_name(text(results[i], "name"));
+      define(text(results[i], "name"), values[i]);
     }
   }
 
@@ -165,7 +221,9 @@ class Reader {
     each(object, key, presence, [&](const Json& entry) {
       const char* input = kind == Exit::Kind::Output ? "aliases" : "input";
       const bool has_input = kind != Exit::Kind::Output || optional_member(entry, input) != nullptr;
-      graph_.add_exit({kind, phase_, lookup(text(entry, "value")), has_input ? input_named(text(entry, input)) : -1});
+      Value* value = lookup(text(entry, "value"));
+      const int viewed = value->base()->kind() == Value::Kind::Input ? value->base()->index() : -1;
+      graph_.add_exit({kind, phase_, value, has_input ? input_named(text(entry, input)) : viewed});
     });
   }
 
@@ -174,15 +232,20 @@ class Reader {
     each(forward, "nodes", Presence::Required, [&](const Json& node) { read_node(node); });
     read_exits(forward, "outputs", Presence::Required, Exit::Kind::Output);
     read_exits(forward, "mutations", Presence::Optional, Exit::Kind::Mutation);
-    each(forward, "saved", Presence::Optional, [&](const Json& name) { saved_.push_back(lookup(as_string(name, "a name"))); });
+    each(forward, "saved", Presence::Optional,
+         [&](const Json& name) { saved_.push_back(lookup(as_string(name, "a name"))); });
   }
 
   void link_saved(const Json& entry, Value* saved) {
     const TensorType& given = saved->type();
     const TensorType taken = type_of(entry);
-    if (given.dtype != taken.dtype || given.sizes != taken.sizes || !same_strides(given.sizes, given.strides, taken.strides)) {
-      fail("forward saves '{}' as {}, but backward takes it as {}\n  help: both graphs must come from one capture; "
-           "to change a saved tensor, use a rule", saved->name(), given, taken);
+    if (given.dtype != taken.dtype || given.sizes != taken.sizes ||
+        !same_strides(given.sizes, given.strides, taken.strides)) {
+      fail(
+          "forward saves '{}' as {}, but backward takes it as {}\n  help: both graphs must come "
+          "from one capture; "
+          "to change a saved tensor, use a rule",
+          saved->name(), given, taken);
     }
     define(text(entry, "name"), saved);
   }
@@ -190,13 +253,19 @@ class Reader {
   void read_backward(const Json& backward) {
     const size_t taken = as_array(member(backward, "saved"), "\"saved\"").size();
     if (taken != saved_.size()) {
-      fail("forward saves {} tensors, but backward takes {}\n  help: both graphs must come from one capture", saved_.size(), taken);
+      fail(
+          "forward saves {} tensors, but backward takes {}\n  help: both graphs must come from one "
+          "capture",
+          saved_.size(), taken);
     }
     auto next = saved_.begin();
-    each(backward, "saved", Presence::Required, [&](const Json& entry) { link_saved(entry, *next++); });
+    each(backward, "saved", Presence::Required,
+         [&](const Json& entry) { link_saved(entry, *next++); });
     each(backward, "tangents", Presence::Required, [&](const Json& tangent) {
-      const int64_t output = std::clamp<int64_t>(as_integer(member(tangent, "output"), "\"output\""), -1, INT32_MAX);
-      define(text(tangent, "name"), graph_.add_tangent(text(tangent, "name"), type_of(tangent), static_cast<int>(output)));
+      const int64_t output =
+          std::clamp<int64_t>(as_integer(member(tangent, "output"), "\"output\""), -1, INT32_MAX);
+      define(text(tangent, "name"),
+             graph_.add_tangent(text(tangent, "name"), type_of(tangent), static_cast<int>(output)));
     });
     each(backward, "nodes", Presence::Required, [&](const Json& node) { read_node(node); });
     read_exits(backward, "gradients", Presence::Required, Exit::Kind::Gradient);
@@ -209,6 +278,7 @@ class Reader {
   Scope scope_;
   Scope forward_scope_;
   std::vector<Value*> saved_;
+  std::unordered_set<const Node*> writers_;
 };
 
 // The library's own way to limit depth, a callback, takes time quadratic in an array's length.
@@ -243,7 +313,8 @@ Json parse(std::string_view text) {
 
 }  // namespace
 
-std::unique_ptr<Graph> parse_json(std::string_view text, std::shared_ptr<OpTable> ops, const std::string& file) {
+std::unique_ptr<Graph> parse_json(std::string_view text, std::shared_ptr<OpTable> ops,
+                                  const std::string& file) {
   auto graph = std::make_unique<Graph>(std::move(ops));
   in_context([&] { return file; }, [&] { Reader(*graph).run(parse(text)); });
   return graph;

@@ -2,6 +2,7 @@
 #include "import/json_args.h"
 #include "ir/interval.h"
 #include "ir/value_names.h"
+#include "ir/writes.h"
 #include "support/encoding.h"
 #include "support/format.h"
 
@@ -35,32 +36,42 @@ class Writer {
 
  private:
   [[nodiscard]] const std::string& name(const Value* value) const { return names_[value->id()]; }
-  [[nodiscard]] const std::string& input_name(int input) const { return name(graph_.inputs()[input].value); }
-  [[nodiscard]] Json typed(const Value* value) const { return {{"name", name(value)}, {"type", write_type(value->type())}}; }
+  [[nodiscard]] const std::string& input_name(int input) const {
+    return name(graph_.inputs()[input].value);
+  }
+  [[nodiscard]] Json typed(const Value* value) const {
+    return {{"name", name(value)}, {"type", write_type(value->type())}};
+  }
 
   void write_declarations(Json& root) const {
     for (const Sym& symbol : graph_.symbols) {
       const Atom& atom = *symbol.atom();
-      Json& entry = root["symbols"].emplace_back(Json{{"name", atom.name}, {"example", atom.example}});
+      Json& entry =
+          root["symbols"].emplace_back(Json{{"name", atom.name}, {"example", atom.example}});
       if (!is_infinite(atom.bounds.min)) entry["min"] = atom.bounds.min;
       if (!is_infinite(atom.bounds.max)) entry["max"] = atom.bounds.max;
     }
     for (const Guard& guard : graph_.guards()) root["guards"].push_back(to_string(guard.condition));
     for (const Node* node : graph_.nodes()) {
-      if (graph_.ops().own().contains(node->op().name())) root["schemas"][node->op().name()] = node->op().schema.text;
+      if (graph_.ops().own().contains(node->op().name()))
+        root["schemas"][node->op().name()] = node->op().schema.text;
     }
     if (!graph_.keep.empty()) root["keep"] = graph_.keep;
     for (const auto& [value, bytes] : graph_.constants()) {
-      if (value->is_used()) root["constants"].emplace_back(typed(value))["data"] = encode_base64(*bytes);
+      if (value->is_used())
+        root["constants"].emplace_back(typed(value))["data"] = encode_base64(*bytes);
     }
     for (const Module& module : graph_.modules) {
-      Json& entry = root["modules"].emplace_back(Json{{"path", module.path}, {"class", module.class_name}});
+      Json& entry =
+          root["modules"].emplace_back(Json{{"path", module.path}, {"class", module.class_name}});
       if (module.parent >= 0) entry["parent"] = module.parent;
     }
   }
 
   [[nodiscard]] Json write_input(const Input& input) const {
-    Json entry = input.integer ? Json{{"name", name(input.value)}, {"int", write_sym(*input.integer)}} : typed(input.value);
+    Json entry = input.integer
+                     ? Json{{"name", name(input.value)}, {"int", write_sym(*input.integer)}}
+                     : typed(input.value);
     entry["label"] = input.label;
     entry["role"] = to_string(input.role);
     if (input.aliases >= 0) entry["aliases"] = input_name(input.aliases);
@@ -79,7 +90,9 @@ class Writer {
       (is_named ? entry["kwargs"][parameter.name] : entry["args"].emplace_back()) = std::move(arg);
     }
     entry["results"] = Json::array();
-    for (const Value* result : node.results()) entry["results"].push_back(result != nullptr ? typed(result) : Json());
+    for (const Value* result : node.results())
+      entry["results"].push_back(result != nullptr ? typed(result) : Json());
+    if (writes_arguments(node.op())) entry["functional"] = true;
     if (node.origin.module >= 0) entry["module"] = node.origin.module;
     if (!node.origin.source.empty()) entry["source"] = node.origin.source;
     if (node.origin.sequence >= 0) entry["seq"] = node.origin.sequence;
@@ -93,8 +106,10 @@ class Writer {
     }
     for (const Exit& exit : graph_.exits()) {
       if (exit.phase != phase) continue;
-      Json& entry = json[exit.kind == Exit::Kind::Mutation ? "mutations" : results].emplace_back(Json{{"value", name(exit.value)}});
-      if (exit.input >= 0) entry[exit.kind == Exit::Kind::Output ? "aliases" : "input"] = input_name(exit.input);
+      Json& entry = json[exit.kind == Exit::Kind::Mutation ? "mutations" : results].emplace_back(
+          Json{{"value", name(exit.value)}});
+      if (exit.input >= 0)
+        entry[exit.kind == Exit::Kind::Output ? "aliases" : "input"] = input_name(exit.input);
     }
     return json;
   }
@@ -103,7 +118,9 @@ class Writer {
   std::vector<std::string> names_;
 };
 
-std::string compact(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+std::string compact(const Json& json) {
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
 
 // Each entry of a list stands on its own line, so that files diff well.
 std::string lay_out(const Json& object) {

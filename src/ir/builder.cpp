@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/writes.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -22,12 +23,19 @@ std::string result_device(const Call& call) {
 }  // namespace
 
 Types infer(const Call& call) {
-  if (!call.op().infer) {
+  const std::vector<Parameter>& declared = call.op().schema.results;
+  const bool has_own_results =
+      !std::ranges::all_of(declared, &Parameter::is_written) || !writes_arguments(call.op());
+  if (has_own_results && !call.op().infer) {
     fail<UnsupportedError>(
         "the types of {} cannot be inferred\n  help: declare the op and its shapes in a rule file",
         call.op().name());
   }
-  Types types = call.op().infer(call);
+  Types types = has_own_results ? call.op().infer(call) : Types();
+  for (size_t i = std::min(types.size(), declared.size()); i-- > 0;) {
+    if (declared[i].is_written) types.erase(types.begin() + static_cast<std::ptrdiff_t>(i));
+  }
+  for (const Value* written : written_operands(call)) types.emplace_back(written->type());
   const std::string device = result_device(call);
   for (auto& type : types) {
     if (type) type->device = device;

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "graphopt/builder.h"
+#include "ir/writes.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -43,6 +44,13 @@ class Verifier {
       if (inferred != node.result_types()) {
         fail("its type is {}, but its arguments give {}", print_types(node.result_types()),
              print_types(inferred));
+      }
+    }
+    const std::vector<Value*> written = written_operands(node.call());
+    for (size_t i = 0; i < written.size(); ++i) {
+      const Value* value = i < node.results().size() ? node.results().rbegin()[i] : nullptr;
+      if (value == nullptr || !same_example_shape(value->type(), written.rbegin()[i]->type())) {
+        fail("its results must end with the new value of each tensor that it writes to");
       }
     }
     for (const Value* result : node.results()) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 
 namespace graphopt {
@@ -134,6 +135,24 @@ DimOrder preferred_order(const Expr& element, const Shape& sizes, const DimOrder
   });
   const auto winner = std::ranges::max_element(votes, {}, &decltype(votes)::value_type::second);
   return winner->second > votes[fallback] ? winner->first : fallback;
+}
+
+Sym storage_span(const TensorType& type) {
+  if (is_dense(type)) return type.numel();
+  Sym span = 1;
+  for (int dim = 0; dim < type.rank(); ++dim)
+    span = span + (type.sizes[dim] - 1) * type.strides[dim];
+  return max(span, 0);
+}
+
+bool may_overlap(const TensorType& type) {
+  int64_t reach = 1;
+  for (const int dim : std::views::reverse(memory_order(type.sizes, type.strides))) {
+    const int64_t steps = type.sizes[dim].example() - 1;
+    if (steps > 0 && type.strides[dim].example() < reach) return type.numel().example() != 0;
+    reach += std::max<int64_t>(steps, 0) * type.strides[dim].example();
+  }
+  return false;
 }
 
 void split_divided_axes(Computation& computation) {

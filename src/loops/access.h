@@ -22,6 +22,11 @@ std::optional<Strided> as_strided_load(const Expr& element, const Shape& sizes);
 // The order of dims in which most of the loaded bytes are sequential.
 DimOrder preferred_order(const Expr& element, const Shape& sizes, const DimOrder& fallback);
 
+// The elements from a tensor's first to its last.
+Sym storage_span(const TensorType& type);
+// Whether two indices could be one element, at the example sizes.
+bool may_overlap(const TensorType& type);
+
 // Splits axes that are used as a quotient and a remainder, which makes their indices affine.
 void split_divided_axes(Computation& computation);
 

@@ -1,9 +1,18 @@
 #include "loops/loop_program.h"
 
+#include <algorithm>
 #include <array>
 #include <limits>
 
 namespace graphopt {
+
+namespace {
+
+void add(std::vector<int>& buffers, int buffer) {
+  if (std::ranges::find(buffers, buffer) == buffers.end()) buffers.push_back(buffer);
+}
+
+}  // namespace
 
 Expr identity(Combiner combiner, DType dtype) {
   if (combiner == Combiner::Sum) return constant(0, dtype);
@@ -33,6 +42,32 @@ void Computation::reindex(Shape new_extents, const std::vector<Sym>& old_axes) {
   extents = std::move(new_extents);
   value = substitute_axes(value, old_axes);
   target = substitute_axes(target, old_axes);
+}
+
+Accesses accesses(const Computation& computation) {
+  Accesses found{.writes = {computation.buffer()}};
+  computation.for_each_node([&](const ExprNode& node) {
+    const bool is_plain_store =
+        &node == computation.target.get() && computation.kind != Computation::Kind::Scatter;
+    if (node.kind == ExprNode::Kind::Load && !is_plain_store) add(found.reads, node.id);
+  });
+  return found;
+}
+
+Accesses accesses(const RoutineCall& call) {
+  Accesses found;
+  for (const auto& tensor : call.reads) {
+    if (tensor) add(found.reads, tensor->buffer);
+  }
+  for (const int buffer : call.updates) add(found.writes, buffer);
+  for (const auto& tensor : call.writes) {
+    if (tensor) add(found.writes, tensor->buffer);
+  }
+  return found;
+}
+
+Accesses accesses(const Step& step) {
+  return std::visit([](const auto& work) { return accesses(work); }, step.work);
 }
 
 std::vector<Sym> axes(const Shape& extents) {

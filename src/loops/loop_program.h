@@ -73,6 +73,7 @@ struct RoutineCall {
   std::vector<Sym> integers;
   std::vector<Real> reals;
   std::string text;
+  std::vector<int> updates;  // the buffers among `reads` that it also writes
 };
 
 struct Step {
@@ -80,6 +81,15 @@ struct Step {
   Phase phase = Phase::Forward;
   const Node* node = nullptr;  // that it came from, if any
 };
+
+// Each buffer once.
+struct Accesses {
+  std::vector<int> reads;
+  std::vector<int> writes;
+};
+Accesses accesses(const Computation& computation);
+Accesses accesses(const RoutineCall& call);
+Accesses accesses(const Step& step);
 
 struct LoopProgram {
   std::vector<Buffer> buffers;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "loops/in_place.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -73,6 +74,7 @@ LoopProgram Lowering::run(const Graph& graph,
   lower_phase(Phase::Backward);
   lowering.finish_gradients();
   lowering.write_mutations();
+  update_in_place(lowering.program_);
   return std::move(lowering.program_);
 }
 
@@ -96,7 +98,15 @@ void Lowering::lower(const Node& node,
     if (result == nullptr) continue;
     state(result).depth = depth;
     // Finishing a result now lets its operands' memory go.
-    if (state(result).destination && !state(result).memory) realize(result);
+    if (state(result).destination) realize(result);
+    // What backward needs of an input's old value is taken while that is still there.
+    if (phase_ == Phase::Forward && !node.is_view() &&
+        consumers_.of(*result, Phase::Backward).count > 0 &&
+        std::ranges::any_of(node.operands(), [&](Value* operand) {
+          return is_being_updated(consumers_.base(operand));
+        })) {
+      realize(result);
+    }
   }
 }
 
@@ -146,11 +156,13 @@ void Lowering::define_as_strided(const Value* result, Value* source, bool has_ex
   if (base->kind() == Value::Kind::Input && has_explicit_offset) {
     program_.inputs_with_fixed_offset.push_back(base->index());
   }
-  const bool is_external = base->producer() == nullptr;
-  if (!is_external && !is_dense(base->type())) {
+  const auto& memory = state(base).memory;
+  const bool is_as_declared =
+      memory && same_strides(memory->type.sizes, memory->type.strides, base->type().strides);
+  if (!is_as_declared && !is_dense(base->type())) {
     fail<UnsupportedError>("as_strided needs a dense tensor, not {}", base->type());
   }
-  const Strided storage = is_external ? *state(base).memory : operand(base, Layout::Declared);
+  const Strided storage = is_as_declared ? *memory : operand(base, Layout::Declared);
   Strided view{storage.buffer, result->type()};
   view.type.offset = view.type.offset - base->type().offset + storage.type.offset;
   state(result).memory = std::move(view);
@@ -178,6 +190,23 @@ Strided Lowering::allocate(const Value* result) {
   return place(result, destination
                            ? memory_order(destination->type.sizes, destination->type.strides)
                            : declared_order(result));
+}
+
+Strided Lowering::copy_for_update(const Value* result, const Value* source) {
+  TensorType type = source->type();
+  if (may_overlap(type)) type = contiguous_type(type.dtype, type.sizes);
+  type.offset = 0;
+  State& updated = state(result);
+  const auto& destination = updated.destination;
+  if (destination && same_strides(type.sizes, type.strides, destination->type.strides)) {
+    updated.memory = Strided{destination->buffer, type};
+  } else {
+    updated.memory = new_temporary(type, result->name());
+    program_.buffers.back().elements = storage_span(type);
+  }
+  updated.is_being_updated = is_being_updated(source);
+  copy(source, *updated.memory);
+  return *updated.memory;
 }
 
 void Lowering::realize(const Value* value, std::optional<DimOrder> order) {

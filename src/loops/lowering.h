@@ -72,7 +72,8 @@ class Lowering {
     Body value;
     std::optional<Combiner> combiner;
   };
-  void scatter(const Value* result, const Body& initial, const Scatter& scatter);
+  // Into a copy of `initial`, or with null into zeros.
+  void scatter(const Value* result, const Value* initial, const Scatter& scatter);
 
   // For routines.
 
@@ -85,6 +86,19 @@ class Lowering {
   void store(const Strided& destination, const Body& body);
   void call(RoutineCall call);
 
+  // For updates, which in_place.h then makes in place where it can.
+
+  // Gives `result` memory that holds `source`, with the same strides unless its elements overlap.
+  Strided copy_for_update(const Value* result, const Value* source);
+  void set_memory(const Value* result, Strided memory) { state(result).memory = std::move(memory); }
+  [[nodiscard]] bool has_memory(const Value* value) const {
+    return states_[value->id()].memory.has_value();
+  }
+  // Whether the value is an input that will be overwritten, or an update of one.
+  [[nodiscard]] bool is_being_updated(const Value* value) const {
+    return states_[value->id()].is_being_updated;
+  }
+
  private:
   struct State {
     Body body;
@@ -93,6 +107,7 @@ class Lowering {
     ElementCost cost;
     int depth = 0;  // of the bodies that `body` calls
     bool is_load = false;
+    bool is_being_updated = false;
     std::map<Layout, Strided> copies;
     // The last read, so that an operand used twice is one subexpression.
     std::tuple<size_t, Index, Condition> last_read;
@@ -114,6 +129,7 @@ class Lowering {
 
   // lowering_boundary.cpp: what enters and leaves
   void bind_inputs();
+  std::optional<Strided> as_view_of_input(const Exit& output);
   void plan_outputs();
   void plan_gradients();
   void finish_forward();

@@ -31,6 +31,9 @@ void Lowering::bind_inputs() {
   for (const Input& input : graph_.inputs()) {
     bind(Buffer::Kind::Input, input.value, at_start(input.value->type()));
   }
+  for (const Exit& mutation : graph_.exits(Exit::Kind::Mutation)) {
+    state(graph_.inputs()[mutation.input].value).is_being_updated = true;
+  }
   for (const Constant& constant : graph_.constants()) {
     if (constant.value->is_used())
       bind(Buffer::Kind::Constant, constant.value, constant.value->type());
@@ -41,6 +44,35 @@ void Lowering::bind_inputs() {
   }
 }
 
+// A view of a mutated input is, in the graph, a view of the value that is then written to it.
+std::optional<Strided> Lowering::as_view_of_input(const Exit& output) {
+  Value* base = consumers_.base(output.value);
+  const Value* input = base->kind() == Value::Kind::Input ? base : nullptr;
+  const Value* whole = input;
+  for (const Exit& exit : graph_.exits()) {
+    if (exit.kind == Exit::Kind::Mutation && exit.input == output.input &&
+        consumers_.base(exit.value) == base) {
+      input = graph_.inputs()[exit.input].value;
+      whole = exit.value;
+    }
+  }
+  if (input == nullptr) return std::nullopt;
+  const Strided memory = *state(input).memory;
+  const TensorType& source = whole->type();
+  Strided view{memory.buffer, output.value->type()};
+  view.type.offset = view.type.offset - source.offset;
+  if (same_strides(source.sizes, source.strides, memory.type.strides)) return view;
+  if (!is_dense(source) || view.type.numel() == 0) return std::nullopt;
+
+  const DimOrder order = memory_order(source.sizes, source.strides);
+  Shape sizes;
+  for (const int dim : order) sizes.push_back(source.sizes[dim]);
+  const Index in_order = delinearize(load(view, axes(view.type.sizes))->index, sizes);
+  Index index(order.size());
+  for (size_t i = 0; i < order.size(); ++i) index[order[i]] = in_order[i];
+  return as_strided_load(load(memory, index), view.type.sizes);
+}
+
 // An output is the view that it was in eager, of storage that is laid out as it was in eager.
 void Lowering::plan_outputs() {
   for (const Exit& output : graph_.exits(Exit::Kind::Output)) {
@@ -48,18 +80,9 @@ void Lowering::plan_outputs() {
     const TensorType& type = output.value->type();
     const size_t index = program_.outputs.size();
     Strided view{0, type};
-    if (output.input >= 0 || base->kind() == Value::Kind::Input) {
-      // The result of mutating an input is computed apart from it, and then written to it.
-      const Value* input = output.input >= 0 ? graph_.inputs()[output.input].value : base;
-      if (same_strides(base->type().sizes, base->type().strides, input->type().strides) &&
-          same_example_shape(base->type(), input->type())) {
-        view.buffer = state(input).memory->buffer;
-        view.type.offset = type.offset - base->type().offset;
-        program_.outputs.push_back(std::move(view));
-        continue;
-      }
-    }
-    if (is_dense(base->type()) && type.numel() != 0) {
+    if (const auto alias = as_view_of_input(output)) {
+      view = *alias;
+    } else if (is_dense(base->type()) && type.numel() != 0) {
       auto& storage = state(base).destination;
       if (!storage)
         storage = new_result(Buffer::Kind::Output, index, at_start(base->type()), base->name());
@@ -95,9 +118,7 @@ void Lowering::plan_gradients() {
 bool Lowering::is_mutated(int buffer) const {
   const Buffer& storage = program_.buffers[buffer];
   return storage.kind == Buffer::Kind::Input &&
-         std::ranges::any_of(graph_.exits(), [&](const Exit& exit) {
-           return exit.kind == Exit::Kind::Mutation && exit.input == storage.index;
-         });
+         is_being_updated(graph_.inputs()[storage.index].value);
 }
 
 void Lowering::finish_forward() {

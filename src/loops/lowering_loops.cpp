@@ -270,14 +270,21 @@ void Lowering::scan(const Value* result, int dim, Combiner combiner, const Body&
        [&](const Index& index) { return load(buffer, index); });
 }
 
-void Lowering::scatter(const Value* result, const Body& initial, const Scatter& scatter) {
+void Lowering::scatter(const Value* result, const Value* initial, const Scatter& scatter) {
   const int rank = static_cast<int>(scatter.sizes.size());
   const bool is_empty = product(scatter.sizes) == 0;
   DimOrder loops = row_major(rank);
   if (!is_empty) loops = preferred_order(scatter.value(axes(scatter.sizes)), scatter.sizes, loops);
   const bool follows_source = rank == result->type().rank() && !state(result).destination;
-  const Strided buffer = follows_source ? allocate(result, loops) : allocate(result);
-  store(buffer, initial);
+  Strided buffer;
+  if (initial != nullptr && (has_memory(initial) || !follows_source)) {
+    buffer = copy_for_update(result, initial);
+  } else {
+    buffer = follows_source ? allocate(result, loops) : allocate(result);
+    store(buffer, [&](const Index& index) {
+      return initial != nullptr ? read(initial, index) : constant(0, buffer.type.dtype);
+    });
+  }
   if (is_empty) return;
 
   // Where positions repeat the last write wins, so those loops keep eager's order.

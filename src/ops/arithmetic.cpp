@@ -62,6 +62,7 @@ void define_division(OpTable& table) {
                         .exact_numbers = true,
                         .simplify = by_one};
   define_binary(table, "div", exact);
+  define_binary(table, "true_divide", exact);
   const auto rounding = [](Primitive division) {
     return Pointwise{.formula = [=](X x) { return divide(x, division); },
                      .exact_numbers = division == P::FloorDivide || division == P::TruncDivide,

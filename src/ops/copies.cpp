@@ -48,6 +48,10 @@ void define_copies(OpTable& table) {
            }
            return fresh(destination);
          }));
+  define(table, {"fill.Tensor(Tensor self, Tensor value)"}, copy_of("value", [](const Call& call) {
+           require_rank(call.type("value"), 0, 0);
+           return fresh(call.type("self"));
+         }));
   // Gives a decomposition's result the type that the op had.
   define(table, {"graphopt::copy(Tensor self, ScalarType dtype, SymInt[] size, SymInt[] stride)"},
          copy_of("self", [](const Call& call) {

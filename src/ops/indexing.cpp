@@ -21,12 +21,6 @@ Sym checked(Lowering& lowering, const Node& node, const Expr& index, const Sym& 
 // A 0-dim tensor is indexed as if it had one element.
 Sym size_along(const TensorType& type, int dim) { return type.rank() == 0 ? 1 : type.sizes[dim]; }
 
-Body reader(Lowering& lowering, const Value* value, DType dtype) {
-  return [&lowering, value, dtype](const Index& index) {
-    return cast(lowering.read(value, index), dtype);
-  };
-}
-
 TensorType embedding_type(const Call& call) {
   const TensorType& weight = call.type("weight");
   require_rank(weight, 2, 2);
@@ -57,7 +51,7 @@ void lower_embedding_backward(Lowering& lowering, const Node& node) {
     return cast(lowering.read(call.value("indices"), part(index, 0, index.size() - 1)), DType::I64);
   };
   lowering.scatter(
-      node.result(), [&](const Index&) { return zero_of(node); },
+      node.result(), nullptr,
       {.sizes = gradient.sizes,
        .colliding_dims = dim_range(0, gradient.rank() - 1),
        .position = [&](const Index& index) -> Index {
@@ -146,7 +140,7 @@ Op scatter_along_dim(std::optional<Combiner> combiner, bool is_listed) {
     };
     const int dim = call.dim("dim", call.type("self").rank());
     lowering.scatter(
-        node.result(), reader(lowering, call.value("self"), dtype),
+        node.result(), call.value("self"),
         {sizes, sizes.empty() ? std::vector<int>() : std::vector{dim}, position, value, combiner});
   };
   return {.traits = {.reduction = true}, .infer = infer, .lower = lower};
@@ -220,7 +214,7 @@ void lower_index_put(Lowering& lowering, const Node& node) {
   const AdvancedIndex indexing(call);
   const DType dtype = node.result()->type().dtype;
   lowering.scatter(
-      node.result(), reader(lowering, call.value("self"), dtype),
+      node.result(), call.value("self"),
       {.sizes = indexing.sizes(),
        .colliding_dims = indexing.block_dims(),
        .position = [&](const Index& index) { return indexing.position(lowering, node, index); },

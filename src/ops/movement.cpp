@@ -208,6 +208,25 @@ Expr placed_element(Lowering& lowering, const Node& node, const Index& index) {
       call.has("self") ? lowering.read(call.value("self"), index) : zero_of(node));
 }
 
+// A part of an input that is being updated is stored in its place, which leaves the rest untouched.
+void lower_placed(Lowering& lowering, const Node& node) {
+  const Call call = node.call();
+  if (!call.has("self") || !lowering.is_being_updated(call.value("self"))) {
+    return lowering.define(
+        node.result(), [&](const Index& index) { return placed_element(lowering, node, index); });
+  }
+  const Placement place = placement(call);
+  Strided target = lowering.copy_for_update(node.result(), call.value("self"));
+  TensorType& type = target.type;
+  type.offset = place.range.start * type.strides[place.dim];
+  type.sizes[place.dim] = place.range.length;
+  type.strides[place.dim] = type.strides[place.dim] * place.range.step;
+  lowering.store(target, [&](Index index) {
+    if (place.selects) index.erase(index.begin() + place.dim);
+    return cast(lowering.read(place.part, index), type.dtype);
+  });
+}
+
 // The index along the diagonal comes last in the gradient.
 Expr diagonal_gradient_element(Lowering& lowering, const Node& node, const Index& index) {
   const Call call = node.call();
@@ -253,7 +272,7 @@ Op edge_pad_gradient(bool reflects) {
             const Call call = node.call();
             const int rank = call.type("self").rank();
             lowering.scatter(
-                node.result(), [&](const Index&) { return zero_of(node); },
+                node.result(), nullptr,
                 {.sizes = call.type("grad_output").sizes,
                  .colliding_dims =
                      dim_range(rank - static_cast<int>(call.syms("padding").size()) / 2, rank),
@@ -354,6 +373,7 @@ void define_movement(OpTable& table) {
          gathered(diagonal_gradient_type, diagonal_gradient_element, true));
 
   Op place = gathered(placed_type, placed_element, true);
+  place.lower = lower_placed;
   place.simplify = [](const Node& node) {
     return if_same_type(node, node.call().has("src") ? "src" : "grad_output");
   };

@@ -99,6 +99,7 @@ void define_products(OpTable& table) {
          {"baddbmm(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1)"},
          product("batch1", "batch2", 3));
   define(table, {"mv(Tensor self, Tensor vec)"}, vector_product("vec", 2));
+  define(table, {"vdot(Tensor self, Tensor other)"}, vector_product("other", 1));
   define(table, {"dot(Tensor self, Tensor tensor)"}, vector_product("tensor", 1));
 }
 

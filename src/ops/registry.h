@@ -26,6 +26,7 @@ void define_factories(OpTable& table);
 void define_indexing(OpTable& table);
 void define_losses(OpTable& table);
 void define_movement(OpTable& table);
+void define_mutation(OpTable& table);
 void define_norms(OpTable& table);
 void define_pooling(OpTable& table);
 void define_products(OpTable& table);

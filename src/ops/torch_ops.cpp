@@ -9,8 +9,10 @@
 #include "bridge/bridge.h"
 #include "import/json_args.h"
 #include "ir/dlpack_types.h"
+#include "ir/writes.h"
 #include "loops/lowering.h"
 #include "ops/collectives.h"
+#include "ops/mutation.h"
 #include "support/files.h"
 #include "support/format.h"
 
@@ -153,25 +155,35 @@ std::optional<Op> resolve_in_torch(const std::string& name, std::optional<Schema
     schema = Schema::parse(text);
   }
   Op op{.schema = *std::move(schema), .infer = infer_by_meta_kernel};
-  op.traits.random = may_be_random(op);
-  op.traits.effectful = op.schema.results.empty() ||
-                        std::ranges::any_of(op.schema.parameters, &Parameter::is_written);
+  op.traits.random = may_be_random(op) || writes_arguments(op);
+  op.traits.effectful = op.schema.results.empty() && !writes_arguments(op);
   if (is_collective(op)) define_collective(op);
   return op;
 }
 
 void lower_in_torch(Lowering& lowering, const Node& node) {
-  if (std::ranges::any_of(node.op().schema.parameters, &Parameter::is_written)) {
-    fail<UnsupportedError>("ops that write to their arguments are not supported");
-  }
   TorchCall call(node.call());
   RoutineCall routine{
       .routine = "torch_call", .integers = call.integers, .reals = call.reals, .text = call.text};
-  for (Value* value : call.tensors)
-    routine.reads.emplace_back(lowering.operand(value, Layout::Declared));
-  for (const Value* result : node.results()) {
+  const std::vector<Strided> written = place_written_operands(lowering, node);
+  for (size_t i = 0; i < node.args().size(); ++i) {
+    node.args()[i].for_each_value([&](Value* value) {
+      const bool is_written = node.op().schema.parameters[i].is_written;
+      routine.reads.emplace_back(is_written ? written[routine.updates.size()]
+                                            : lowering.operand(value, Layout::Declared));
+      if (is_written) routine.updates.push_back(routine.reads.back()->buffer);
+    });
+  }
+  for (const Value* result :
+       std::span(node.results()).first(node.results().size() - written.size())) {
     const bool is_wanted = result != nullptr && result->is_used();
     routine.writes.push_back(is_wanted ? std::optional(lowering.allocate(result)) : std::nullopt);
+  }
+  // libtorch also returns the arguments that the schema names as results.
+  const std::vector<Parameter>& declared = node.op().schema.results;
+  for (size_t i = 0; i < declared.size() && i <= routine.writes.size(); ++i) {
+    if (declared[i].is_written)
+      routine.writes.emplace(routine.writes.begin() + static_cast<std::ptrdiff_t>(i));
   }
   lowering.call(std::move(routine));
 }

@@ -217,7 +217,7 @@ void scatter_taps(Lowering& lowering, const Node& node, const Resampling& resamp
     for (int dim = kLeadingDims; dim < rank; ++dim) value = weighted(value, tap_at(both, dim));
     return value;
   };
-  lowering.scatter(node.result(), [&](const Index&) { return zero_of(node); },
+  lowering.scatter(node.result(), nullptr,
                    {sizes, dim_range(kLeadingDims, static_cast<int>(sizes.size())), position, share,
                     Combiner::Sum});
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/expression_parser.h"
+#include "ir/writes.h"
 #include "ops/torch_ops.h"
 #include "rules/evaluator.h"
 #include "support/format.h"
@@ -95,6 +96,18 @@ Op declare_op(const OpTable& ops, Schema schema) {
   }
   const std::string name = schema.name;
   return ops::resolve_in_torch(name, std::move(schema)).value();
+}
+
+void pair_with_writer(Op& op, const Op& writer) {
+  if (writes_arguments(op) || !writes_arguments(writer) ||
+      !same_parameters(op.schema.parameters, writer.schema.parameters)) {
+    fail("{} must take the same arguments as {}, and be the only one to write to any",
+         writer.schema.text, short_op_name(op));
+  }
+  op.infer = [&writer](const Call& call) { return infer({call.graph(), writer, call.args()}); };
+  op.decompose = [&writer](Builder& builder, const Call& call) {
+    return builder.add(writer, {call.args().begin(), call.args().end()})->results();
+  };
 }
 
 std::function<Types(const Call&)> shape_function(std::vector<ShapeCase> cases) {

@@ -21,4 +21,7 @@ Op declare_op(const OpTable& ops, Schema schema);
 // The first case that fits a call gives its types.
 std::function<Types(const Call&)> shape_function(std::vector<ShapeCase> cases);
 
+// Has `op` run as `writer`, whose own results and new values are its results.
+void pair_with_writer(Op& op, const Op& writer);
+
 }  // namespace graphopt::rules

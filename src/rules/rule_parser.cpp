@@ -376,6 +376,11 @@ class FileParser {
         if (lexer_.at("pure") && lexer_.peek_second().text != ":") {
           lexer_.take();
           op.traits.random = false;
+        } else if (lexer_.at("in_place") && lexer_.peek_second().text != ":") {
+          const Token keyword = lexer_.take();
+          const std::string name = lexer_.take_qualified_name();
+          in_context([&] { return lexer_.location(keyword); },
+                     [&] { pair_with_writer(op, ops_.get(name)); });
         } else {
           cases.push_back(shape_case(op.schema));
         }

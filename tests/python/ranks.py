@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
-from agreement import assert_agrees, leaf
 from torch import nn
 
 import graphopt
+from agreement import assert_agrees, leaf
 
 RANKS = 2
 

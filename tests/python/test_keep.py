@@ -9,10 +9,10 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import assert_agrees, leaf
 from torch._subclasses.fake_impls import op_implementations_dict
 
 import graphopt
+from agreement import assert_agrees, leaf
 
 aten = torch.ops.aten
 

@@ -1,0 +1,142 @@
+#include "loops/in_place.h"
+
+#include <algorithm>
+#include <set>
+
+namespace graphopt {
+namespace {
+
+using Rename = std::function<int(int)>;
+
+bool has(const std::vector<int>& buffers, int buffer) {
+  return std::ranges::count(buffers, buffer) > 0;
+}
+
+// The buffer that a step copies, each element to the same place.
+std::optional<int> copied_buffer(const Step& step) {
+  const auto* copy = std::get_if<Computation>(&step.work);
+  if (copy == nullptr || copy->kind != Computation::Kind::Map ||
+      copy->value->kind != ExprNode::Kind::Load || !is_true(copy->value->guard) ||
+      copy->value->index != copy->target->index) {
+    return std::nullopt;
+  }
+  return copy->value->id;
+}
+
+// Whether the step reads no element of `buffer` but the one that it is about to write.
+bool reads_only_own_place(const Step& step, int buffer) {
+  const auto* computation = std::get_if<Computation>(&step.work);
+  if (!has(accesses(step).reads, buffer)) return true;
+  if (computation == nullptr || computation->kind != Computation::Kind::Map) return false;
+  bool only_own = true;
+  for_each_node(computation->value, [&](const ExprNode& node) {
+    if (node.kind == ExprNode::Kind::Load && node.id == buffer)
+      only_own = only_own && node.index == computation->target->index;
+  });
+  return only_own;
+}
+
+void rename(Step& step, const Rename& read, const Rename& written) {
+  if (auto* computation = std::get_if<Computation>(&step.work)) {
+    const auto edit = [&](ExprNode& node) {
+      if (node.kind == ExprNode::Kind::Load) node.id = read(node.id);
+    };
+    const int target = written(computation->buffer());
+    computation->value = rewrite(computation->value, edit);
+    ExprNode store = *rewrite(computation->target, edit).get();
+    store.id = target;
+    computation->target = Expr(std::move(store));
+    return;
+  }
+  auto& call = std::get<RoutineCall>(step.work);
+  for (auto& tensor : call.reads) {
+    if (tensor) tensor->buffer = read(tensor->buffer);
+  }
+  for (auto& tensor : call.writes) {
+    if (tensor) tensor->buffer = written(tensor->buffer);
+  }
+  for (int& buffer : call.updates) buffer = written(buffer);
+}
+
+class InPlace {
+ public:
+  explicit InPlace(LoopProgram& program)
+      : program_(program), steps_(program.steps), users_(program.buffers.size()) {
+    for (size_t step = 0; step < steps_.size(); ++step) {
+      const Accesses touched = accesses(steps_[step]);
+      for (const int buffer : touched.reads) users_[buffer].insert(step);
+      for (const int buffer : touched.writes) users_[buffer].insert(step);
+    }
+  }
+
+  void run() {
+    for (size_t step = 0; step < steps_.size(); ++step) {
+      if (const auto original = copied_buffer(steps_[step])) exchange(step, *original);
+    }
+    std::erase_if(steps_, [](const Step& step) {
+      const auto original = copied_buffer(step);
+      return original && *original == std::get<Computation>(step.work).buffer();
+    });
+  }
+
+ private:
+  [[nodiscard]] std::vector<size_t> writers_after(size_t step, int buffer) const {
+    std::vector<size_t> writers;
+    for (auto later = users_[buffer].upper_bound(step); later != users_[buffer].end(); ++later) {
+      if (has(accesses(steps_[*later]).writes, buffer)) writers.push_back(*later);
+    }
+    return writers;
+  }
+
+  // An input may hold the copy's values only until it gets its own last one, unless they are that.
+  [[nodiscard]] bool may_be_overwritten(size_t step, int original, int copy) const {
+    const std::vector<size_t> writers = writers_after(step, original);
+    const Buffer::Kind kind = program_.buffers[original].kind;
+    if (kind != Buffer::Kind::Input) return kind == Buffer::Kind::Temporary && writers.empty();
+    if (writers.size() != 1) return false;
+    const Step& last = steps_[writers[0]];
+    const size_t last_use = *users_[copy].rbegin();
+    return last.phase == steps_[step].phase && steps_[last_use].phase == last.phase &&
+           reads_only_own_place(last, copy) &&
+           (last_use <= writers[0] || copied_buffer(last) == copy);
+  }
+
+  void exchange(size_t step, int original) {
+    const auto& copying = std::get<Computation>(steps_[step].work);
+    const int copy = copying.buffer();
+    const std::vector<size_t> updates = writers_after(step, copy);
+    if (updates.empty() || program_.buffers[copy].kind != Buffer::Kind::Temporary ||
+        *users_[copy].begin() != step ||
+        product(copying.extents) != program_.buffers[original].elements ||
+        !may_be_overwritten(step, original, copy)) {
+      return;
+    }
+    const size_t first_stale =
+        updates[0] + (reads_only_own_place(steps_[updates[0]], original) ? 1 : 0);
+    std::set<size_t> affected = users_[copy];
+    affected.insert(users_[original].upper_bound(step), users_[original].end());
+    affected.erase(step);
+    const Rename to_original = [&](int buffer) { return buffer == copy ? original : buffer; };
+    const Rename swapped = [&](int buffer) {
+      return buffer == original ? copy : to_original(buffer);
+    };
+    for (const size_t later : affected) {
+      rename(steps_[later], later < first_stale ? to_original : swapped, to_original);
+      const Accesses touched = accesses(steps_[later]);
+      for (const int buffer : {original, copy}) {
+        users_[buffer].erase(later);
+        if (has(touched.reads, buffer) || has(touched.writes, buffer)) users_[buffer].insert(later);
+      }
+    }
+  }
+
+  LoopProgram& program_;
+  std::vector<Step>& steps_;
+  std::vector<std::set<size_t>> users_;  // by buffer, the steps that touch it
+};
+
+}  // namespace
+
+void update_in_place(LoopProgram& program) { InPlace(program).run(); }
+
+}  // namespace graphopt

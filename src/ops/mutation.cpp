@@ -1,0 +1,95 @@
+// Updates of a tensor through a view.
+#include "ops/mutation.h"
+
+#include "ir/writes.h"
+#include "ops/registry.h"
+
+namespace graphopt::ops {
+namespace {
+
+// The part of "self" that as_strided_scatter replaces.
+TensorType scattered_place(const Call& call) {
+  const Op& view = call.graph().ops().get("aten.as_strided");
+  const std::vector<Arg> args = {call.arg("self"), call.arg("size"), call.arg("stride"),
+                                 call.arg("storage_offset")};
+  return infer({call.graph(), view, args}).at(0).value();
+}
+
+Strided view_of(const Strided& storage, const TensorType& whole, TensorType place) {
+  place.offset = place.offset - whole.offset;
+  return {storage.buffer, std::move(place)};
+}
+
+Types infer_strided_scatter(const Call& call) {
+  const TensorType& self = call.type("self");
+  const TensorType place = scattered_place(call);
+  require_same_sizes(call, place.sizes, call.type("src").sizes);
+  const Condition is_inside =
+      less_equal(self.offset, place.offset) &&
+      less_equal(place.offset + storage_span(place), self.offset + storage_span(self));
+  if (!is_inside.example() || may_overlap(self) || may_overlap(place)) {
+    fail<UnsupportedError>("a write outside its tensor, or to elements that overlap");
+  }
+  call.require(is_inside, "to stay inside its tensor");
+  return {self};
+}
+
+void lower_strided_scatter(Lowering& lowering, const Node& node) {
+  if (lowering.has_memory(node.result())) return;  // The op that made "src" wrote it in its place.
+  const Call call = node.call();
+  const Strided storage = lowering.copy_for_update(node.result(), call.value("self"));
+  lowering.store(view_of(storage, call.type("self"), scattered_place(call)),
+                 [&](const Index& index) {
+                   return cast(lowering.read(call.value("src"), index), storage.type.dtype);
+                 });
+}
+
+// The node that puts `value` where `operand` lies, if that is all that happens to it.
+const Node* write_back(const Value& value, const Value& operand) {
+  if (value.users().size() != 1 || !value.exits().empty()) return nullptr;
+  const Node* user = value.users()[0];
+  const bool is_scatter = user->op().name() == "aten.as_strided_scatter.default" &&
+                          !user->is_opaque && user->phase == value.phase() &&
+                          user->call().value("src") == &value;
+  return is_scatter && scattered_place(user->call()) == operand.type() ? user : nullptr;
+}
+
+}  // namespace
+
+std::vector<Strided> place_written_operands(Lowering& lowering, const Node& node) {
+  const std::vector<Value*> written = written_operands(node.call());
+  // By the result of a write back: the tensor that it updates, and the copy of that.
+  std::map<const Value*, std::pair<Value*, Strided>> updates;
+  std::vector<Strided> places;
+  for (Value* operand : written) {
+    const Value* result = node.result(node.results().size() - written.size() + places.size());
+    const Node* scatter = write_back(*result, *operand);
+    Value* target = scatter != nullptr ? scatter->call().value("self") : nullptr;
+    const auto earlier = updates.find(target);
+    const bool continues =
+        earlier != updates.end() && target->users().size() == 1 && target->exits().empty();
+    Value* whole = continues ? earlier->second.first : target;
+    if (whole == nullptr || whole->base() != operand->base()) {
+      places.push_back(lowering.copy_for_update(result, operand));
+      continue;
+    }
+    const Strided storage =
+        continues ? earlier->second.second : lowering.copy_for_update(scatter->result(), whole);
+    updates[scatter->result()] = {whole, storage};
+    places.push_back(view_of(storage, whole->type(), operand->type()));
+    lowering.set_memory(scatter->result(), storage);
+    lowering.set_memory(result, places.back());
+  }
+  return places;
+}
+
+void define_mutation(OpTable& table) {
+  define(table,
+         {"as_strided_scatter(Tensor self, Tensor src, SymInt[] size, SymInt[] stride, SymInt? "
+          "storage_offset=None)"},
+         {.traits = {.reduction = true},
+          .infer = infer_strided_scatter,
+          .lower = lower_strided_scatter});
+}
+
+}  // namespace graphopt::ops
