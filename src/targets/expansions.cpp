@@ -101,7 +101,8 @@ Value* activation(Builder& builder, const Call& call) {
   return kFormula(x, Var::widened(builder, call, "grad_output"), call).to(result_type(call).dtype);
 }
 
-Var one_minus(const Var& x) { return -x + 1.0; }
+Var one_plus(const Var& x) { return x + Arg(1); }
+Var one_minus(const Var& x) { return one_plus(-x); }
 
 Var relu(const Var& x, const Var& /*gradient*/, const Call& /*call*/) {
   return x("aten.clamp", {0});
@@ -118,7 +119,7 @@ Var leaky_relu(const Var& x, const Var& gradient, const Call& call) {
 
 Var sigmoid(const Var& x, const Var& gradient, const Call& /*call*/) {
   if (gradient.is_present()) return gradient * one_minus(x) * x;
-  return ((-x)("aten.exp") + 1.0)("aten.reciprocal");
+  return one_plus((-x)("aten.exp"))("aten.reciprocal");
 }
 
 Var tanh_backward(const Var& x, const Var& gradient, const Call& /*call*/) {
@@ -127,7 +128,7 @@ Var tanh_backward(const Var& x, const Var& gradient, const Call& /*call*/) {
 
 Var silu(const Var& x, const Var& gradient, const Call& /*call*/) {
   const Var gate = x("aten.sigmoid");
-  return gradient.is_present() ? gradient * gate * (x * one_minus(gate) + 1.0) : x * gate;
+  return gradient.is_present() ? gradient * gate * one_plus(x * one_minus(gate)) : x * gate;
 }
 
 Var gelu(const Var& x, const Var& gradient, const Call& call) {
@@ -136,9 +137,9 @@ Var gelu(const Var& x, const Var& gradient, const Call& call) {
   const bool approximates = call.arg("approximate").as<std::string>() == "tanh";
   const Var curve = approximates ? ((x + square(x) * x * kCubic) * kScale)("aten.tanh")
                                  : (x * (std::numbers::sqrt2 / 2))("aten.erf");
-  const Var gate = (curve + 1.0) * 0.5;
+  const Var gate = one_plus(curve) * 0.5;
   if (!gradient.is_present()) return x * gate;
-  const Var slope = approximates ? one_minus(square(curve)) * (square(x) * (3 * kCubic) + 1.0)
+  const Var slope = approximates ? one_minus(square(curve)) * one_plus(square(x) * (3 * kCubic))
                                  : (square(x) * -0.5)("aten.exp");
   return gradient * (gate + x * slope * (kScale / 2));
 }
