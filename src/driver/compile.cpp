@@ -15,6 +15,7 @@
 #include "graphopt/text.h"
 #include "ir/consumers.h"
 #include "loops/lowering.h"
+#include "ops/shapes.h"
 #include "ops/torch_ops.h"
 #include "passes/decomposition.h"
 #include "rules/engine.h"
@@ -129,8 +130,9 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
 
   if (options.rules) pass("rewrite", [&](Graph&) { engine.rewrite(); });
   pass("recompose", [&](Graph&) {
+    const auto kept = ops::joined(graph.keep, options.keep);
+    rules::recompose(graph, ops::joined(kept, targets::wanted_ops(target)), !options.rules);
     rules::keep_whole(graph, options.keep);
-    rules::recompose(graph, targets::wanted_ops(target));
   });
   pass("simplify", clean_up);
   pass("fold", fold_constants);

@@ -160,6 +160,14 @@ def test_backend_keeps_composites(mode):
     assert set(qualified(COMPOSITES)) <= reports[0]["fallbacks"].keys()
 
 
+def test_a_kept_layer_norm_takes_half_inputs_with_f32_parameters(whole):
+    def model(x, w):
+        return F.layer_norm(x.bfloat16(), [8], w).float()
+
+    forward, _ = whole(model, ["layer_norm"], [leaf(3, 8), leaf(8)], at_capture=True)
+    assert forward["layer_norm"] == 1
+
+
 def test_composites_that_are_not_kept_become_generated_code(tmp_path):
     def model(x, w, b, mask):
         vector, grouped = x[0, 0], x.unflatten(-1, (4, 2)).transpose(1, 2)
@@ -215,7 +223,9 @@ def test_formulas_are_recomposed(whole):
         ]
 
     shapes = [(leaf(2, rows, 6), leaf(6), leaf(6)) for rows in (4, 3)]
-    forward, _ = whole(model, FORMULAS, *shapes, at_capture=False)
+    forward, backward = whole(model, FORMULAS, *shapes, at_capture=False)
+    gradients = ["_softmax_backward_data", "native_layer_norm_backward", "gelu_backward"]
+    assert [backward[name] for name in gradients] == [2, 1, 2]
     del forward["select"]
     assert forward == {"_softmax": 2, "layer_norm": 1, "gelu": 2, "rms_norm": 2}
 
@@ -232,6 +242,17 @@ def test_near_misses_are_left_alone(whole):
     args = torch.randn(2, 6, 6), torch.randn(6), torch.randn(6)
     forward, _ = whole(model, FORMULAS, args, at_capture=False)
     assert not forward.keys() & {"_softmax", "native_layer_norm", *FORMULAS}
+
+
+@pytest.mark.parametrize("stop", [torch.no_grad(), lambda f: lambda x: f(x.detach())])
+def test_a_stopped_gradient_stays_stopped(whole, stop):
+    def model(x):
+        x = x.sin()
+        variance = stop(lambda y: y.var(-1, correction=0, keepdim=True))(x)
+        return (x - x.mean(-1, keepdim=True)) * (variance + 0.1).rsqrt()
+
+    forward, backward = whole(model, ["layer_norm"], [leaf(3, 8)], at_capture=False)
+    assert (forward["layer_norm"], backward["native_layer_norm_backward"]) == (1, 0)
 
 
 def test_a_rounding_cast_stays_between_a_norm_and_its_weight(compiled):
