@@ -81,6 +81,33 @@ def tensor_parallel(rank, folder):
         assert_agrees(sharded_mlp, graphopt.load(library), leaf(batch, 8), *shards)
 
 
+class Replicated(torch.autograd.Function):
+    """Every rank uses the tensor, so its gradient is the sum of theirs."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient = gradient.clone()
+        dist.all_reduce(gradient)
+        return gradient
+
+
+def in_place(rank, _folder):
+    def model(x, w, total):
+        y = Replicated.apply(x) @ w
+        total.add_(y.detach())
+        dist.all_reduce(total)
+        return y * total
+
+    torch.manual_seed(rank)
+    reports = []
+    assert_agrees(model, fast(model, reports), leaf(6, 8), leaf(8, 4), torch.randn(6, 4))
+    assert reports[0]["custom_ops"]["_c10d_functional.all_reduce"] == 2
+
+
 def order(rank, _folder):
     """The ranks' graphs differ, so any collective that is merged, dropped or moved is mispaired."""
 
@@ -134,7 +161,7 @@ def main(rank, folder):
         world_size=RANKS,
         timeout=datetime.timedelta(minutes=3),
     )
-    for scenario in (data_parallel, tensor_parallel, order, rule):
+    for scenario in (data_parallel, tensor_parallel, in_place, order, rule):
         torch.manual_seed(0)
         torch.compiler.reset()
         scenario(rank, folder)

@@ -23,6 +23,34 @@ def logs(tmp_path_factory):
     return [path.read_text() for path in paths]
 
 
-@pytest.mark.parametrize("scenario", ["data_parallel", "tensor_parallel", "order", "rule"])
+@pytest.mark.parametrize(
+    "scenario", ["data_parallel", "tensor_parallel", "in_place", "order", "rule"]
+)
 def test_two_ranks_match_eager(logs, scenario):
     assert all(scenario in log.splitlines() for log in logs), "\n".join(logs)
+
+
+def compile_text(tmp_path, nodes, rules=""):
+    (tmp_path / "in.rules").write_text(rules)
+    command = ["graphopt", "-", "-o", "-", "--emit", "ir", "--rules", tmp_path / "in.rules"]
+    graph = f"argument %x: f32[4]\nforward:\n{nodes}"
+    return subprocess.run(command, input=graph, capture_output=True, text=True)
+
+
+def test_a_rule_may_not_swap_collectives(tmp_path):
+    nodes = """
+      %a = aten.relu(%x)
+      %first = _c10d_functional.all_reduce(%a, "sum", "0")
+      %second = _c10d_functional.all_reduce(%x, "sum", "0")
+      %b = aten.sigmoid(%x)
+      output %b
+    """
+    rules = "rule both(x):\n  match relu(x), sigmoid(x)\n  replace abs(x), tanh(x)"
+    assert compile_text(tmp_path, nodes).stdout.count("= _c10d_functional.all_reduce(") == 2
+    assert "would move forward node first" in compile_text(tmp_path, nodes, rules).stderr
+
+
+def test_point_to_point_ops_are_refused(tmp_path):
+    refused = compile_text(tmp_path, '%y = _c10d_functional.isend(%x, 1, 0, "0")\noutput %y')
+    assert refused.returncode == 3
+    assert "point-to-point" in refused.stderr
