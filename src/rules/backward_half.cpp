@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "rules/calls.h"
 #include "rules/editing.h"
 #include "rules/evaluator.h"
 #include "rules/readings.h"
@@ -38,6 +39,20 @@ std::vector<Node*> incoming_taps(const Site& site, const GradientFlow& flow, con
   std::vector<Node*> taps;
   for (const Part& part : parts_where(flow, output, region, false)) taps.push_back(part.tap);
   return taps;
+}
+
+// Whether the model computes the node under no_grad, from a tensor that needs a gradient.
+bool stops_gradient(const Node& node, const GradientFlow& flow) {
+  const auto has_parts = [&](const Value* value) {
+    return value != nullptr && !flow.parts(*value).empty();
+  };
+  // A pattern holds a detach only if it says so, and a factory takes only its operand's type.
+  const std::string_view name = family(node.op());
+  if (name == "aten.detach" || name.ends_with("_like") || name.starts_with("aten.new_"))
+    return false;
+  return node.result() != nullptr && is_float(node.result()->type().dtype) &&
+         !flow.is_rewritten(node) && std::ranges::none_of(node.results(), has_parts) &&
+         std::ranges::any_of(node.operands(), has_parts);
 }
 
 class Replacer {
@@ -237,7 +252,13 @@ std::string object_to_backward(const Site& site, const GradientFlow& flow) {
         std::ranges::any_of(parts_where(flow, *input, *region, true), is_gone))
       return untraceable(*input);
   }
+  const bool checks_no_grad = site.rule->target == Rule::Target::Pattern &&
+                              std::ranges::any_of(site.outputs, [&](const Value* output) {
+                                return !flow.parts(*output).empty();
+                              });
   for (const Node* node : site.nodes) {
+    if (checks_no_grad && stops_gradient(*node, flow))
+      return fmt::format("the model does not differentiate {}", describe(*node));
     for (const Value* result : node->results()) {
       if (result == nullptr || std::ranges::count(site.outputs, result) > 0) continue;
       if (!flow.is_known(*result)) return untraceable(*result);

@@ -119,6 +119,15 @@ bool agrees(const Check& check, Arg wanted) {
   return always(same(wanted, found));
 }
 
+Arg::List acceptable(const Check& check, Evaluator& evaluator) {
+  if (check.pattern == nullptr) return {check.fallback};
+  if (check.pattern->kind != Expr::Kind::Either) return {evaluator.evaluate(*check.pattern)};
+  Arg::List choices;
+  for (const ExprRef& choice : check.pattern->operands)
+    choices.push_back(evaluator.evaluate(*choice));
+  return choices;
+}
+
 std::string describe_difference(const Check& check, const std::string& wanted) {
   const std::string owner = check.node != nullptr ? describe(*check.node) : "an input";
   const std::string subject = fmt::format("{} of {} is {}", check.parameter, owner, check.found);
@@ -162,10 +171,12 @@ std::optional<Miss> complete(Site& site, const std::vector<Check>& checks, bool 
   }
   for (const Check& check : checks) {
     ++progress;
-    const Arg wanted =
-        check.pattern != nullptr ? evaluator.evaluate(*check.pattern) : check.fallback;
-    if (!agrees(check, wanted))
-      return miss([&] { return describe_difference(check, to_string(wanted)); });
+    const Arg::List choices = acceptable(check, evaluator);
+    if (std::ranges::none_of(choices, [&](const Arg& wanted) { return agrees(check, wanted); })) {
+      return miss([&] {
+        return describe_difference(check, fmt::format("{}", fmt::join(choices, " or ")));
+      });
+    }
   }
   for (const ExprRef& condition : rule.conditions) {
     ++progress;

@@ -46,6 +46,21 @@ std::variant<Types, std::string> apply(const ShapeCase& shapes, const Call& call
   return types;
 }
 
+struct ShapeFunction {
+  std::vector<ShapeCase> cases;
+
+  Types operator()(const Call& call) const {
+    std::vector<std::string> refusals;
+    for (const ShapeCase& shapes : cases) {
+      auto outcome = apply(shapes, call);
+      if (Types* types = std::get_if<Types>(&outcome)) return std::move(*types);
+      refusals.push_back(std::get<std::string>(outcome));
+    }
+    fail("{} does not take these arguments: {}", short_op_name(call.op()),
+         fmt::join(refusals, "; "));
+  }
+};
+
 bool same_parameters(const std::vector<Parameter>& a, const std::vector<Parameter>& b) {
   return std::ranges::equal(a, b, [](const Parameter& x, const Parameter& y) {
     return (x.type == "Tensor") == (y.type == "Tensor") && x.is_list == y.is_list;
@@ -110,17 +125,11 @@ void pair_with_writer(Op& op, const Op& writer) {
   };
 }
 
-std::function<Types(const Call&)> shape_function(std::vector<ShapeCase> cases) {
-  return [cases = std::move(cases)](const Call& call) {
-    std::vector<std::string> refusals;
-    for (const ShapeCase& shapes : cases) {
-      auto outcome = apply(shapes, call);
-      if (Types* types = std::get_if<Types>(&outcome)) return std::move(*types);
-      refusals.push_back(std::get<std::string>(outcome));
-    }
-    fail("{} does not take these arguments: {}", short_op_name(call.op()),
-         fmt::join(refusals, "; "));
-  };
+void add_shape_cases(Op& op, std::vector<ShapeCase> cases) {
+  if (const auto* earlier = op.infer.target<ShapeFunction>()) {
+    cases.insert(cases.begin(), earlier->cases.begin(), earlier->cases.end());
+  }
+  op.infer = ShapeFunction{std::move(cases)};
 }
 
 }  // namespace graphopt::rules

@@ -1,7 +1,6 @@
 // The custom ops that rule files declare.
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include "rules/syntax.h"
@@ -18,8 +17,8 @@ std::optional<std::string> fit_operands(const ShapeCase& shapes, Bindings& bindi
 // An op that libtorch runs, or the one that `ops` has with this schema.
 Op declare_op(const OpTable& ops, Schema schema);
 
-// The first case that fits a call gives its types.
-std::function<Types(const Call&)> shape_function(std::vector<ShapeCase> cases);
+// After those of any earlier declaration. The first case that fits a call gives its types.
+void add_shape_cases(Op& op, std::vector<ShapeCase> cases);
 
 // Has `op` run as `writer`, whose own results and new values are its results.
 void pair_with_writer(Op& op, const Op& writer);

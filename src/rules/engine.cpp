@@ -10,7 +10,6 @@
 #include "rules/matcher.h"
 #include "rules/modules.h"
 #include "rules/packing.h"
-#include "rules/pattern_forms.h"
 #include "support/format.h"
 
 namespace graphopt::rules {
@@ -75,7 +74,7 @@ void Engine::rewrite() {
                                [](const Rule& rule) { return rule.backward.has_value(); });
   });
   if (has_backward_halves && graph_.has_backward) rewriter_.trace_gradients();
-  for (Node* node : graph_.nodes()) index(node);
+  for (Node* node : graph_.nodes()) index_.add(node);
 
   // Groups and rules over modules apply once. Others go round until each has had its last chance.
   const std::vector<Entry>& entries = book_.entries;
@@ -104,11 +103,6 @@ void Engine::pack_saved() {
     if (!entry.pass && entry.rules[0].target == Rule::Target::Saved) run_rule(entry.rules[0]);
   }
   remove_pins(graph_);
-}
-
-void Engine::index(Node* node) {
-  nodes_.push_back(node);
-  op_numbers_.push_back(ops_.try_emplace(&node->op(), ops_.size()).first->second);
 }
 
 void Engine::run_rule(const Rule& rule) {
@@ -214,9 +208,6 @@ void Engine::find_sites(const Rule& rule, const Consumer& consume) {
 // From the last node to the first, so that of two matches that nest, the larger is found.
 void Engine::find_patterns(const Rule& rule, const Consumer& consume) {
   Progress& progress = progress_[rule.name];
-  const auto families = root_families(*rule.patterns[0], rule);
-  std::vector<bool> may_match(ops_.size());
-  for (const auto& [op, number] : ops_) may_match[number] = families.contains(family(*op));
   const ModuleSelection selection(graph_, rule);
   const auto objection = [&](const Site& site) -> std::string {
     if (!selection.contains(*site.outputs[0]->producer()))
@@ -224,9 +215,7 @@ void Engine::find_patterns(const Rule& rule, const Consumer& consume) {
     return rewriter_.object_to(site);
   };
   Matcher matcher(rule, objection, progress.is_explained);
-  for (size_t i = nodes_.size(); i-- > 0;) {
-    if (!may_match[op_numbers_[i]]) continue;
-    Node& node = *nodes_[i];
+  index_.search(rule, progress.is_explained, [&](const Node& node) {
     for (Value* root : node.results()) {
       if (node.is_erased() || !(node.phase == Phase::Forward ? rule.in_forward : rule.in_backward))
         break;
@@ -238,7 +227,7 @@ void Engine::find_patterns(const Rule& rule, const Consumer& consume) {
         note_miss(rule, root->id(), describe(node), matcher.miss());
       }
     }
-  }
+  });
 }
 
 void Engine::find_modules(const Rule& rule, const Consumer& consume) {
@@ -296,7 +285,8 @@ Rewrite Engine::apply(const Site& site) {
   ++progress.report.hits;
   progress.report.replaced_backwards += static_cast<int64_t>(rewrite.replaced_backward);
   progress.report.recomputed_nodes += rewrite.recomputed;
-  for (Node* node : rewrite.added) index(node);
+  for (Node* node : rewrite.added) index_.add(node);
+  for (const Value* replacement : rewrite.replacements) index_.refresh_users(*replacement);
   watch_for_loop(site, rewrite);
   return rewrite;
 }

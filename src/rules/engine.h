@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "graphopt/compile.h"
+#include "rules/node_index.h"
 #include "rules/rewriter.h"
 
 namespace graphopt::rules {
@@ -49,7 +50,6 @@ class Engine {
   using Consumer = std::function<void(Site)>;
 
   [[nodiscard]] bool may_step() const { return steps_.size() < most_steps_; }
-  void index(Node* node);
   void run_rule(const Rule& rule);
   void run_group(const Entry& group);
   void run_pass(const Entry& entry);
@@ -69,11 +69,7 @@ class Engine {
   std::map<std::string, Progress> progress_;
   std::vector<std::string> steps_;
 
-  // Every node, with a small number for its op, which lets a rule pass over most of them cheaply.
-  std::vector<Node*> nodes_;
-  std::vector<uint32_t> op_numbers_;
-  std::unordered_map<const Op*, uint32_t> ops_;
-
+  NodeIndex index_;
   std::unordered_map<const Node*, std::shared_ptr<const Lineage>> lineages_;
   size_t most_nodes_ = 0;
 };

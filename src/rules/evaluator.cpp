@@ -64,7 +64,11 @@ int64_t position(const Arg& index, const Arg::List& list) {
 
 Arg item(const Arg::List& list, const Arg& index) {
   const int64_t at = position(index, list);
-  if (at < 0 || at >= std::ssize(list)) fail("{} has no item {}", Arg(list), index);
+  if (at < 0 || at >= std::ssize(list))
+    fail(
+        "{} has no item {}\n  help: a condition on .ndim, or a type such as [b, s, d], can come "
+        "first",
+        Arg(list), index);
   return list[at];
 }
 

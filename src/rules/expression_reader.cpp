@@ -73,6 +73,11 @@ bool holds_tensors(const Expr& expr) {
 }  // namespace
 
 ExprRef ExpressionReader::make(const Token& at, Expr expr) const {
+  // It lets a function take an optional dtype.
+  const bool casts_to_none = expr.calls("aten.to") && expr.operands.size() == 2 &&
+                             expr.operands[1]->kind == Kind::Literal &&
+                             expr.operands[1]->literal.is_none();
+  if (casts_to_none) return expr.operands[0];
   expr.location = lexer_.location(at);
   expr.is_tensor = holds_tensors(expr);
   expr.depth = expr.size = 1;

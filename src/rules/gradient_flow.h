@@ -39,6 +39,8 @@ class GradientFlow {
   // Nothing if they hold only some of a rewrite's nodes.
   [[nodiscard]] std::optional<Region> region(const std::vector<Node*>& nodes) const;
 
+  [[nodiscard]] bool is_rewritten(const Node& node) const { return rewrites_.contains(&node); }
+
   // What a rewrite in forward does to the flow.
   void merge(const std::vector<Node*>& replaced, const std::vector<Node*>& added);
   void transfer(const Value& from, const Value& to, const std::vector<Node*>& replaced);

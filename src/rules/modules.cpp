@@ -48,8 +48,7 @@ std::vector<Value*> inputs_of(const std::vector<Value*>& outputs, const NodeSet&
   return inputs;
 }
 
-// The name that the module has for its parameter or buffer. One that it shares with another module
-// goes by its whole name.
+// The name that the module has for a parameter or a buffer, if it is the module's own.
 std::optional<std::string> state_name(const Graph& graph, const Value& value,
                                       const std::string& path) {
   if (value.kind() != Value::Kind::Input) return std::nullopt;
@@ -136,6 +135,17 @@ std::variant<Site, Miss> match_region(const Rule& rule, const ModuleSelection::R
   };
 
   const Expr& call = *rule.patterns[0];
+  // A weight that is tied to another module's has only that module's name for it.
+  const auto is_tied = [&](const Value* value) {
+    return state_name(graph, *value, "").has_value();
+  };
+  const bool lacks_weight =
+      std::ranges::count(call.keywords, "weight") > 0 && !state.contains("weight");
+  if (lacks_weight && arguments.size() > call.positional_count() &&
+      std::ranges::count_if(arguments, is_tied) == 1) {
+    state["weight"] = *std::ranges::find_if(arguments, is_tied);
+    std::erase(arguments, state["weight"]);
+  }
   if (arguments.size() > call.positional_count())
     return miss("the module has more inputs than the rule");
   for (size_t i = 0; i < call.operands.size(); ++i) {

@@ -91,12 +91,13 @@ std::vector<Node*> unpack_in_backward(Graph& graph, Site& site, Retyper& retyper
   Node& first_reader = *earliest(graph, readers);
   Builder builder(first_reader);
   Evaluator evaluator(site.bindings, &builder);
-  evaluator.run(rule.unpacking);
+  in_context([&] { return fmt::format("rule '{}' for {}", rule.name, describe(first_reader)); },
+             [&] { evaluator.run(rule.unpacking); });
   std::ranges::copy(evaluator.needs(), std::back_inserter(site.guards));
   const Arg& result =
       *site.bindings[rule.unpacking.empty() ? rule.packed[0] : rule.unpacking.back().slots[0]];
   if (!result.is<Value*>())
-    fail("backward needs one tensor, and gets {}\n  help: 'unpack' gives it one", result);
+    fail("rule '{}' gives backward {} in place of one tensor", rule.name, result);
 
   Value* restored = result.as<Value*>();
   const auto cause = std::make_shared<const Cause>(rule.name, original->name(), restored);

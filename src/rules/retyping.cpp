@@ -117,7 +117,8 @@ std::string Retyper::describe_conflict(const Cause& cause, const Value& operand,
                                        const TensorType& needed) {
   const bool is_direct = &operand == cause.value;
   return fmt::format(
-      "rule '{}' changed {} to {}{},\n  but {} needs {}", cause.rule, cause.name, cause.value->type(),
+      "rule '{}' changed {} to {}{},\n  but {} needs {}", cause.rule, cause.name,
+      cause.value->type(),
       is_direct ? "" : fmt::format(", which makes {} {}", operand.name(), operand.type()),
       describe(node), needed);
 }

@@ -111,10 +111,12 @@ Rewrite Rewriter::apply(Site site) {
     if (rule.backward && flow_)
       rewrite.replaced_backward = replace_backward(graph_, site, *flow_, retyper_, garbage);
     if (!rewrite.replacements.empty()) replace(site, rewrite);
-    if (!rule.packed.empty() || !rule.unpacking.empty()) {
-      std::ranges::copy(unpack_in_backward(graph_, site, retyper_),
-                        std::back_inserter(rewrite.added));
-    }
+  });
+  if (!rule.packed.empty() || !rule.unpacking.empty()) {
+    std::ranges::copy(unpack_in_backward(graph_, site, retyper_),
+                      std::back_inserter(rewrite.added));
+  }
+  in_context(context, [&] {
     for (const auto& [condition, what] : site.guards)
       graph_.require(condition, fmt::format("rule '{}' needs {}", rule.name, what));
     retire(site, std::move(garbage), rewrite);

@@ -26,8 +26,8 @@ def half(input): aten.to(input, float16)
 def type_as(input, other): aten.to(input, other.dtype)
 def square(input): input ** 2
 def linear(input, weight, bias=None): input @ weight.T + bias
-def softmax(input, dim): _softmax(input, dim, False)
-def log_softmax(input, dim): _log_softmax(input, dim, False)
+def softmax(input, dim, dtype=None): _softmax(input.to(dtype), dim, False)
+def log_softmax(input, dim, dtype=None): _log_softmax(input.to(dtype), dim, False)
 def layer_norm(input, normalized_shape, weight=None, bias=None, eps=1e-5): native_layer_norm(
     input, normalized_shape, weight, bias, eps)[0]
 def scaled_dot_product_attention(
@@ -386,7 +386,7 @@ class FileParser {
         }
       }
     }
-    if (!cases.empty()) op.infer = shape_function(std::move(cases));
+    if (!cases.empty()) add_shape_cases(op, std::move(cases));
     ops_.add(std::move(op));
   }
 

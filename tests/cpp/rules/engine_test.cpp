@@ -19,6 +19,21 @@ TEST_CASE("rules apply to each other's results") {
   CHECK(result.text == lines("%abs = aten.abs(%x)\n output %abs"));
 }
 
+TEST_CASE("a rule finds what a later one makes some steps before its last op") {
+  const Rewritten result = rewrite(R"(
+    argument %x: f32[4]
+    %a = aten.neg(%x)  %v = aten.view(%a, [4])  %b = aten.exp(%v)  %c = aten.log(%b)
+    output %c)",
+                                   R"(
+    rule first(x):
+        match log(exp(abs(x)))
+        replace sqrt(x * x)
+    rule second(x):
+        match -x
+        replace abs(x))");
+  CHECK(result.hits() == 1);
+}
+
 TEST_CASE("rules that loop are stopped and named") {
   const std::string graph = "argument %x: f32[4]\n %y = aten.sin(%x)\n output %y";
   CHECK_THROWS_WITH(

@@ -13,12 +13,19 @@ const std::string kInputs = R"(
   argument %b: f32[8]
 )";
 
+// A rule that is not explained passes over more nodes, and must find the same.
+Rewritten explained_or_not(const std::string& graph, const std::string& rule) {
+  Rewritten result = rewrite(graph, "rule r" + rule);
+  CHECK(rewrite(graph, "rule unexplained" + rule).text == result.text);
+  return result;
+}
+
 // The graph's output is %y. The replacement leaves a mark, and uses no capture.
 Rewritten match(const std::string& nodes, const std::string& parameters, const std::string& pattern,
                 const std::string& condition = "True") {
-  return rewrite(kInputs + nodes + "\n output %y", "rule r(" + parameters +
-                                                       "):\n match y = " + pattern + "\n where " +
-                                                       condition + "\n replace sign(y)");
+  return explained_or_not(kInputs + nodes + "\n output %y",
+                          "(" + parameters + "):\n match y = " + pattern + "\n where " + condition +
+                              "\n replace sign(y)");
 }
 
 }  // namespace
@@ -75,6 +82,9 @@ TEST_CASE("a cast that rounds is seen, and to() may do nothing") {
   CHECK(match(rounded, "x", "log(exp(x).to(float16).float())").hits() == 0);
   CHECK(match(rounded, "x, t: DType", "log(exp(x).to(t).float())", "t == bfloat16").hits() == 1);
   CHECK(match("%e = aten.exp(%x) %y = aten.log(%e)", "x", "log(exp(x).to(x.dtype))").hits() == 1);
+  CHECK(match("%f = aten._to_copy(%h, dtype=f32) %y = aten._softmax(%f, -1, False)", "x: bf16",
+              "F.softmax(x, dim=-1, dtype=torch.float32)")
+            .hits() == 1);
 }
 
 TEST_CASE("reshapes and permutations compare by what they amount to") {
@@ -136,6 +146,8 @@ TEST_CASE("named sizes agree across operands, and alternatives are tried in turn
   CHECK(match(product, "x: [d, ...], b: [d]", "x * b").hits() == 0);
   CHECK(match(product, "x: [2, 6, 8], b", "x * b").hits() == 0);
   CHECK(match("%y = aten.mul.Tensor(%x, %x)", "x", "either(x ** 2, x * x)").hits() == 1);
+  CHECK(match("%y = aten.mul.Tensor(%x, 3)", "x", "x * either(2, 3)").hits() == 1);
+  CHECK(match("%y = aten.mul.Tensor(%x, 4)", "x", "x * either(2, 3)").hits() == 0);
 }
 
 TEST_CASE("a miss names the node, its source line and the first difference") {
