@@ -140,8 +140,8 @@ class _Call:
                 with OriginRecorder(self.model):
                     result = self.model(*args, **kwargs)
             finally:
-                meta.pop("nn_module_stack", None)
-                meta.pop("stack_trace", None)
+                for key in ("nn_module_stack", "source_fn_stack", "stack_trace"):
+                    meta.pop(key, None)
 
         outputs: list[Any] = []
 

@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
+# How Dynamo marks the nodes of a torch.autograd.Function, in their source_fn_stack.
+_IN_FUNCTION = ("autograd.function", "autograd.Function")
 
 
 def attribute_path(source: str) -> str:
@@ -70,6 +72,13 @@ class OriginRecorder(TorchFunctionMode):
             frame = frame.f_back
         meta = fx_traceback.get_current_meta()
         meta.update(nn_module_stack=dict(reversed(stack)), stack_trace=line)
+        # A Function's forward runs without forward-mode differentiation, which no_grad leaves on.
+        meta.update(source_fn_stack=[] if torch._C._is_fwd_grad_enabled() else [_IN_FUNCTION])
+
+
+def _is_in_function(node: fx.Node) -> bool:
+    """Such a node has no `seq`, because its Function's backward need not be its derivative."""
+    return _IN_FUNCTION in (node.meta.get("source_fn_stack") or ())
 
 
 class Origins:
@@ -90,12 +99,16 @@ class Origins:
             origin["source"] = f"{_package_relative(file)}:{line}"
         if (number := node.meta.get("seq_nr")) is not None:
             # An op without a gradient repeats the number of the last op with one.
-            origin["seq"] = len(self._differentiated)
-            origin["seq"] = self._differentiated.setdefault(number, origin)["seq"]
+            numbered = (
+                origin if _is_in_function(node) else origin | {"seq": len(self._differentiated)}
+            )
+            first = self._differentiated.setdefault(number, numbered)
+            if "seq" in first and "seq" in numbered:
+                return origin | {"seq": first["seq"]}
         return origin
 
     def of_backward(self, node: fx.Node) -> dict[str, Any]:
-        if node.meta.get("is_gradient_acc"):
+        if node.meta.get("is_gradient_acc") or _is_in_function(node):
             return {}
         return self._differentiated.get(node.meta.get("seq_nr", -1), {})
 
