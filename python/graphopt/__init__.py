@@ -3,5 +3,6 @@
 from graphopt._errors import Error, UnsupportedError
 from graphopt._export import export
 from graphopt._load import load
+from graphopt._rule import Rule, rule
 
-__all__ = ["Error", "UnsupportedError", "export", "load"]
+__all__ = ["Error", "Rule", "UnsupportedError", "export", "load", "rule"]

@@ -24,13 +24,16 @@ from graphopt._keep import checked_keep, tracing_whole
 from graphopt._load import open_library
 from graphopt._origins import attribute_path
 from graphopt._pair import Pair, split
+from graphopt._rule import Rule
 from graphopt._structure import Description
 from graphopt._target import ops_to_trace_whole, target_file
 
 
 @dataclasses.dataclass(frozen=True)
 class _Options:
-    rules: Sequence[str | os.PathLike[str]] = ()
+    rules: Sequence[str | os.PathLike[str] | Rule] = ()
+    plugins: Sequence[str | os.PathLike[str]] = ()
+    memory_budget: float = 1.0
     keep: Sequence[str] = ()
     fallback: bool = True
     target: str | os.PathLike[str] = "cpu"
@@ -42,8 +45,9 @@ def _parse_options(given: Mapping[str, Any]) -> _Options:
     if unknown := [name for name in given if name not in known]:
         raise ValueError(f"graphopt has no option '{unknown[0]}'; it has {', '.join(known)}")
     options = _Options(**given)
-    if isinstance(options.rules, (str, os.PathLike)):
-        raise TypeError(f"rules takes a list of files, such as ['{options.rules}']")
+    for name, value in (("rules", options.rules), ("plugins", options.plugins)):
+        if isinstance(value, (str, os.PathLike, Rule)):
+            raise TypeError(f"{name} takes a list; put brackets around the one that it is given")
     if not isinstance(options.fallback, bool):
         raise TypeError(f"fallback takes True or False, not {options.fallback!r}")
     return dataclasses.replace(options, keep=checked_keep(options.keep))
@@ -132,12 +136,15 @@ class _Compilation:
                 guarded=False,
                 size_names={},
             )
-            rules = [Path(rule) for rule in options.rules]
+            flags = [f"--memory-budget={options.memory_budget}"]
+            files = [("--plugin", Path(plugin)) for plugin in options.plugins]
+            if target := target_file(options.target):
+                files.append(("--target", target))
             compiled = compile_text(
                 _writer.to_text(written.document),
-                rules,
-                options.fallback,
-                target_file(options.target),
+                [rule if isinstance(rule, Rule) else Path(rule) for rule in options.rules],
+                files,
+                flags if options.fallback else [*flags, "--no-fallback"],
             )
         except UnsupportedError as error:
             # PyTorch knows nothing of a target's kernels, or of what it forbids.

@@ -22,6 +22,7 @@ import torch
 import _graphopt
 from graphopt._errors import Error, UnsupportedError
 from graphopt._files import write_atomically
+from graphopt._rule import Rule
 
 _EXIT_UNSUPPORTED = 3
 
@@ -33,18 +34,17 @@ class Compiled:
 
 
 def compile_text(
-    graph: str, rules: Sequence[Path], fallback: bool, target: Path | None
+    graph: str, rules: Sequence[Path | Rule], files: Sequence[tuple[str, Path]], flags: list[str]
 ) -> Compiled:
-    flags = [] if fallback else ["--no-fallback"]
-    parts = [graph.encode(), repr(flags).encode(), _identity(), *(r.read_bytes() for r in rules)]
-    if target:
-        parts += [b"target", target.read_bytes()]
-        flags = [*flags, f"--target={target}"]
+    """`files` are options that name a file, whose contents count rather than its name."""
+    parts = [graph.encode(), repr([*flags, *(flag for flag, _ in files)]).encode(), _identity()]
+    parts += [r.text.encode() if isinstance(r, Rule) else r.read_bytes() for r in rules]
+    parts += [file.read_bytes() for _, file in files]
     key = hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
     folder = _cache_folder()
     if folder and (cached := _read_entry(folder / f"{key}.zip")):
         return cached
-    compiled = _run(graph, [*flags, *(f"--rules={rule}" for rule in rules)])
+    compiled = _run(graph, rules, [*flags, *(f"{flag}={file}" for flag, file in files)])
     if folder:
         _write_entry(folder / f"{key}.zip", compiled)
     return compiled
@@ -96,11 +96,16 @@ def _processor() -> list[str]:
     return [platform.machine(), *sorted({line for line in lines if line.startswith(keys)})]
 
 
-def _run(graph: str, flags: list[str]) -> Compiled:
+def _run(graph: str, rules: Sequence[Path | Rule], flags: list[str]) -> Compiled:
     with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
         source, library, report = (Path(folder, n) for n in ("in.json", "out.so", "report.json"))
         source.write_text(graph, encoding="utf-8")
         command = [source, "-o", library, "--report", report, "--quiet", *flags]
+        for index, rule in enumerate(rules):
+            file = rule if isinstance(rule, Path) else Path(folder, f"{index}_{rule.name}.rules")
+            if isinstance(rule, Rule):
+                rule.save(file)
+            command.append(f"--rules={file}")
         run_cli(command)
         return Compiled(library.read_bytes(), json.loads(report.read_bytes()))
 
