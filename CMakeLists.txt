@@ -34,6 +34,7 @@ endif()
 
 if(GRAPHOPT_BUILD_TESTS)
   enable_testing()
+  add_subdirectory(examples/merge_products)
   add_subdirectory(examples/train_in_c)
   add_subdirectory(tests/cpp)
 endif()
