@@ -155,7 +155,7 @@ rule {op}_backward{kind}(g: [n, c, {outputs}], {input_captures}, {steps}):
 std::string built_in_rules(const OpNames& wanted, bool replaces_backward) {
   std::string text;
   const auto spelled = [&](const Differentiable& rule) {
-    const std::string plain = fmt::format("rule {}\n", rule.forward);
+    std::string plain = fmt::format("rule {}\n", rule.forward);
     if (!replaces_backward) return plain;
     return fmt::format("rule differentiated_{}{}\n{}", rule.forward, rule.backward, plain);
   };
