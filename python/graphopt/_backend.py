@@ -22,6 +22,7 @@ from graphopt._compiler import compile_text
 from graphopt._errors import UnsupportedError
 from graphopt._keep import checked_keep, tracing_whole
 from graphopt._load import open_library
+from graphopt._objects import Objects
 from graphopt._origins import attribute_path
 from graphopt._pair import Pair, split
 from graphopt._rule import Rule
@@ -107,9 +108,12 @@ class _Compilation:
         self._built: _Built | None = None
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
-        if not (built := self._build(joint)):
+        objects = Objects(joint, is_joint=True)
+        if not (built := self._build(objects.rest)):
             return default_partition(joint, inputs, **settings)
-        return _stand_ins.training_modules(built.library, built.pair, built.results)
+        modules = _stand_ins.training_modules(built.library, built.pair, built.results)
+        objects.restore(*modules)
+        return modules
 
     def compile_forward(self, module: fx.GraphModule, example_inputs: object) -> Any:
         # Nothing here reuses a saved tensor's memory, and saying so keeps retain_graph allowed.
@@ -118,10 +122,12 @@ class _Compilation:
         return _run_as_is(module, example_inputs)
 
     def compile_inference(self, module: fx.GraphModule, example_inputs: object) -> Any:
-        if not (built := self._build(module)):
+        objects = Objects(module, is_joint=False)
+        if not (built := self._build(objects.rest)):
             return _run_as_is(module, example_inputs)
         self._try_direct_call()
-        return make_boxed_func(_stand_ins.inference_function(built.library, built.results))
+        function = _stand_ins.inference_function(built.library, built.results)
+        return make_boxed_func(objects.around_inference(function))
 
     def _build(self, module: fx.GraphModule) -> _Built | None:
         options = self._options

@@ -11,6 +11,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import graphopt
 from agreement import assert_agrees, leaf
@@ -79,6 +81,18 @@ def tensor_parallel(rank, folder):
     subprocess.run(["graphopt", graph, "-o", library, "--quiet", "--no-fallback"], check=True)
     for batch in (6, 9):
         assert_agrees(sharded_mlp, graphopt.load(library), leaf(batch, 8), *shards)
+
+
+def distributed_tensors(_rank, _folder):
+    whole = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel(use_local_output=False)}
+    sharded = parallelize_module(copy.deepcopy(whole), init_device_mesh("cpu", (RANKS,)), plan)
+    compiled, x = fast(sharded), leaf(6, 8)
+    assert_agrees(whole, lambda x: compiled(x).to_local(), x)
+    gradients = [parameter.grad.full_tensor() for parameter in sharded.parameters()]
+    torch.testing.assert_close(gradients, [parameter.grad for parameter in whole.parameters()])
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x).to_local(), whole(x))
 
 
 class Replicated(torch.autograd.Function):
@@ -161,7 +175,7 @@ def main(rank, folder):
         world_size=RANKS,
         timeout=datetime.timedelta(minutes=3),
     )
-    for scenario in (data_parallel, tensor_parallel, in_place, order, rule):
+    for scenario in (data_parallel, tensor_parallel, distributed_tensors, in_place, order, rule):
         torch.manual_seed(0)
         torch.compiler.reset()
         scenario(rank, folder)

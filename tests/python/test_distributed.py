@@ -24,7 +24,8 @@ def logs(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["data_parallel", "tensor_parallel", "in_place", "order", "rule"]
+    "scenario",
+    ["data_parallel", "tensor_parallel", "distributed_tensors", "in_place", "order", "rule"],
 )
 def test_two_ranks_match_eager(logs, scenario):
     assert all(scenario in log.splitlines() for log in logs), "\n".join(logs)
