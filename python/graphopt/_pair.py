@@ -15,6 +15,8 @@ from graphopt._symbols import SYMBOLIC
 
 aten = torch.ops.aten
 
+_WAIT = "_c10d_functional.wait_tensor.default"
+
 # These check what the graph's types and guards already say.
 _TYPE_CHECKS = (
     aten._assert_scalar.default,
@@ -103,6 +105,9 @@ def split(module: fx.GraphModule) -> Pair:
     for node in nodes:
         if node.target is torch.ops.higher_order.with_effects:
             raise UnsupportedError(f"{node.args[1]} has a side effect that must stay in order")
+        # torch.distributed knows pending work by its tensor, and a library gets only the memory.
+        if str(node.target) == _WAIT and node.args[0] in placeholders:
+            raise UnsupportedError("the graph waits for a collective that started outside it")
     inputs = [node for node in placeholders if not node.meta["desc"].is_tangent()]
     tangents = [node for node in placeholders if node.meta["desc"].is_tangent()]
 

@@ -6,6 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch.distributed._functional_collectives import wait_tensor
+
+import graphopt
 
 
 @pytest.fixture(scope="module")
@@ -55,3 +59,8 @@ def test_point_to_point_ops_are_refused(tmp_path):
     refused = compile_text(tmp_path, '%y = _c10d_functional.isend(%x, 1, 0, "0")\noutput %y')
     assert refused.returncode == 3
     assert "point-to-point" in refused.stderr
+
+
+def test_waiting_for_an_input_is_refused(exported):
+    with pytest.raises(graphopt.UnsupportedError, match="started outside"):
+        exported(lambda x: wait_tensor(x) + 1, torch.ones(3))
