@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch._functorch._aot_autograd.utils import make_boxed_func
@@ -65,6 +67,8 @@ def compile_graph(
     if mode is not None:
         raise ValueError(f"graphopt has no mode '{mode}'; it is configured through options")
     settings = _parse_options(options or {})
+    if settings.rules:
+        _fix_float_attributes(module)
     compilation = _Compilation(module, settings)
     through_aot_autograd = aot_autograd(
         partition_fn=compilation.partition,
@@ -76,6 +80,21 @@ def compile_graph(
     with tracing_whole([*settings.keep, *ops_to_trace_whole(target_file(settings.target))]):
         wrapped: Callable[..., Any] = through_aot_autograd(module, example_inputs)
     return compilation.direct_call or wrapped
+
+
+def _fix_float_attributes(module: fx.GraphModule) -> None:
+    """With dynamic=True, Dynamo passes a float such as self.eps as a tensor, which no rule that
+    captures a number would match. This has it start again, with those floats as constants."""
+    symbols = []
+    for node in module.graph.find_nodes(op="placeholder"):
+        argument = node.meta.get("grapharg")
+        number = getattr(node.meta.get("example_value"), "item_memo", None)
+        if argument and isinstance(number, torch.SymFloat) and "." in argument.source.name:
+            symbols.append(str(number.node._expr))
+    if symbols := [symbol for symbol in symbols if not TensorifyState.should_specialize(symbol)]:
+        for symbol in symbols:
+            TensorifyState.specialize(symbol)
+        raise TensorifyScalarRestartAnalysis
 
 
 def _run_as_is(module: fx.GraphModule, _example_inputs: object) -> Any:

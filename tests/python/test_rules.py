@@ -269,6 +269,24 @@ def test_a_traced_rule_brings_the_backward_of_its_replacement():
     assert reports[0]["rules"]["pattern"]["replaced_backwards"] == 2
 
 
+def test_a_float_attribute_is_captured_at_dynamic_sizes(tmp_path):
+    class Shift(nn.Module):
+        by = 0.25
+
+        def forward(self, x):
+            return (x + self.by).exp()
+
+    rules = tmp_path / "a.rules"
+    rules.write_text("rule r(x, c: Scalar):\n match exp(x + c)\n replace exp(x) * 2.718281828 ** c")
+    model, reports = Shift(), []
+    options = {"rules": [rules], "on_report": reports.append}
+    compiled = torch.compile(model, backend="graphopt", dynamic=True, options=options)
+    for by, size in ((0.25, 3), (0.25, 5), (0.5, 5)):
+        model.by = by
+        assert_agrees(model, compiled, leaf(size))
+    assert [report["rules"]["r"]["hits"] for report in reports] == [1, 1]
+
+
 def test_a_traced_rule_refuses_a_number_that_python_computed():
     with pytest.raises(graphopt.UnsupportedError, match="float arguments"):
         graphopt.rule(lambda x, s: x / s, lambda x, s: x * (1 / s), (torch.empty(2), 2.0))
