@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <ranges>
 #include <vector>
 
 #include "graphopt/builder.h"
@@ -131,7 +132,7 @@ int64_t merge_products(Graph& graph) {
   }
   std::erase_if(siblings, [](const auto& entry) { return entry.second.size() < 2; });
   // The later ones go first, because merging replaces values that a later group may take as input.
-  for (auto it = siblings.rbegin(); it != siblings.rend(); ++it) merge(graph, it->second);
+  for (const auto& [input, layers] : std::views::reverse(siblings)) merge(graph, layers);
   return std::ssize(siblings);
 }
 

@@ -94,7 +94,8 @@ std::vector<Node*> forward_views_of(const Value& value) {
     if (user->is_view() && user->phase == Phase::Forward) views.push_back(user);
   };
   std::ranges::for_each(value.users(), add);
-  for (size_t next = 0; next < views.size(); ++next) for_each_user(*views[next], add);
+  size_t next = 0;
+  while (next < views.size()) for_each_user(*views[next++], add);
   return views;
 }
 

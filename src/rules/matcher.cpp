@@ -49,10 +49,13 @@ Check check_for(const Node& node, size_t index) {
       [&](const Value* value) { first = first != nullptr ? first : &value->type(); });
   const std::string_view name = family(node.op());
   if (first == nullptr || !name.starts_with("aten.")) return check;
-  if (parameter.name == "dim" || parameter.name == "dim0" || parameter.name == "dim1") {
-    check.kind = parameter.is_list ? Check::Kind::DimSet : Check::Kind::Dims;
-    check.extent = std::max(
-        first->rank() + static_cast<int>(name == "aten.unsqueeze" || name == "aten.stack"), 1);
+  if (parameter.name == "dim" || name == "aten.transpose") {
+    // A Fourier transform halves the last of its dims.
+    const bool is_set = parameter.is_list && name.find("fft") == std::string_view::npos;
+    const bool adds_dim =
+        name == "aten.unsqueeze" || name == "aten.stack" || name == "aten.select_backward";
+    check.kind = is_set ? Check::Kind::DimSet : Check::Kind::Dims;
+    check.extent = std::max(first->rank() + static_cast<int>(adds_dim), 1);
   } else if (!is_float(first->dtype) && node.args()[index].is_number() &&
              parameter.type != "float") {
     check.kind = Check::Kind::Number;

@@ -45,6 +45,9 @@ TEST_CASE("arguments may be positional, named or left out, and dims counted from
   CHECK(match(mean, "x", "x.mean(dim=(-3, 2), keepdim=True, dtype=None)").hits() == 1);
   CHECK(match(mean, "x", "x.mean([0, -1])").hits() == 0);
   CHECK(match(mean, "x", "x.mean(-1, True)").hits() == 0);
+  const std::string widened = "%y = aten.select_backward(%a, [4, 3, 8], 1, 0)";
+  CHECK(match(widened, "x", "select_backward(x, _, -2, 0)").hits() == 1);
+  CHECK(match(widened, "x", "select_backward(x, _, -1, 0)").hits() == 0);
   CHECK(match("%y = aten._softmax(%x, 2, False)", "x, d: int", "x.softmax(d)", "d == -1").hits() ==
         1);
 }
