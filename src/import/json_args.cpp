@@ -31,7 +31,8 @@ Real read_real(const Json& json, const SymbolScope& scope) {
 Json write_real(const Real& value) {
   // JSON has no infinity, and tools that rewrite it lose the sign of zero.
   const double number = value.example();
-  const bool is_plain = value.is_constant() && std::isfinite(number) && (number != 0 || !std::signbit(number));
+  const bool is_plain =
+      value.is_constant() && std::isfinite(number) && (number != 0 || !std::signbit(number));
   return is_plain ? Json(number) : Json(to_string(value));
 }
 
@@ -58,12 +59,14 @@ Arg read_nested(const Json& json, const SymbolScope& scope,
   if (json.is_object()) return read_tagged(json, scope);
   if (json.is_string()) {
     const auto& text = json.get_ref<const std::string&>();
-    if (!text.starts_with('%')) fail_as_not(json, "a string argument", "\"%name\" or {\"string\": ...}");
+    if (!text.starts_with('%'))
+      fail_as_not(json, "a string argument", "\"%name\" or {\"string\": ...}");
     return lookup(text.substr(1));
   }
   if (depth >= kDeepestList) fail("lists are nested more than {} deep", kDeepestList);
   Arg::List elements;
-  for (const Json& element : json) elements.push_back(read_nested(element, scope, lookup, depth + 1));
+  for (const Json& element : json)
+    elements.push_back(read_nested(element, scope, lookup, depth + 1));
   return elements;
 }
 
@@ -90,7 +93,8 @@ int64_t as_integer(const Json& json, std::string_view what) {
   const bool is_whole = json.is_number_float() && std::abs(json.get<double>()) < 0x1p53 &&
                         json.get<double>() == std::trunc(json.get<double>());
   const bool overflows = json.is_number_unsigned() && json.get<int64_t>() < 0;
-  if ((!json.is_number_integer() && !is_whole) || overflows) fail_as_not(json, what, "a 64-bit integer");
+  if ((!json.is_number_integer() && !is_whole) || overflows)
+    fail_as_not(json, what, "a 64-bit integer");
   return json.get<int64_t>();
 }
 
@@ -108,22 +112,29 @@ Sym read_sym(const Json& json, const SymbolScope& scope) {
 
 TensorType read_type(const Json& json, const SymbolScope& scope) {
   TensorType type{.dtype = read_dtype(member(json, "dtype"))};
-  for (const Json& size : as_array(member(json, "sizes"), "\"sizes\"")) type.sizes.push_back(read_sym(size, scope));
-  for (const Json& stride : as_array(member(json, "strides"), "\"strides\"")) type.strides.push_back(read_sym(stride, scope));
+  for (const Json& size : as_array(member(json, "sizes"), "\"sizes\""))
+    type.sizes.push_back(read_sym(size, scope));
+  for (const Json& stride : as_array(member(json, "strides"), "\"strides\""))
+    type.strides.push_back(read_sym(stride, scope));
   if (const Json* offset = optional_member(json, "offset")) type.offset = read_sym(*offset, scope);
-  if (const Json* device = optional_member(json, "device")) type.device = as_string(*device, "\"device\"");
+  if (const Json* device = optional_member(json, "device"))
+    type.device = as_string(*device, "\"device\"");
   check_type(type);
   return type;
 }
 
-Arg read_arg(const Json& json, const SymbolScope& scope, const std::function<Value*(const std::string&)>& lookup) {
+Arg read_arg(const Json& json, const SymbolScope& scope,
+             const std::function<Value*(const std::string&)>& lookup) {
   return read_nested(json, scope, lookup, 0);
 }
 
-Json write_sym(const Sym& value) { return value.is_constant() ? Json(value.constant_term()) : Json(to_string(value)); }
+Json write_sym(const Sym& value) {
+  return value.is_constant() ? Json(value.constant_term()) : Json(to_string(value));
+}
 
 Json write_type(const TensorType& type) {
-  Json json = {{"dtype", torch_name(type.dtype)}, {"sizes", Json::array()}, {"strides", Json::array()}};
+  Json json = {
+      {"dtype", torch_name(type.dtype)}, {"sizes", Json::array()}, {"strides", Json::array()}};
   for (const Sym& size : type.sizes) json["sizes"].push_back(write_sym(size));
   for (const Sym& stride : type.strides) json["strides"].push_back(write_sym(stride));
   if (type.offset != 0) json["offset"] = write_sym(type.offset);
@@ -135,7 +146,8 @@ Json write_arg(const Arg& arg, const std::function<Json(const Arg&)>& special) {
   if (Json json = special(arg); !json.is_null() || arg.is_none()) return json;
   if (arg.is<bool>()) return arg.as<bool>();
   if (arg.is<Sym>()) {
-    return arg.as<Sym>().is_constant() ? write_sym(arg.as<Sym>()) : Json{{"int", write_sym(arg.as<Sym>())}};
+    return arg.as<Sym>().is_constant() ? write_sym(arg.as<Sym>())
+                                       : Json{{"int", write_sym(arg.as<Sym>())}};
   }
   if (arg.is<Real>()) return {{"float", write_real(arg.as<Real>())}};
   if (arg.is<std::string>()) return {{"string", arg.as<std::string>()}};

@@ -24,7 +24,8 @@ size_t hash(const Node& node) {
 
 bool are_equivalent(const Node& a, const Node& b) {
   if (&a.op() != &b.op()) return false;
-  const bool are_swapped = commutes(a) && commutes(b) && a.args()[0] == b.args()[1] && a.args()[1] == b.args()[0];
+  const bool are_swapped =
+      commutes(a) && commutes(b) && a.args()[0] == b.args()[1] && a.args()[1] == b.args()[0];
   return (a.args() == b.args() || are_swapped) && a.result_types() == b.result_types();
 }
 
@@ -40,7 +41,8 @@ void eliminate_common_subexpressions(Graph& graph) {
     const auto twin = std::find_if(first, last, [&](const auto& entry) {
       return entry.second->phase <= node->phase && are_equivalent(*entry.second, *node);
     });
-    const bool is_output = std::ranges::any_of(node->results(), [&](const Value* r) { return output_bases.contains(r); });
+    const bool is_output = std::ranges::any_of(
+        node->results(), [&](const Value* r) { return output_bases.contains(r); });
     if (twin == last || is_output) {
       seen.emplace(key, node);
       continue;

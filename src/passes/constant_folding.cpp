@@ -23,7 +23,8 @@ bool can_be_constant(const Value* value) {
 bool is_foldable(const Node& node, const std::unordered_set<const Value*>& output_bases) {
   const std::vector<Value*> operands = node.operands();
   return node.is_pure() && ops::is_torch_builtin(node.op()) && !operands.empty() &&
-         std::ranges::all_of(operands, is_constant) && std::ranges::all_of(node.results(), can_be_constant) &&
+         std::ranges::all_of(operands, is_constant) &&
+         std::ranges::all_of(node.results(), can_be_constant) &&
          !(node.is_view() && output_bases.contains(operands[0]));
 }
 
@@ -34,7 +35,8 @@ void fold_constants(Graph& graph) {
   for (Node* node : graph.nodes()) {
     if (!is_foldable(*node, output_bases)) continue;
     std::vector<const std::string*> operands;
-    for (const Value* operand : node->operands()) operands.push_back(graph.constants()[operand->index()].bytes.get());
+    for (const Value* operand : node->operands())
+      operands.push_back(graph.constants()[operand->index()].bytes.get());
     std::vector<std::string> results;
     // A lone constant is copied as it is, which spares most graphs the loading of libtorch.
     if (node->op().simplify && node->op().simplify(*node) == node->operands()[0]) {
@@ -48,7 +50,8 @@ void fold_constants(Graph& graph) {
     }
     for (Value* result : node->results()) {
       if (result == nullptr) continue;
-      Value* constant = graph.add_constant(result->name(), result->type(), std::move(results[result->index()]));
+      Value* constant =
+          graph.add_constant(result->name(), result->type(), std::move(results[result->index()]));
       if (output_bases.contains(result)) output_bases.insert(constant);
       graph.replace_uses(result, constant);
     }

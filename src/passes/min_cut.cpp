@@ -62,7 +62,8 @@ std::vector<bool> FlowNetwork::cut(int source, int sink) {
   std::vector<int> distances;
   while ((distances = distances_to(sink))[source] >= 0) saturate(source, sink, distances);
   std::vector<bool> reaches_sink(distances.size());
-  for (size_t vertex = 0; vertex < distances.size(); ++vertex) reaches_sink[vertex] = distances[vertex] >= 0;
+  for (size_t vertex = 0; vertex < distances.size(); ++vertex)
+    reaches_sink[vertex] = distances[vertex] >= 0;
   return reaches_sink;
 }
 

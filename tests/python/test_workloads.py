@@ -66,6 +66,23 @@ def test_a_step_with_a_smooth_activation_needs_no_allowance(name):
     assert_as_accurate_as_eager(model.train(), strictly(model), args)
 
 
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet"])
+def test_over_several_batches_relu_needs_no_allowance(name):
+    model, (images, labels) = workloads.WORKLOADS[name]()
+    exact, run = copy.deepcopy(model.train()).double(), strictly(model)
+
+    def gradient(owner, function, batch):
+        train_step(owner, function, (batch, labels))
+        return torch.cat([parameter.grad.flatten() for parameter in owner.parameters()])
+
+    error = eager_error = 0
+    for batch in torch.randn(8, *images.shape):
+        truth = gradient(exact, exact, batch.double())
+        error += (gradient(model, run, batch) - truth).norm() / truth.norm()
+        eager_error += (gradient(model, model, batch) - truth).norm() / truth.norm()
+    assert error <= FACTOR * eager_error
+
+
 def test_bert_with_dropout_is_seeded_and_learns():
     model, args = workloads.bert()
     run = strictly(model.train())
