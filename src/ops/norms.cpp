@@ -29,6 +29,18 @@ Var normalization_gradient(const Var& gradient, const Var& normalized, const Var
          inverse_deviation;
 }
 
+// Under autocast, capture records statistics as half where eager keeps them in f32. Backward takes
+// what they were before forward's decomposition rounded them to fit that record.
+Var operand_unrounded(Builder& builder, const Call& call, std::string_view name) {
+  const bool is_statistic = name == "mean" || name == "rstd";
+  const Node* copy = is_statistic ? call.value(name)->producer() : nullptr;
+  if (copy == nullptr || copy->op().name() != "graphopt.copy.default" ||
+      !is_half(call.type(name).dtype) || copy->call().type("self").dtype != DType::F32) {
+    return Var::widened(builder, call, name);
+  }
+  return {builder, copy->call().value("self")};
+}
+
 bool wants(const Call& call, size_t result) {
   return call.arg("output_mask").as<Arg::List>().at(result).as<bool>();
 }
@@ -98,7 +110,7 @@ Types infer_layer_norm_backward(const Call& call) {
 }
 
 Values decompose_layer_norm_backward(Builder& builder, const Call& call) {
-  const auto operand = [&](const char* name) { return Var::widened(builder, call, name); };
+  const auto operand = [&](const char* name) { return operand_unrounded(builder, call, name); };
   const Var gradient = operand("grad_out");
   const Var inverse_deviation = operand("rstd");
   const Var normalized = (operand("input") - operand("mean")) * inverse_deviation;
@@ -255,7 +267,7 @@ Values decompose_group_norm(Builder& builder, const Call& call) {
 // One pass takes two sums per channel, from which all the rest follows.
 Values decompose_group_norm_backward(Builder& builder, const Call& call) {
   const Groups groups(call);
-  const auto operand = [&](const char* name) { return Var::widened(builder, call, name); };
+  const auto operand = [&](const char* name) { return operand_unrounded(builder, call, name); };
   const Var gradient = operand("grad_out").reshape(groups.sizes());
   const Var weight = groups.parameter(operand("weight"));
   const Var inverse_deviation = groups.statistic(operand("rstd"));

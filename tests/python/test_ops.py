@@ -333,6 +333,12 @@ def test_products_convolutions_and_attention(check, dtype):
     check(library_calls, *args, rtol=1e-3, atol=1e-3)
 
 
+def test_a_half_norm_keeps_its_statistics_in_single_precision(check):
+    x = (torch.randn(4, 64) * 4 + 300).bfloat16().requires_grad_()
+    weight = torch.ones(64, requires_grad=True)
+    check(lambda x, w: F.layer_norm(x, (64,), w, w), x, weight, rtol=0.02, atol=0.02)
+
+
 def test_sizes_and_factors_computed_in_floating_point(check):
     def resize(x):
         return F.interpolate(x, scale_factor=1.5) / math.sqrt(4) * x.shape[2] ** -0.5
