@@ -100,7 +100,7 @@ int64_t as_integer(const Json& json, std::string_view what) {
 
 const Json& as_array(const Json& json, std::string_view what) {
   if (!json.is_array()) fail_as_not(json, what, "an array");
-  return json;
+  return json;  // NOLINT(bugprone-return-const-ref-from-parameter): it is part of a document.
 }
 
 Sym read_sym(const Json& json, const SymbolScope& scope) {

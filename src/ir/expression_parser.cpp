@@ -42,7 +42,7 @@ class Parser {
   Expression comparison() {
     const Lexer::Nesting nesting(lexer_);
     if (lexer_.accept("not")) return !as<Condition>(comparison());
-    const Expression left = sum();
+    Expression left = sum();
     if (lexer_.accept("==")) return equal(as<Sym>(left), as<Sym>(sum()));
     if (lexer_.accept("!=")) return not_equal(as<Sym>(left), as<Sym>(sum()));
     if (lexer_.accept("<")) return less(as<Sym>(left), as<Sym>(sum()));
@@ -99,7 +99,7 @@ class Parser {
   }
 
   Expression power() {
-    const Expression base = primary();
+    Expression base = primary();
     if (!lexer_.accept("**")) return base;
     const Expression exponent = unary();
     if (!are_integers(base, exponent)) {

@@ -36,7 +36,7 @@ Op random_tensor(Expr (*formula)(const Call&, const Draw&, DType)) {
 }
 
 Expr uniform(const Call& /*call*/, const Draw& draw, DType dtype) {
-  const Expr value = draw(compute_dtype(dtype));
+  Expr value = draw(compute_dtype(dtype));
   if (!is_half(dtype)) return value;
   // Rounding to nearest could give 1.
   const double steps = dtype == DType::BF16 ? 0x1p8 : 0x1p11;

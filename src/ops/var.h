@@ -56,6 +56,9 @@ inline Var operator+(const Var& a, const Arg& b) { return a("aten.add.Tensor", {
 inline Var operator-(const Var& a, const Arg& b) { return a("aten.sub.Tensor", {b}); }
 inline Var operator*(const Var& a, const Arg& b) { return a("aten.mul.Tensor", {b}); }
 inline Var operator/(const Var& a, const Arg& b) { return a("aten.div.Tensor", {b}); }
+// Without these, a Var and a number could also be a pointer and an offset.
+inline Var operator+(const Var& a, double b) { return a + Arg(b); }
+inline Var operator-(const Var& a, double b) { return a - Arg(b); }
 inline Var operator-(const Var& a) { return a("aten.neg"); }
 inline Var square(const Var& a) { return a * a; }
 inline Var equals(const Var& a, const Arg& b) { return a("aten.eq.Tensor", {b}); }

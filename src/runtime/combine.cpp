@@ -1,4 +1,5 @@
 #include <array>
+#include <cmath>
 #include <limits>
 #include <stdexcept>
 #include <type_traits>
@@ -29,14 +30,10 @@ class Combine final : public Routine {
         return fold<Wide>(data, 1, [](Wide a, Wide b) { return a * b; });
       case Combiner::Max:
         return fold<T>(data, Limits::has_infinity ? -Limits::infinity() : Limits::lowest(),
-                       [](T a, T b) {
-                         return a >= b || a != a ? a : b;
-                       });  // NOLINT(misc-redundant-expression)
+                       [](T a, T b) { return a >= b || std::isnan(a) ? a : b; });
       case Combiner::Min:
         return fold<T>(data, Limits::has_infinity ? Limits::infinity() : Limits::max(),
-                       [](T a, T b) {
-                         return a <= b || a != a ? a : b;
-                       });  // NOLINT(misc-redundant-expression)
+                       [](T a, T b) { return a <= b || std::isnan(a) ? a : b; });
     }
   }
 
