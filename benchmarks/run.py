@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import measure
+import roofline
 from workloads import WORKLOADS
 
 
@@ -25,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--no-inductor", action="store_true", help="compare with eager alone")
     parser.add_argument("--no-memory", action="store_true", help="skip memory and compile times")
     parser.add_argument("--warm", action="store_true", help="use the usual caches, not empty ones")
+    parser.add_argument("--profile", action="store_true", help="show where graphopt's time goes")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
         parser.error(f"there is no workload '{unknown[0]}'")
@@ -35,9 +37,9 @@ def print_row(cells: Iterable[str]) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def print_header(title: str, columns: Sequence[str]) -> None:
+def print_header(title: str, columns: Sequence[str], first: str = "workload") -> None:
     print(f"\n{title}\n")
-    print_row(["workload", *columns])
+    print_row([first, *columns])
     print_row(["---", *["---:"] * len(columns)])
 
 
@@ -66,9 +68,27 @@ def report_step_times(names: list[str], systems: list[str], seconds: float) -> N
     print_row(["geometric mean", *[""] * len(systems), f"{statistics.geometric_mean(ratios):.2f}x"])
 
 
+def report_profiles(names: list[str], seconds: float) -> None:
+    peaks = roofline.measure_peaks()
+    print(f"Peaks: {peaks.flops / 1e9:.0f} GFLOP/s, {peaks.bandwidth / 1e9:.0f} GB/s from memory")
+    for name in names:
+        step, rows = roofline.profile(measure.make_step(measure.build(name), "graphopt"), seconds)
+        share = sum(row.flops for row in rows) / step / peaks.flops
+        columns = ["calls", "ms", "GFLOP/s", "of peak", "GB/s", "of peak", "longest call"]
+        print_header(f"{name}: {step * 1e3:.4g} ms, {share:.0%} of peak", columns, first="step")
+        for row in rows[:12]:
+            flops, traffic = row.flops / row.seconds, row.bytes / row.seconds
+            rates = [f"{flops / 1e9:.0f}", f"{flops / peaks.flops:.0%}"] if flops else ["", ""]
+            rates += [f"{traffic / 1e9:.0f}", f"{traffic / peaks.bandwidth:.0%}"]
+            print_row([row.name, str(row.calls), f"{row.seconds * 1e3:.3g}", *rates, row.origin])
+
+
 def main() -> None:
     arguments = parse_arguments()
     names = arguments.workloads or list(WORKLOADS)
+    if arguments.profile:
+        report_profiles(names, arguments.seconds)
+        return
     systems = ["eager", *([] if arguments.no_inductor else ["inductor"]), "graphopt"]
     with tempfile.TemporaryDirectory(prefix="graphopt-bench-") as caches:
         if not arguments.warm:

@@ -74,6 +74,7 @@ struct RoutineCall {
   std::vector<Real> reals;
   std::string text;
   std::vector<int> updates;  // the buffers among `reads` that it also writes
+  Sym flops;
 };
 
 struct Step {

@@ -85,6 +85,9 @@ void lower_attention(Lowering& lowering, const Node& node) {
     routine.writes.emplace_back(
         lowering.allocate(result, result->type().rank() == 4 ? by_position() : row_major(3)));
   }
+  // Forward has two products, and backward five.
+  routine.flops =
+      (call.has("grad_out") ? 10 : 4) * call.type("query").numel() * call.type("key").sizes[2];
   lowering.call(std::move(routine));
 }
 

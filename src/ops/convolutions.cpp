@@ -194,6 +194,12 @@ Op routine(const char* name, std::vector<const char*> operands,
                                   : std::nullopt);
     }
     routine.writes = {lowering.allocate(node.result())};
+    // Each weight meets each pixel of the output; if transposed, each pixel of the input.
+    const auto operand_or_result = [&](const char* name) {
+      return call.has(name) ? call.type(name) : result;
+    };
+    const Shape pixels = operand_or_result(call.flag("transposed") ? "input" : "grad_output").sizes;
+    routine.flops = 2 * operand_or_result("weight").numel() * product(replaced<Sym>(pixels, 1, 1));
     lowering.call(std::move(routine));
   };
   return {.infer = std::move(infer), .covers = first_is_float, .lower = lower};

@@ -83,6 +83,7 @@ void lower_matmul(Lowering& lowering, const Node& node) {
                                lowering.operand(call.value("b"), Layout::Matrix), std::nullopt}};
   if (call.has("addend")) matmul.reads[2] = lowering.operand(call.value("addend"), Layout::Any);
   matmul.writes = {lowering.allocate(node.result(), row_major(node.result()->type().rank()))};
+  matmul.flops = 2 * node.result()->type().numel() * call.type("a").sizes.back();
   lowering.call(std::move(matmul));
 }
 

@@ -8,6 +8,7 @@
 #include "runtime/failure.h"
 #include "runtime/guards.h"
 #include "runtime/support/work.h"
+#include "runtime/trace.h"
 
 namespace graphopt::runtime {
 namespace {
@@ -206,6 +207,7 @@ void* Plan::address(const TensorEntry& tensor, const graphopt_call& call) const 
 void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
   const ThreadCount thread_count(threads_);
   std::vector<void*> data(most_tensors_);
+  Trace trace;
   for (int i = first_step; i < end_step; ++i) {
     const StepEntry& entry = program_.steps[i];
     const Step& step = steps_[i];
@@ -220,6 +222,7 @@ void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
                   sizes_.reals.data() + entry.reals.first, call.seed},
                  scratch);
     });
+    trace.record(entry, sizes_);
   }
 }
 

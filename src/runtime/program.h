@@ -65,6 +65,8 @@ struct StepEntry {
   Range reals;
   const char* text;
   const char* origin;
+  const char* name;
+  int cost;  // in the integers: its FLOPs, and then its bytes
 };
 
 // A number that an input supplies, from which symbols are worked out.

@@ -203,3 +203,18 @@ def test_a_c_program_trains_without_python_or_libtorch(tmp_path):
     assert not [name for name in ("libpython", "libtorch", "libc10") if name in run.stderr]
     losses = [float(line.split()[-1]) for line in run.stdout.splitlines()]
     assert losses[-1] < losses[0] / 10
+
+
+def test_a_trace_has_each_step_with_its_cost_and_origin(compiled, tmp_path, monkeypatch):
+    def layer(x, weight):
+        return (x @ weight).tanh()
+
+    args = (torch.randn(8, 16), torch.randn(16, 4))
+    library = graphopt.load(compiled(layer, args))
+    monkeypatch.setenv("GRAPHOPT_TRACE", str(tmp_path / "trace.json"))
+    library(*args)
+    library(*args)
+    events = json.loads((tmp_path / "trace.json").read_text().rstrip(",\n") + "]")
+    costs = [(event["name"], event["args"]["flops"], event["args"]["bytes"]) for event in events]
+    assert costs == [("matmul", 2 * 8 * 16 * 4, 4 * (128 + 64 + 32)), ("kernel_0", 0, 4 * 64)] * 2
+    assert "aten.tanh, test_load.py:" in events[1]["args"]["origin"]

@@ -6,6 +6,7 @@
 
 #include "codegen/cpu/kernel_emitter.h"
 #include "codegen/cpu/schedule.h"
+#include "codegen/launch_cost.h"
 #include "codegen/symbol_binding.h"
 #include "graphopt/abi.h"
 #include "ir/dlpack_types.h"
@@ -141,11 +142,13 @@ class TableWriter {
     const size_t first_tensor = tensors_.entries.size();
     const size_t first_real = reals_.size();
     std::string function;
+    std::string name;
     std::string text;
     Shape integers;
     if (const auto* kernel = std::get_if<Kernel>(&launch.work)) {
       const KernelSource emitted = emit_kernel(*kernel);
-      function = kernel_function(emitted.body, launch) + ", nullptr";
+      name = kernel_function(emitted.body, launch);
+      function = name + ", nullptr";
       for (const int buffer : emitted.arguments.buffers) tensors_.entries.push_back(tensor(buffer));
       integers = {kernel->rows(), rows_per_part(*kernel), work(*kernel), emitted.scratch_bytes};
       integers.insert(integers.end(), emitted.arguments.integers.begin(),
@@ -162,14 +165,18 @@ class TableWriter {
         for (const auto& operand : *list)
           tensors_.entries.push_back(operand ? tensor(operand->buffer, &operand->type) : "{}");
       }
+      name = call.routine;
       integers = call.integers;
       text = call.text;
       reals_.insert(reals_.end(), call.reals.begin(), call.reals.end());
     }
-    steps_.entries.push_back(fmt::format("{{{}, {{{}, {}}}, {}, {{{}, {}}}, {}, {}}}", function,
-                                         first_tensor, tensors_.entries.size() - first_tensor,
-                                         range(integers), first_real, reals_.size() - first_real,
-                                         quote(text), origin(launch)));
+    const std::string own_integers = range(integers);
+    const auto [flops, bytes] = cost_of(launch, program_.buffers);
+    steps_.entries.push_back(fmt::format("{{{}, {{{}, {}}}, {}, {{{}, {}}}, {}, {}, {}, {}}}",
+                                         function, first_tensor,
+                                         tensors_.entries.size() - first_tensor, own_integers,
+                                         first_real, reals_.size() - first_real, quote(text),
+                                         origin(launch), quote(name), place({flops, bytes})));
     if (launch.phase == Phase::Forward) return;
     for (const int buffer :
          std::visit([](const auto& step) { return accesses(step); }, launch.work).reads) {

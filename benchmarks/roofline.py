@@ -1,0 +1,72 @@
+"""Profiles a training step, and measures the peaks to hold it against."""
+
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from unittest import mock
+
+
+@dataclasses.dataclass(frozen=True)
+class Peaks:
+    flops: float
+    bandwidth: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """All calls of one kernel or routine in a step."""
+
+    name: str
+    calls: int
+    seconds: float
+    flops: int
+    bytes: int
+    origin: str  # of the longest call
+
+
+def measure_peaks() -> Peaks:
+    with tempfile.TemporaryDirectory() as folder:
+        program, source = Path(folder, "peaks"), Path(__file__).with_name("peaks.cpp")
+        flags = ["-std=c++20", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
+        subprocess.run([os.environ.get("CXX", "g++"), *flags, source, "-o", program], check=True)
+        return Peaks(*map(float, subprocess.check_output([program]).split()))
+
+
+def profile(step: Callable[[], float], seconds: float) -> tuple[float, list[Row]]:
+    """The median step's seconds, and its parts from the slowest down."""
+    times = [step() for _ in range(3)]
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        times.append(step())
+    repeats = min(len(times), 20)
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder, "trace.json")
+        with mock.patch.dict(os.environ, GRAPHOPT_TRACE=str(trace)):
+            for _ in range(repeats):
+                step()
+        events = json.loads(trace.read_text().rstrip(",\n") + "]")
+
+    count = len(events) // repeats
+    calls = defaultdict(list)
+    for position, event in enumerate(events[:count]):
+        duration = statistics.median(again["dur"] for again in events[position::count]) / 1e6
+        calls[event["name"]].append((duration, event["args"]))
+    rows = [
+        Row(
+            name,
+            calls=len(found),
+            seconds=sum(duration for duration, _ in found),
+            flops=sum(about["flops"] for _, about in found),
+            bytes=sum(about["bytes"] for _, about in found),
+            origin=max(found, key=lambda call: call[0])[1]["origin"],
+        )
+        for name, found in calls.items()
+    ]
+    return statistics.median(times[1:]), sorted(rows, key=lambda row: -row.seconds)

@@ -1,0 +1,55 @@
+#include "runtime/trace.h"
+
+#include <sys/file.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <string_view>
+
+namespace graphopt::runtime {
+namespace {
+
+std::string json_string(std::string_view text) {
+  std::string quoted = "\"";
+  for (const char letter : text) {
+    if (letter == '"' || letter == '\\') quoted += '\\';
+    quoted += static_cast<unsigned char>(letter) < ' ' ? ' ' : letter;
+  }
+  return quoted + '"';
+}
+
+// Without printf's %f, whose decimal point depends on the locale.
+std::string microseconds(std::chrono::nanoseconds time) {
+  return std::to_string(time.count()) + "e-3";
+}
+
+}  // namespace
+
+Trace::Trace() : path_(std::getenv("GRAPHOPT_TRACE")) {
+  if (path_ != nullptr) start_ = Clock::now();
+}
+
+void Trace::add_event(const StepEntry& step, const Sizes& sizes) {
+  const Clock::duration elapsed = Clock::now() - start_;
+  events_ += R"({"ph":"X","name":)" + json_string(step.name) + R"(,"pid":)" +
+             std::to_string(getpid()) + R"(,"tid":)" + std::to_string(syscall(SYS_gettid)) +
+             R"(,"ts":)" + microseconds(start_.time_since_epoch()) + R"(,"dur":)" +
+             microseconds(elapsed) + R"(,"args":{"origin":)" + json_string(step.origin) +
+             R"(,"flops":)" + std::to_string(sizes.integers[step.cost]) + R"(,"bytes":)" +
+             std::to_string(sizes.integers[step.cost + 1]) + "}},\n";
+  start_ = Clock::now();
+}
+
+// The format lets the array stay open, so that any library in any process can append to it.
+Trace::~Trace() {
+  std::FILE* file = events_.empty() ? nullptr : std::fopen(path_, "ae");
+  if (file == nullptr) return;
+  flock(fileno(file), LOCK_EX);
+  if (lseek(fileno(file), 0, SEEK_END) == 0) std::fputs("[\n", file);
+  std::fputs(events_.c_str(), file);
+  std::fclose(file);
+}
+
+}  // namespace graphopt::runtime
