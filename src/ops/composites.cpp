@@ -69,16 +69,7 @@ Values decompose_linear(Builder& builder, const Call& call) {
 }
 
 std::vector<int> normalized_dims(const Call& call) {
-  const TensorType& input = call.type("input");
-  const Shape sizes = call.syms("normalized_shape");
-  if (sizes.empty() || std::ssize(sizes) > input.rank())
-    fail("{} cannot be normalized over {} dims", input, sizes.size());
-  const int first = input.rank() - static_cast<int>(sizes.size());
-  require_same_sizes(call, part(input.sizes, first, input.rank()), sizes);
-  for (const char* name : {"weight", "bias"}) {
-    if (call.has(name)) require_same_sizes(call, call.type(name).sizes, sizes);
-  }
-  return dim_range(first, input.rank());
+  return dim_range(first_normalized_dim(call), call.type("input").rank());
 }
 
 Types infer_norm(const Call& call) {

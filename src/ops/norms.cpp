@@ -73,17 +73,6 @@ bool has_elements(const Call& call) {
   return is_float(call.type("input").dtype) && call.type("input").numel() != 0;
 }
 
-int first_normalized_dim(const Call& call) {
-  const TensorType& input = call.type("input");
-  const Shape sizes = call.syms("normalized_shape");
-  if (sizes.empty() || std::ssize(sizes) > input.rank())
-    fail("{} cannot be normalized over {} dims", input, sizes.size());
-  const int first = input.rank() - static_cast<int>(sizes.size());
-  require_same_sizes(call, part(input.sizes, first, input.rank()), sizes);
-  check_parameters(call, sizes);
-  return first;
-}
-
 Types infer_layer_norm(const Call& call) {
   const TensorType& input = call.type("input");
   Shape sizes = part(input.sizes, 0, first_normalized_dim(call));

@@ -47,7 +47,11 @@ Op product(const char* left, const char* right, int rank) {
     if (call.arg("alpha").is_number(1)) return {multiply(a, b, addend)};
     return {(multiply(a, b) * call.arg("alpha")).plus_optional(addend)};
   };
-  return {.infer = infer, .decompose = decompose};
+  // Eager truncates a real factor of an integer product.
+  const auto covers = [](const Call& call) {
+    return first_is_float(call) || (!call.arg("alpha").is<Real>() && !call.arg("beta").is<Real>());
+  };
+  return {.infer = infer, .covers = covers, .decompose = decompose};
 }
 
 // A product with a vector is a pass over memory, which a kernel fuses.

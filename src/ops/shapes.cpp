@@ -205,6 +205,19 @@ Sym wrap_index(const Call& call, const Sym& index, const Sym& size) {
   return wrapped;
 }
 
+int first_normalized_dim(const Call& call) {
+  const TensorType& input = call.type("input");
+  const Shape sizes = call.syms("normalized_shape");
+  if (sizes.empty() || std::ssize(sizes) > input.rank())
+    fail("{} cannot be normalized over {} dims", input, sizes.size());
+  const int first = input.rank() - static_cast<int>(sizes.size());
+  require_same_sizes(call, part(input.sizes, first, input.rank()), sizes);
+  for (const char* name : {"weight", "bias"}) {
+    if (call.has(name)) require_same_sizes(call, call.type(name).sizes, sizes);
+  }
+  return first;
+}
+
 bool first_is_float(const Call& call) {
   return is_float(call.args().front().as<Value*>()->type().dtype);
 }

@@ -59,6 +59,9 @@ SliceRange slice_range(const Call& call, const Sym& size);
 // `index` counted from the front, and required to be below `size`.
 Sym wrap_index(const Call& call, const Sym& index, const Sym& size);
 
+// Checks a layer norm's "normalized_shape" and parameters against its "input".
+int first_normalized_dim(const Call& call);
+
 // Whether the call's first operand is floating-point; for Op::covers.
 bool first_is_float(const Call& call);
 

@@ -371,6 +371,14 @@ def test_random_numbers(compiled):
     torch.testing.assert_close(again, draws, rtol=0, atol=0)
 
 
+def test_an_integer_product_truncates_its_factors(compiled):
+    def function(x):
+        return torch.baddbmm(x, x, x, beta=2.5, alpha=0.6)
+
+    x = torch.randint(9, (2, 3, 3))
+    assert torch.equal(graphopt.load(compiled(function, (x,)))(x), function(x))
+
+
 def test_other_ops_and_dtypes_run_in_libtorch(compiled, tmp_path):
     def function(x):
         return (x * 2).sort(1).values.exp(), torch.fft.rfft(x).T.abs()
