@@ -37,4 +37,9 @@ if(GRAPHOPT_BUILD_TESTS)
   add_subdirectory(examples/merge_products)
   add_subdirectory(examples/train_in_c)
   add_subdirectory(tests/cpp)
+  # Never built here: the target only shows these to clang-tidy.
+  find_package(Libtorch REQUIRED)
+  add_library(built_elsewhere OBJECT EXCLUDE_FROM_ALL benchmarks/peaks.cpp
+              examples/vendor_target/kernels.cpp examples/vendor_target/target.cpp)
+  target_link_libraries(built_elsewhere PRIVATE graphopt Libtorch::cpu OpenMP::OpenMP_CXX)
 endif()

@@ -2,7 +2,6 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdio>
 #include <vector>
 
@@ -16,6 +15,9 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 using Vector [[gnu::vector_size(kLanes * sizeof(float))]] = float;
+
+// Keeps the compiler from knowing or discarding any lane.
+thread_local volatile float unknown = 0.5F;
 
 template <class Work>
 double best_rate(double amount, const Work& work) {
@@ -35,25 +37,25 @@ double flops() {
   return best_rate(2.0 * kLanes * kChains * kSteps * omp_get_max_threads(), [] {
 #pragma omp parallel
     {
-      const volatile float unknown = 0.5F;
-      const Vector factor = Vector{} + unknown;
-      std::array<Vector, kChains> chains{};
-      for (Vector& chain : chains) chain += unknown;
+      const Vector factor = Vector{} + 0.5F;
+      Vector chains[kChains] = {};  // As a template argument, Vector would lose its attribute.
+      for (int i = 0; i < kChains * kLanes; ++i) chains[i / kLanes][i % kLanes] = unknown;
       for (int step = 0; step < kSteps; ++step) {
 #pragma GCC unroll 12
         for (Vector& chain : chains) chain = (chain * factor) + factor;
       }
-      for (const Vector& chain : chains) [[maybe_unused]]
-        const volatile float kept = chain[0] + chain[kLanes - 1];
+      for (int i = 0; i < kChains * kLanes; ++i) unknown = chains[i / kLanes][i % kLanes];
     }
   });
 }
 
 double bandwidth() {
-  std::vector<float> data(size_t{1} << 27, 1);
-  return best_rate(2.0 * sizeof(float) * static_cast<double>(data.size()), [&] {
+  constexpr size_t kCount = size_t{1} << 27;
+  std::vector<float> data(kCount, 1);
+  return best_rate(2.0 * sizeof(float) * kCount, [&] {
+    float* values = data.data();
 #pragma omp parallel for simd
-    for (float& value : data) value += 1;
+    for (size_t i = 0; i < kCount; ++i) values[i] += 1;
   });
 }
 

@@ -57,7 +57,7 @@ def profile(step: Callable[[], float], seconds: float) -> tuple[float, list[Row]
     calls = defaultdict(list)
     for position, event in enumerate(events[:count]):
         duration = statistics.median(again["dur"] for again in events[position::count]) / 1e6
-        calls[event["name"]].append((duration, event["args"]))
+        calls[event["cat"], event["name"]].append((duration, event["args"]))
     rows = [
         Row(
             name,
@@ -67,6 +67,6 @@ def profile(step: Callable[[], float], seconds: float) -> tuple[float, list[Row]
             bytes=sum(about["bytes"] for _, about in found),
             origin=max(found, key=lambda call: call[0])[1]["origin"],
         )
-        for name, found in calls.items()
+        for (_, name), found in calls.items()
     ]
     return statistics.median(times[1:]), sorted(rows, key=lambda row: -row.seconds)

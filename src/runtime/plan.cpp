@@ -207,7 +207,7 @@ void* Plan::address(const TensorEntry& tensor, const graphopt_call& call) const 
 void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
   const ThreadCount thread_count(threads_);
   std::vector<void*> data(most_tensors_);
-  Trace trace;
+  Trace trace(program_);
   for (int i = first_step; i < end_step; ++i) {
     const StepEntry& entry = program_.steps[i];
     const Step& step = steps_[i];

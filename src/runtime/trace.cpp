@@ -27,17 +27,20 @@ std::string microseconds(std::chrono::nanoseconds time) {
 
 }  // namespace
 
-Trace::Trace() : path_(std::getenv("GRAPHOPT_TRACE")) {
+Trace::Trace(const Program& program)
+    : library_(program.identity), path_(std::getenv("GRAPHOPT_TRACE")) {
   if (path_ != nullptr) start_ = Clock::now();
 }
 
 void Trace::add_event(const StepEntry& step, const Sizes& sizes) {
   const Clock::duration elapsed = Clock::now() - start_;
-  events_ += R"({"ph":"X","name":)" + json_string(step.name) + R"(,"pid":)" +
-             std::to_string(getpid()) + R"(,"tid":)" + std::to_string(syscall(SYS_gettid)) +
-             R"(,"ts":)" + microseconds(start_.time_since_epoch()) + R"(,"dur":)" +
-             microseconds(elapsed) + R"(,"args":{"origin":)" + json_string(step.origin) +
-             R"(,"flops":)" + std::to_string(sizes.integers[step.cost]) + R"(,"bytes":)" +
+  events_ += R"({"ph":"X","name":)" + json_string(step.name) + R"(,"cat":)" +
+             json_string(step.kernel != nullptr ? std::to_string(library_) : "routine") +
+             R"(,"pid":)" + std::to_string(getpid()) + R"(,"tid":)" +
+             std::to_string(syscall(SYS_gettid)) + R"(,"ts":)" +
+             microseconds(start_.time_since_epoch()) + R"(,"dur":)" + microseconds(elapsed) +
+             R"(,"args":{"origin":)" + json_string(step.origin) + R"(,"flops":)" +
+             std::to_string(sizes.integers[step.cost]) + R"(,"bytes":)" +
              std::to_string(sizes.integers[step.cost + 1]) + "}},\n";
   start_ = Clock::now();
 }

@@ -11,7 +11,7 @@ namespace graphopt::runtime {
 // The events of one call, which are written together when it ends.
 class Trace {
  public:
-  Trace();
+  explicit Trace(const Program& program);
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
   ~Trace();
@@ -26,6 +26,7 @@ class Trace {
 
   void add_event(const StepEntry& step, const Sizes& sizes);
 
+  u64 library_;
   const char* path_;
   Clock::time_point start_;
   std::string events_;
