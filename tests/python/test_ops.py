@@ -79,19 +79,22 @@ def test_arithmetic_at_the_edges(check, dtype):
 
 
 @pytest.mark.parametrize("arch", ["native", "x86-64-v3", "x86-64"])
-def test_elementary_functions_are_within_three_ulp(compiled, arch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_elementary_functions_are_within_three_ulp(compiled, arch, dtype):
     if arch != "native" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("needs an x86-64 CPU with AVX2")
     functions = named(*UNARY[:4], torch.tanh, torch.erf, torch.sin, torch.cos)
-    every_magnitude = torch.randint(-(2**31), 2**31, (200_003,)).int().view(torch.float32)
-    x = torch.cat([every_magnitude, torch.randn(200_000) * 3, torch.linspace(-105, 90, 50_000)])
+    every_magnitude = torch.randint(256, (200_003 * dtype.itemsize,)).byte().view(dtype)
+    typical = torch.randn(200_000, dtype=dtype) * 3
+    x = torch.cat([every_magnitude, typical, torch.linspace(-750, 712, 300_000, dtype=dtype)])
     found = graphopt.load(compiled(functions, (x,), "--arch", arch))(x)
     for name, exact in functions(x.double()).items():
-        torch.testing.assert_close(found[name].isfinite(), exact.float().isfinite(), msg=name)
-        size = exact.float().abs()
+        torch.testing.assert_close(found[name].isfinite(), exact.to(dtype).isfinite(), msg=name)
+        size = exact.to(dtype).abs()
         ulp = (size.nextafter(torch.tensor(math.inf)) - size).double()
         errors = ((found[name] - exact) / ulp).abs()[size.isfinite()]
-        assert errors.max() <= 3, name
+        # In float64 the reference is itself rounded.
+        assert errors.max() <= (3 if dtype == torch.float32 else 4), name
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)

@@ -5,6 +5,13 @@
 
 namespace graphopt::generated {
 
+template <class V>
+constexpr bool kIsSingle = sizeof(Lane<V>) == 4;
+
+// Integers as wide as the lanes of V.
+template <class V>
+using BitsOf = Like<Lane<decltype(Vec<Lane<V>, 2>{} < 0)>, V>;
+
 // Defines `name` one lane at a time, by the C library's function.
 #define GRAPHOPT_FROM_LIBM(name, function, ...)                          \
   template <class V>                                                     \
@@ -43,7 +50,7 @@ GRAPHOPT_INLINE V min(V a, V b) {
 
 template <class V>
 GRAPHOPT_INLINE V copysign(V magnitude, V sign) {
-  using Bits = Like<decltype(first_lane(Vec<Lane<V>, 2>{} < 0)), V>;
+  using Bits = BitsOf<V>;
   const auto sign_bit = bits_as<Bits>(all<V>(-0.0));
   return bits_as<V>((bits_as<Bits>(magnitude) & ~sign_bit) | (bits_as<Bits>(sign) & sign_bit));
 }
@@ -59,14 +66,13 @@ GRAPHOPT_INLINE V abs(V x) {
 
 template <class V>
 GRAPHOPT_INLINE V sqrt(V x) {
-  [[maybe_unused]] constexpr bool kIsSingle = sizeof(Lane<V>) == 4;
 #ifdef GRAPHOPT_AVX512
-  if constexpr (sizeof(V) == 64 && kIsSingle) return __builtin_ia32_sqrtps512_mask(x, x, -1, 4);
-  if constexpr (sizeof(V) == 64 && !kIsSingle) return __builtin_ia32_sqrtpd512_mask(x, x, -1, 4);
+  if constexpr (sizeof(V) == 64 && kIsSingle<V>) return __builtin_ia32_sqrtps512_mask(x, x, -1, 4);
+  if constexpr (sizeof(V) == 64 && !kIsSingle<V>) return __builtin_ia32_sqrtpd512_mask(x, x, -1, 4);
 #endif
 #ifdef __AVX2__
-  if constexpr (sizeof(V) == 32 && kIsSingle) return __builtin_ia32_sqrtps256(x);
-  if constexpr (sizeof(V) == 32 && !kIsSingle) return __builtin_ia32_sqrtpd256(x);
+  if constexpr (sizeof(V) == 32 && kIsSingle<V>) return __builtin_ia32_sqrtps256(x);
+  if constexpr (sizeof(V) == 32 && !kIsSingle<V>) return __builtin_ia32_sqrtpd256(x);
 #endif
   return libm_sqrt(x);
 }
@@ -74,7 +80,7 @@ GRAPHOPT_INLINE V sqrt(V x) {
 // Adding 2^23, or 2^52, leaves no room for a fraction, and so rounds to the nearest even integer.
 template <class V>
 GRAPHOPT_INLINE V round(V x) {
-  constexpr Lane<V> kWhole = sizeof(Lane<V>) == 4 ? 0x1p23 : 0x1p52;
+  constexpr Lane<V> kWhole = kIsSingle<V> ? 0x1p23 : 0x1p52;
   return abs(x) < kWhole ? copysign((abs(x) + kWhole) - kWhole, x) : x;
 }
 template <class V>

@@ -1,40 +1,83 @@
-// Elementary functions. The common ones are vectorized in single precision, within 3 ulp; the rest
-// come from the C library. The polynomials are minimax fits, unless written as a series.
+// Elementary functions. The common ones are vectorized, and within 3 ulp; the rest come from the C
+// library. Single precision uses minimax fits, and double precision mostly the Taylor series.
 #pragma once
 
 #include "codegen/cpu/prelude/arithmetic.h"
 
 namespace graphopt::generated {
 
-namespace single {
+template <class V>
+constexpr Lane<V> by_precision(double single, double twice) {
+  return static_cast<Lane<V>>(kIsSingle<V> ? single : twice);
+}
+
+template <class V>
+constexpr int kFractionBits = kIsSingle<V> ? 23 : 52;
+// Adding this leaves the nearest integer in the low bits.
+template <class V>
+constexpr Lane<V> kRounder = by_precision<V>(0x1.8p23, 0x1.8p52);
+template <class V>
+constexpr Lane<V> kLn2High = by_precision<V>(0x1.63p-1, 0x1.62e42feep-1);
+template <class V>
+constexpr Lane<V> kLn2Low = by_precision<V>(-0x1.bd0106p-13, 0x1.a39ef35793c76p-33);
 
 // Kernels are compiled without contraction, so that an expression gives the same bits wherever it
 // is fused. Only these functions ask for it.
 template <class V>
 GRAPHOPT_INLINE V fma(V a, V b, V c) {
 #ifdef GRAPHOPT_AVX512
-  if constexpr (sizeof(V) == 64) return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+  if constexpr (sizeof(V) == 64 && kIsSingle<V>)
+    return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+  if constexpr (sizeof(V) == 64 && !kIsSingle<V>)
+    return __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4);
 #endif
 #ifdef __FMA__
-  if constexpr (sizeof(V) == 32) return __builtin_ia32_vfmaddps256(a, b, c);
-  if constexpr (sizeof(V) == 16) return __builtin_ia32_vfmaddps(a, b, c);
-  if constexpr (sizeof(V) == 4) return __builtin_fmaf(a, b, c);
+  if constexpr (sizeof(V) == 32 && kIsSingle<V>) return __builtin_ia32_vfmaddps256(a, b, c);
+  if constexpr (sizeof(V) == 32 && !kIsSingle<V>) return __builtin_ia32_vfmaddpd256(a, b, c);
+  if constexpr (sizeof(V) == 16 && kIsSingle<V>) return __builtin_ia32_vfmaddps(a, b, c);
+  if constexpr (sizeof(V) == 16 && !kIsSingle<V>) return __builtin_ia32_vfmaddpd(a, b, c);
+  if constexpr (!IsVector<V>)
+    return kIsSingle<V> ? __builtin_fmaf(a, b, c) : __builtin_fma(a, b, c);
 #endif
   return (a * b) + c;
 }
 
 // The coefficients start with the highest power's.
 template <class V, class... Rest>
-GRAPHOPT_INLINE V polynomial(V x, f32 first, Rest... rest) {
+GRAPHOPT_INLINE V polynomial(V x, double first, Rest... rest) {
   V sum = all<V>(first);
   ((sum = fma(sum, x, all<V>(rest))), ...);
   return sum;
 }
 
-constexpr f32 kLn2High = 0x1.63p-1F;
-constexpr f32 kLn2Low = -0x1.bd0106p-13F;
-// Adding this leaves the nearest integer in the low bits.
-constexpr f32 kRounder = 0x1.8p23F;
+constexpr double factorial(int n) { return n < 2 ? 1 : n * factorial(n - 1); }
+constexpr double alternating(int n) { return n % 2 == 0 ? 1 : -1; }
+
+// The sum of Coefficient(k) x^(k - First), for k from First to Last.
+template <auto Coefficient, int First, int Last, class V>
+GRAPHOPT_INLINE V series(V x) {
+  constexpr auto kOwn = static_cast<Lane<V>>(Coefficient(First));
+  if constexpr (First == Last) {
+    return all<V>(kOwn);
+  } else {
+    return fma(series<Coefficient, First + 1, Last>(x), x, all<V>(kOwn));
+  }
+}
+
+constexpr double exp_term(int k) { return 1 / factorial(k); }
+constexpr double atanh_term(int k) { return 2.0 / ((2 * k) + 1); }
+constexpr double sin_term(int k) { return alternating(k) / factorial((2 * k) + 1); }
+constexpr double cos_term(int k) { return alternating(k) / factorial(2 * k); }
+constexpr double erf_term(int k) {
+  return k == 0 ? 0.12837916709551258
+                : 1.1283791670955126 * alternating(k) / (factorial(k) * ((2 * k) + 1));
+}
+
+// NaN passes through.
+template <class V>
+GRAPHOPT_INLINE V at_most(V x, Lane<V> high) {
+  return all<V>(high) < x ? all<V>(high) : x;
+}
 
 // e^x is 2^power * (1 + excess).
 template <class V>
@@ -45,51 +88,52 @@ struct Exponential {
 
 template <class V>
 GRAPHOPT_INLINE Exponential<V> split_exponential(V x) {
-  const V power = fma(x, all<V>(0x1.715476p0F), all<V>(kRounder)) - kRounder;
-  const V r = fma(power, all<V>(-kLn2Low), fma(power, all<V>(-kLn2High), x));
-  return {power,
-          fma(r * r,
-              polynomial(r, 0.00139465544F, 0.00836664438F, 0.0416662805F, 0.16666542F, 0.5F), r)};
+  const V power = fma(x, all<V>(0x1.71547652b82fep0), all<V>(kRounder<V>)) - kRounder<V>;
+  const V r = fma(power, all<V>(-kLn2Low<V>), fma(power, all<V>(-kLn2High<V>), x));
+  if constexpr (kIsSingle<V>) {
+    return {
+        power,
+        fma(r * r, polynomial(r, 0.00139465544, 0.00836664438, 0.0416662805, 0.16666542, 0.5), r)};
+  } else {
+    return {power, fma(r * r, series<exp_term, 2, 13>(r), r)};
+  }
 }
 
 // x * 2^power, in two steps, so that the result may be subnormal or infinite.
 template <class V>
 GRAPHOPT_INLINE V scale(V x, V power) {
 #ifdef GRAPHOPT_AVX512
-  if constexpr (sizeof(V) == 64) return __builtin_ia32_scalefps512_mask(x, power, x, -1, 4);
+  if constexpr (sizeof(V) == 64 && kIsSingle<V>)
+    return __builtin_ia32_scalefps512_mask(x, power, x, -1, 4);
 #endif
-  const auto whole = bits_as<Like<i32, V>>(power + kRounder) - bits_as<i32>(kRounder);
+  constexpr int kBias = kIsSingle<V> ? 127 : 1023;
+  const auto whole =
+      bits_as<BitsOf<V>>(power + kRounder<V>) - bits_as<Lane<BitsOf<V>>>(kRounder<V>);
   const auto half = whole >> 1;
-  return x * bits_as<V>((half + 127) << 23) * bits_as<V>((whole - half + 127) << 23);
-}
-
-// NaN passes through.
-template <class V>
-GRAPHOPT_INLINE V clamp(V x, f32 low, f32 high) {
-  const V raised = all<V>(low) > x ? all<V>(low) : x;
-  return all<V>(high) < raised ? all<V>(high) : raised;
+  return x * bits_as<V>((half + kBias) << kFractionBits<V>) *
+         bits_as<V>((whole - half + kBias) << kFractionBits<V>);
 }
 
 template <class V>
 GRAPHOPT_INLINE V exp(V x) {
   // Zero is chosen, not computed: on some CPUs each underflow costs a hundred cycles.
-  const auto vanishes = x < -104.0F;
+  const auto vanishes = x < by_precision<V>(-104, -746);
   const auto [power, excess] =
-      split_exponential(vanishes ? V{} : (all<V>(89) < x ? all<V>(89) : x));
+      split_exponential(vanishes ? V{} : at_most(x, by_precision<V>(89, 710)));
   return vanishes ? V{} : scale(excess + 1, power);
 }
 
 template <class V>
 GRAPHOPT_INLINE V expm1(V x) {
-  const auto [power, excess] = split_exponential(clamp(x, -20, 89));
-  const V half = scale(all<V>(0.5F), power);
-  return abs(x) < 0x1p-25F ? x : fma(half, excess, half - 0.5F) * 2;
+  const auto [power, excess] =
+      split_exponential(at_most(-at_most(-x, 40), by_precision<V>(89, 710)));
+  const V half = scale(all<V>(0.5), power);
+  return abs(x) < by_precision<V>(0x1p-25, 0x1p-54) ? x : fma(half, excess, half - 0.5F) * 2;
 }
 
 template <class V>
 GRAPHOPT_INLINE V tanh(V x) {
-  const V size = abs(x);
-  const auto [power, excess] = split_exponential(2 * (all<V>(10) < size ? all<V>(10) : size));
+  const auto [power, excess] = split_exponential(2 * at_most(abs(x), 20));
   const V whole = scale(all<V>(1), power);
   const V rise = fma(whole, excess, whole - 1);
   return copysign(rise / (rise + 2), x);
@@ -97,55 +141,75 @@ GRAPHOPT_INLINE V tanh(V x) {
 
 template <class V>
 GRAPHOPT_INLINE V log(V x) {
-  constexpr i32 kSqrtHalfBits = 0x3f3504f3;
-  const auto is_subnormal = x < 0x1p-126F;
-  const auto bits = bits_as<Like<i32, V>>(is_subnormal ? x * 0x1p23F : x) - kSqrtHalfBits;
-  const V power = convert<f32>(bits >> 23) - (is_subnormal ? all<V>(23) : V{});
+  using Bits = Lane<BitsOf<V>>;
+  constexpr auto kSqrtHalf = __builtin_bit_cast(Bits, static_cast<Lane<V>>(0.7071067811865476));
+  constexpr Bits kFraction = (Bits{1} << kFractionBits<V>)-1;
+  constexpr Lane<V> kInfinity = __builtin_inff();
+  const auto is_subnormal = x < by_precision<V>(0x1p-126, 0x1p-1022);
+  const auto bits = bits_as<BitsOf<V>>(is_subnormal ? x * 0x1p60F : x) - kSqrtHalf;
+  const V power = convert<Lane<V>>(bits >> kFractionBits<V>) - (is_subnormal ? all<V>(60) : V{});
   // log(1 + f) is 2 atanh(s), and 2 s is f - f s.
-  const V f = bits_as<V>((bits & 0x7fffff) + kSqrtHalfBits) - 1;
+  const V f = bits_as<V>((bits & kFraction) + kSqrtHalf) - 1;
   const V s = f / (f + 2);
-  const V tail = fma(s * s, polynomial(s * s, 0.298721522F, 0.399775267F, 0.666667759F), -f);
-  const V result = fma(power, all<V>(kLn2High), fma(s, tail, power * kLn2Low) + f);
-  const V special = x == 0 ? all<V>(-__builtin_inff()) : (x < 0 ? all<V>(__builtin_nanf("")) : x);
-  return x > 0 && x < __builtin_inff() ? result : special;
+  const V higher = kIsSingle<V> ? polynomial(s * s, 0.298721522, 0.399775267, 0.666667759)
+                                : series<atanh_term, 1, 10>(s * s);
+  const V result =
+      fma(power, all<V>(kLn2High<V>), fma(s, fma(s * s, higher, -f), power * kLn2Low<V>) + f);
+  const V special = x == 0 ? all<V>(-kInfinity) : (x < 0 ? all<V>(__builtin_nanf("")) : x);
+  return x > 0 && x < kInfinity ? result : special;
 }
 
 // The second term restores what rounding 1 + x lost.
 template <class V>
 GRAPHOPT_INLINE V log1p(V x) {
   const V sum = x + 1;
-  const V lost = sum > 0 && sum < 0x1p25F ? (x - (sum - 1)) / sum : V{};
+  const V lost = sum > 0 && sum < by_precision<V>(0x1p25, 0x1p54) ? (x - (sum - 1)) / sum : V{};
   return sum == 1 ? x : log(sum) + lost;
 }
 
 template <class V>
 GRAPHOPT_INLINE V erf(V x) {
-  const V size = all<V>(4) < abs(x) ? all<V>(4) : abs(x);
-  const V near = fma(size,
-                     polynomial(size * size, 7.88912294e-05F, -0.000802084222F, 0.00518953567F,
-                                -0.0268544443F, 0.112836003F, -0.37612626F, 0.128379166F),
-                     size);
-  const auto [power, excess] =
-      split_exponential(polynomial(size, 0.00018557407F, -0.00293960795F, 0.0218053199F,
-                                   -0.103037372F, -0.638225675F, -1.12704003F, -0.000353718759F));
-  return copysign(size < 1 ? near : 1 - scale(excess + 1, power), x);
+  const V size = at_most(abs(x), by_precision<V>(4, 6));
+  V near;        // erf(x)/x - 1, below 1
+  V complement;  // erfc(x), above
+  if constexpr (kIsSingle<V>) {
+    near = polynomial(size * size, 7.88912294e-05, -0.000802084222, 0.00518953567, -0.0268544443,
+                      0.112836003, -0.37612626, 0.128379166);
+    const auto [power, excess] =
+        split_exponential(polynomial(size, 0.00018557407, -0.00293960795, 0.0218053199,
+                                     -0.103037372, -0.638225675, -1.12704003, -0.000353718759));
+    complement = scale(excess + 1, power);
+  } else {
+    near = series<erf_term, 0, 18>(size * size);
+    complement =
+        exp(-size * size) *
+        polynomial((size - 2.5) / (size + 2.5), 8.134380709229634e-08, -1.562525850774316e-06,
+                   -2.2842173094341345e-06, 7.484801178526281e-06, 1.8609712314617464e-05,
+                   -3.4172229273553035e-05, -0.00012887649615317198, 0.00022837955896605415,
+                   0.0008759154019168855, -0.002642365927759658, -0.0039937011641469865,
+                   0.0399225390747838, -0.12503305237885554, 0.251713193217456, -0.3717367339489732,
+                   0.21080636406114356);
+  }
+  return copysign(size < 1 ? fma(size, near, size) : 1 - complement, x);
 }
 
-// sin(x + quarter_turns * pi/2). Pi/2 is subtracted in pieces of 11 bits, whose multiples are exact
-// up to this limit.
-constexpr f32 kLargestAngle = 8192;
+// sin(x + quarter_turns * pi/2). Pi/2 is subtracted in pieces short enough that their multiples are
+// exact, up to this limit.
 template <class V>
-GRAPHOPT_INLINE V sine(V x, i32 quarter_turns) {
-  const V rounded = fma(x, all<V>(0x1.45f306p-1F), all<V>(kRounder));
-  const V turns = kRounder - rounded;
-  V r = fma(turns, all<V>(0x1.92p0F), x);
-  r = fma(turns, all<V>(0x1.fb4p-12F), r);
-  r = fma(turns, all<V>(0x1.444p-24F), r);
-  r = fma(turns, all<V>(0x1.68c234p-39F), r);
-  const V z = r * r;
-  const V odd = fma(r * z, polynomial(z, 1.0F / 362880, -1.0F / 5040, 1.0F / 120, -1.0F / 6), r);
-  const V even = polynomial(z, -1.0F / 3628800, 1.0F / 40320, -1.0F / 720, 1.0F / 24, -0.5F, 1.0F);
-  const auto quadrant = bits_as<Like<i32, V>>(rounded) + quarter_turns;
+constexpr Lane<V> kLargestAngle = by_precision<V>(0x1p13, 0x1p20);
+
+template <class V>
+GRAPHOPT_INLINE V sine(V x, int quarter_turns) {
+  const V rounded = fma(x, all<V>(0x1.45f306dc9c883p-1), all<V>(kRounder<V>));
+  const V turns = kRounder<V> - rounded;
+  V r = fma(turns, all<V>(by_precision<V>(0x1.92p0, 0x1.921fb544p0)), x);
+  r = fma(turns, all<V>(by_precision<V>(0x1.fb4p-12, 0x1.0b4611a6p-34)), r);
+  r = fma(turns, all<V>(by_precision<V>(0x1.444p-24, 0x1.3198a2ep-69)), r);
+  r = fma(turns, all<V>(by_precision<V>(0x1.68c234p-39, 0x1.b839a252049c1p-104)), r);
+  constexpr int kTerms = kIsSingle<V> ? 4 : 8;
+  const V odd = fma(r * r * r, series<sin_term, 1, kTerms>(r * r), r);
+  const V even = series<cos_term, 0, kTerms + 1>(r * r);
+  const auto quadrant = bits_as<BitsOf<V>>(rounded) + quarter_turns;
   const V value = (quadrant & 1) == 0 ? odd : even;
   return (quadrant & 2) == 0 ? value : -value;
 }
@@ -156,37 +220,16 @@ GRAPHOPT_FROM_LIBM(libm_cos, cos, a)
 template <class V>
 GRAPHOPT_INLINE V sin(V x) {
   const V value = x == 0 ? x : sine(x, 0);
-  const auto is_large = mask(abs(x) > kLargestAngle);
+  const auto is_large = mask(abs(x) > kLargestAngle<V>);
   return any(is_large) ? select(is_large, libm_sin(x), value) : value;
 }
 
 template <class V>
 GRAPHOPT_INLINE V cos(V x) {
-  const auto is_large = mask(abs(x) > kLargestAngle);
+  const auto is_large = mask(abs(x) > kLargestAngle<V>);
   return any(is_large) ? select(is_large, libm_cos(x), sine(x, 1)) : sine(x, 1);
 }
 
-}  // namespace single
-
-#define GRAPHOPT_VECTORIZED(name)          \
-  GRAPHOPT_FROM_LIBM(libm_##name, name, a) \
-  template <class V>                       \
-  GRAPHOPT_INLINE V name(V x) {            \
-    if constexpr (sizeof(Lane<V>) == 4) {  \
-      return single::name(x);              \
-    } else {                               \
-      return libm_##name(x);               \
-    }                                      \
-  }
-
-GRAPHOPT_VECTORIZED(exp)
-GRAPHOPT_VECTORIZED(expm1)
-GRAPHOPT_VECTORIZED(log)
-GRAPHOPT_VECTORIZED(log1p)
-GRAPHOPT_VECTORIZED(tanh)
-GRAPHOPT_VECTORIZED(erf)
-GRAPHOPT_VECTORIZED(sin)
-GRAPHOPT_VECTORIZED(cos)
 GRAPHOPT_FROM_LIBM(tan, tan, a)
 GRAPHOPT_FROM_LIBM(asin, asin, a)
 GRAPHOPT_FROM_LIBM(acos, acos, a)
