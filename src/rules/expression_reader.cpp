@@ -372,6 +372,9 @@ ExprRef ExpressionReader::call(const Token& at, const std::string& name, Expr ca
 
 // Gives one spelling to calls that have several.
 ExprRef ExpressionReader::op_call(const Token& at, Expr call) const {
+  // Capture has made x.add_(y) functional, so it stands for the new x.
+  if (call.name.starts_with("aten.") && call.name.ends_with('_') && !call.name.ends_with("__"))
+    call.name.pop_back();
   if (is_one_of(call.name, {"aten.view", "aten._unsafe_view"})) call.name = "aten.reshape";
   if (call.name == "aten.split_with_sizes") call.name = "aten.split";
   std::vector<ExprRef>& operands = call.operands;

@@ -173,7 +173,7 @@ op custom::foo(Tensor dst, Tensor index, Tensor src, int dim) -> Tensor:
     in_place custom::foo_
 
 rule rows(dst, index, src):
-    match   index_add(dst, 0, index, src)
+    match   dst.index_add_(0, index, src)
     replace custom::foo_(dst, index, src, 0)
 
 rule columns(dst, index, src):
