@@ -12,6 +12,8 @@ import graphopt
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
+HAS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+ARCHES = ["native", "x86-64-v3", "x86-64"] if HAS_AVX2 else ["native"]
 EDGES = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, -3.5, 1e-40, 3e38, math.inf, -math.inf, math.nan]
 
 
@@ -33,9 +35,9 @@ def check(compiled, tmp_path):
             torch.autograd.backward(outputs, tangents)
         return {"results": results, "gradients": [x.grad for x in args]}
 
-    def run(function, *args, also=(), **tolerances):
+    def run(function, *args, also=(), arch="native", **tolerances):
         report = tmp_path / "report.json"
-        flags = ["--no-fallback", "--report", report]
+        flags = ["--no-fallback", "--report", report, "--arch", arch]
         library = graphopt.load(compiled(function, args, *flags, dynamic=bool(also)))
         for arguments in (args, *also):
             expected, found = observe(function, arguments), observe(library, arguments)
@@ -78,11 +80,9 @@ def test_arithmetic_at_the_edges(check, dtype):
     check(named(*BINARY, torch.copysign, torch.pow), edges[:, None], edges)
 
 
-@pytest.mark.parametrize("arch", ["native", "x86-64-v3", "x86-64"])
+@pytest.mark.parametrize("arch", ARCHES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_elementary_functions_are_within_three_ulp(compiled, arch, dtype):
-    if arch != "native" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("needs an x86-64 CPU with AVX2")
     functions = named(*UNARY[:4], torch.tanh, torch.erf, torch.sin, torch.cos)
     every_magnitude = torch.randint(256, (200_003 * dtype.itemsize,)).byte().view(dtype)
     typical = torch.randn(200_000, dtype=dtype) * 3
@@ -116,7 +116,8 @@ def test_integers_wrap_and_round_as_eager(check, dtype):
     )
 
 
-def test_promotion_and_casts(check):
+@pytest.mark.parametrize("arch", ARCHES)
+def test_promotion_and_casts(check, arch):
     def mix(x, n, flag, half):
         return {
             "promoted": (n * 0.5, x + n, flag + flag, flag * n, half * x, half * x.sum(), n / 2),
@@ -126,7 +127,7 @@ def test_promotion_and_casts(check):
         }
 
     x = torch.randn(3, 21).clamp(-3, 3)
-    check(mix, x, torch.randint(-9, 9, (21,)), x > 0, x.bfloat16())
+    check(mix, x, torch.randint(-9, 9, (21,)), x > 0, x.bfloat16(), arch=arch)
 
 
 ACTIVATIONS = [
