@@ -149,7 +149,7 @@ DType result_dtype(std::span<const Arg> operands) {
 DimOrder suggested_order(const TensorType& type) {
   const int rank = type.rank();
   if ((rank != 4 && rank != 5) || type.strides[1].example() == 0) return row_major(rank);
-  const DimOrder order = channels_last(rank);
+  DimOrder order = channels_last(rank);
   int64_t least = 0;
   for (const int dim : std::views::reverse(order)) {
     const int64_t size = type.sizes[dim].example();

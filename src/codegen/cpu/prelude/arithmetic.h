@@ -41,11 +41,11 @@ GRAPHOPT_INLINE V multiply(V a, V b) {
 // NaN wins. The test for it does not depend on `a`, which in a reduction is the running result.
 template <class V>
 GRAPHOPT_INLINE V max(V a, V b) {
-  return b != b ? b : (b > a ? b : a);
+  return b != b ? b : (b > a ? b : a);  // NOLINT(misc-redundant-expression)
 }
 template <class V>
 GRAPHOPT_INLINE V min(V a, V b) {
-  return b != b ? b : (b < a ? b : a);
+  return b != b ? b : (b < a ? b : a);  // NOLINT(misc-redundant-expression)
 }
 
 template <class V>

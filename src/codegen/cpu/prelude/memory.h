@@ -109,6 +109,7 @@ template <class V>
 GRAPHOPT_INLINE V round_to_bf16(V value) {
   const auto bits = bits_as<Like<u32, V>>(value);
   const V nearest_even = bits_as<V>((bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000);
+  // NOLINTNEXTLINE(misc-redundant-expression): it tests for NaN.
   return value == value ? nearest_even : all<V>(__builtin_nanf(""));
 }
 

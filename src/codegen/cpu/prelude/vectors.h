@@ -48,7 +48,7 @@ auto first_lane(V v) {
 template <class V>
 using Lane = decltype(first_lane(V{}));
 template <class V>
-constexpr int kLanes = sizeof(V) / sizeof(Lane<V>);
+constexpr int kLanes = sizeof(V) / sizeof(Lane<V>);  // NOLINT(bugprone-sizeof-expression)
 // As many lanes as V has, of type T.
 template <class T, class V>
 using Like = Vec<T, kLanes<V>>;
