@@ -16,6 +16,7 @@ struct Operand {
   DLDataType dtype{};
   std::vector<int64_t> sizes;
   std::vector<int64_t> strides;
+  bool is_fixed = false;  // it holds the same values on every run of the routine
 };
 
 struct RoutineSpec {
@@ -23,7 +24,16 @@ struct RoutineSpec {
   std::vector<int64_t> integers;
   std::vector<double> reals;
   const char* text = "";
-  int threads = 1;  // OpenMP's thread count whenever the routine is made or run
+  int threads = 1;              // OpenMP's thread count whenever the routine is made or run
+  bool wants_epilogue = false;  // asks for a division of the work that suits `run_then`
+};
+
+// What to do with rows of a result that have just been finished, while they are in cache. A
+// product's rows are numbered across its batch, and a convolution's rows are its pixels.
+struct Epilogue {
+  // Must not throw. `worker` is below the spec's `threads`, and no two calls at a time share it.
+  void (*run)(const void* context, int64_t row_begin, int64_t row_end, int worker) = nullptr;
+  const void* context = nullptr;
 };
 
 // Made once per plan, then run many times, by several threads at once. Failures are exceptions.
@@ -38,6 +48,13 @@ class Routine {
   // `data` has each operand's first element. `scratch` is 64-byte aligned. Neither it nor the
   // results are initialized.
   virtual void run(void* const* data, std::byte* scratch) const = 0;
+  // Runs, and returns whether it also gave each row to the epilogue exactly once; otherwise it gave
+  // none. The routine never touches a row of the result again, so the epilogue may overwrite it.
+  [[nodiscard]] virtual bool run_then(void* const* data, std::byte* scratch,
+                                      Epilogue /*epilogue*/) const {
+    run(data, scratch);
+    return false;
+  }
 };
 
 // A class, so that generated source can declare the functions below without including <memory>.
