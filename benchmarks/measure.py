@@ -1,93 +1,84 @@
-"""Measures a training step of one workload: its time, its memory, and the time to compile it."""
+"""Checks and times the same work in several systems."""
 
-import ctypes
+import dataclasses
 import gc
-import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
-import _graphopt
-from workloads import WORKLOADS, Workload
+# A step does the work once, and returns groups of tensors by which to check it.
+Answer = Mapping[str, Sequence[Tensor]]
+Step = Callable[[], Answer]
+Figures = dict[str, float]
 
-Step = Callable[[], float]
-
-M_MMAP_THRESHOLD = -3
-
-
-def build(name: str) -> Workload:
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    model, args = WORKLOADS[name]()
-    return model.train(), args
+SECONDS_PER_TURN = 0.05
+FEWEST_TURNS = 5
 
 
-def make_step(workload: Workload, system: str) -> Step:
-    """The step returns the seconds that it took, freeing its gradients included."""
-    model, args = workload
-    parameters = list(model.parameters())
-    options = {"fallback": False} if system == "graphopt" else None
-    run = model
-    if system != "eager":
-        run = torch.compile(model, backend=system, dynamic=False, options=options)
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    seconds: float  # of timing, for each system
+    skipped: Collection[str] = ()
 
-    def step() -> float:
-        start = time.perf_counter()
-        run(*args).backward()
-        for parameter in parameters:
-            parameter.grad = None
-        return time.perf_counter() - start
-
-    return step
+    def among(self, *systems: str) -> list[str]:
+        return [system for system in systems if system not in self.skipped]
 
 
-def step_times(name: str, systems: Sequence[str], seconds: float) -> dict[str, float]:
-    """Medians. The systems take turns, so that a change in the machine's speed affects all."""
-    workload = build(name)
-    steps = {system: make_step(workload, system) for system in systems}
+def compiled(function: Any, system: str, dynamic: bool = False, **options: object) -> Any:
+    """`options` are graphopt's. It may leave nothing to libtorch."""
+    if system == "eager":
+        return function
+    own = {"fallback": False, **options} if system == "graphopt" else None
+    return torch.compile(function, backend=system.lower(), dynamic=dynamic, options=own)
+
+
+def distance(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Relative to the size of what is expected."""
+    with torch.no_grad():
+        errors = [(x.float() - y).norm() for x, y in zip(found, expected, strict=True)]
+        sizes = [y.float().norm() for y in expected]
+        return float(torch.stack(errors).norm() / torch.stack(sizes).norm())
+
+
+def check(system: str, found: Answer, expected: Answer, tolerances: Mapping[str, float]) -> None:
+    """Ends the benchmark on a wrong answer, whose time would mean nothing."""
+    for group, tolerance in tolerances.items():
+        error = distance(found[group], expected[group])
+        if not error <= tolerance:
+            raise SystemExit(
+                f"error: {system}'s {group} differ from eager's by {error:.2g}, "
+                f"but may by at most {tolerance:.2g}"
+            )
+
+
+def seconds_for(action: Callable[[], object]) -> float:
+    """Freeing what it returns counts too."""
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def median_seconds(steps: Mapping[str, Step], seconds: float) -> Figures:
+    """The systems take turns, so that a change in the machine's speed affects all."""
+    if seconds == 0:
+        return {}
+    systems = list(steps)
     for step in steps.values():
-        for _ in range(3):
-            step()
+        step()
     gc.collect()
     samples: dict[str, list[float]] = {system: [] for system in systems}
     turns = 0
     deadline = time.perf_counter() + seconds * len(systems)
-    while turns < 5 or time.perf_counter() < deadline:
-        first = turns % len(systems)
-        for system in (*systems[first:], *systems[:first]):
-            end_of_turn = time.perf_counter() + 0.05
-            samples[system].append(steps[system]())
-            while time.perf_counter() < end_of_turn:
-                samples[system].append(steps[system]())
-        turns += 1
+    with torch.compiler.set_stance("fail_on_recompile"):
+        while turns < FEWEST_TURNS or time.perf_counter() < deadline:
+            first = turns % len(systems)
+            for system in (*systems[first:], *systems[:first]):
+                end_of_turn = time.perf_counter() + SECONDS_PER_TURN
+                while time.perf_counter() < end_of_turn:
+                    samples[system].append(seconds_for(steps[system]))
+            turns += 1
     return {system: statistics.median(times) for system, times in samples.items()}
-
-
-def first_step_and_memory(name: str, system: str) -> tuple[float, int]:
-    """The first step's seconds, and how many resident bytes later ones add at their peak.
-
-    Call this in a process of its own.
-    """
-    step = make_step(build(name), system)
-    first = step()
-
-    # Start with nothing cached by either allocator, and keep malloc's fragments out of the count.
-    libc = ctypes.CDLL(None)
-    libc.mallopt(M_MMAP_THRESHOLD, 64 << 10)
-    gc.collect()
-    libc.malloc_trim(0)
-    _graphopt.trim_pool()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _peak_resident_bytes()
-    for _ in range(2):
-        step()
-    return first, _peak_resident_bytes() - before
-
-
-def _peak_resident_bytes() -> int:
-    match = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    assert match
-    return int(match[1]) << 10

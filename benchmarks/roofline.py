@@ -8,9 +8,10 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
+
+import measure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +40,12 @@ def measure_peaks() -> Peaks:
         return Peaks(*map(float, subprocess.check_output([program]).split()))
 
 
-def profile(step: Callable[[], float], seconds: float) -> tuple[float, list[Row]]:
+def profile(step: measure.Step, seconds: float) -> tuple[float, list[Row]]:
     """The median step's seconds, and its parts from the slowest down."""
-    times = [step() for _ in range(3)]
+    times = [measure.seconds_for(step) for _ in range(3)]
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline:
-        times.append(step())
+        times.append(measure.seconds_for(step))
     repeats = min(len(times), 20)
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace.json")

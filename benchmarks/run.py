@@ -1,103 +1,144 @@
-"""Times a training step in eager, Inductor and graphopt, and prints Markdown tables."""
+"""Measures graphopt beside eager and Inductor, and prints Markdown tables."""
 
 import argparse
+import contextlib
 import multiprocessing
 import os
-import statistics
-import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import torch
 
-import measure
+import inference
+import kernels
+import results
 import roofline
-from workloads import WORKLOADS
+import tables
+import training
+from measure import Figures, Settings
+from suites import SUITES, Suite
+
+
+def spellings(case: str) -> set[str]:
+    """softmax/2MiB answers to that, to softmax and to 2MiB."""
+    return {case, *case.split("/")}
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument(
-        "workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)"
+    cases = {name for suite in SUITES.values() for case in suite.cases for name in spellings(case)}
+    parser = argparse.ArgumentParser(
+        prog="./dev bench",
+        description=__doc__,
+        epilog=f"suites: {', '.join(SUITES)}. "
+        f"cases: {', '.join(sorted(name for name in cases if '/' not in name))}.",
     )
+    parser.add_argument("names", nargs="*", help="suites, and cases within them (default: all)")
     parser.add_argument(
-        "--seconds", type=float, default=4, help="of timing, per workload and system"
+        "--seconds",
+        type=float,
+        default=2,
+        help="of timing, per case and system; 0 only compiles and checks",
     )
-    parser.add_argument("--no-inductor", action="store_true", help="compare with eager alone")
+    parser.add_argument("--no-inductor", action="store_true", help="do not run Inductor")
+    parser.add_argument("--no-eager", action="store_true", help="do not time eager")
     parser.add_argument("--no-memory", action="store_true", help="skip memory and compile times")
-    parser.add_argument("--warm", action="store_true", help="use the usual caches, not empty ones")
+    parser.add_argument("--warm", action="store_true", help="skip the suites that empty the caches")
     parser.add_argument("--profile", action="store_true", help="show where graphopt's time goes")
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
-        parser.error(f"there is no workload '{unknown[0]}'")
+    parser.add_argument(
+        "--docs",
+        action="store_true",
+        help="measure nothing; write the latest figures into docs/performance.md and its chart",
+    )
+    arguments = parser.parse_intermixed_args()
+    if unknown := [name for name in arguments.names if name not in cases | SUITES.keys()]:
+        parser.error(f"there is no suite or case '{unknown[0]}'")
     return arguments
 
 
-def print_row(cells: Iterable[str]) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
+def select(arguments: argparse.Namespace) -> dict[str, list[str]]:
+    """The cases to run, by suite."""
+    default = ["training", "kernels"] if arguments.profile else list(SUITES)
+    if arguments.warm or arguments.no_memory:
+        skipped = {"compile", "depth", *(["memory"] if arguments.no_memory else [])}
+        default = [name for name in default if name not in skipped]
+    wanted = set(arguments.names) - SUITES.keys()
+    chosen = {
+        name: [case for case in SUITES[name].cases if not wanted or wanted & spellings(case)]
+        for name in [name for name in arguments.names if name in SUITES] or default
+    }
+    return {name: cases for name, cases in chosen.items() if cases}
 
 
-def print_header(title: str, columns: Sequence[str], first: str = "workload") -> None:
-    print(f"\n{title}\n")
-    print_row([first, *columns])
-    print_row(["---", *["---:"] * len(columns)])
-
-
-def report_compile_time_and_memory(names: list[str], systems: list[str], warm: bool) -> None:
-    columns = [f"{system} s" for system in systems[1:]] + [f"{system} MiB" for system in systems]
-    caches = "warm" if warm else "empty"
-    print_header(f"First step with {caches} caches, and peak memory of a step:", columns)
+@contextlib.contextmanager
+def measurer(suite: Suite) -> Iterator[Callable[[str, Settings], Figures]]:
+    """Runs in a new process if the suite needs an environment of its own."""
+    if not suite.environment:
+        yield suite.measure
+        return
     fresh = multiprocessing.get_context("spawn")
-    for name in names:
-        results = []
-        for system in systems:
-            with ProcessPoolExecutor(1, fresh) as process:
-                results.append(process.submit(measure.first_step_and_memory, name, system).result())
-        seconds = [f"{first:.1f}" for first, _ in results[1:]]
-        print_row([name, *seconds, *(f"{peak / 2**20:.1f}" for _, peak in results)])
+    with mock.patch.dict(os.environ, suite.environment), ProcessPoolExecutor(1, fresh) as process:
+        yield lambda case, settings: process.submit(suite.measure, case, settings).result()
 
 
-def report_step_times(names: list[str], systems: list[str], seconds: float) -> None:
-    title = f"Median step on {torch.get_num_threads()} threads, and speed-up over the faster peer:"
-    print_header(title, [*(f"{system} ms" for system in systems), "speed-up"])
-    ratios = []
-    for name in names:
-        times = measure.step_times(name, systems, seconds)
-        ratios.append(min(times[peer] for peer in systems[:-1]) / times["graphopt"])
-        print_row([name, *(f"{times[s] * 1e3:#.4g}" for s in systems), f"{ratios[-1]:.2f}x"])
-    print_row(["geometric mean", *[""] * len(systems), f"{statistics.geometric_mean(ratios):.2f}x"])
+def run_suite(name: str, cases: Sequence[str], settings: Settings) -> None:
+    suite = SUITES[name]
+    print(f"\n{suite.title}, on {torch.get_num_threads()} threads:\n")
+    print(tables.suite_header(suite), flush=True)
+    found = {}
+    with measurer(suite) as measure:
+        for case in cases:
+            found[case] = measure(case, settings)
+            print(tables.case_row(suite, case, found[case]), flush=True)
+            if settings.seconds > 0:
+                results.save(name, case, found[case])
+    print(*tables.mean_rows(suite, found), flush=True)
 
 
-def report_profiles(names: list[str], seconds: float) -> None:
-    peaks = roofline.measure_peaks()
-    print(f"Peaks: {peaks.flops / 1e9:.0f} GFLOP/s, {peaks.bandwidth / 1e9:.0f} GB/s from memory")
-    for name in names:
-        step, rows = roofline.profile(measure.make_step(measure.build(name), "graphopt"), seconds)
+def profile_suite(name: str, cases: Sequence[str], seconds: float, peaks: roofline.Peaks) -> None:
+    makers = {
+        "training": lambda case: training.make_step(training.build(case), "graphopt"),
+        "bf16": lambda case: training.make_step(training.build(case), "graphopt", bf16=True),
+        "symbolic": lambda case: training.make_step(training.build(case), "graphopt", dynamic=True),
+        "inference": lambda case: inference.make_step(*inference.build(case), "graphopt"),
+        "kernels": lambda case: kernels.make_step(case, "graphopt"),
+    }
+    makers["full-size"] = makers["training"]
+    if name not in makers:
+        raise SystemExit(f"error: --profile takes the suites {', '.join(makers)}")
+    for case in cases:
+        torch.compiler.reset()
+        with torch.set_grad_enabled(name != "inference"):
+            step, rows = roofline.profile(makers[name](case), seconds)
         share = sum(row.flops for row in rows) / step / peaks.flops
-        columns = ["calls", "ms", "GFLOP/s", "of peak", "GB/s", "of peak", "longest call"]
-        print_header(f"{name}: {step * 1e3:.4g} ms, {share:.0%} of peak", columns, first="step")
+        print(f"\n{case}: {step * 1e3:.4g} ms, {share:.0%} of peak\n")
+        columns = ["step", "calls", "ms", "GFLOP/s", "of peak", "GB/s", "of peak", "longest call"]
+        print(tables.header(columns))
         for row in rows[:12]:
             flops, traffic = row.flops / row.seconds, row.bytes / row.seconds
             rates = [f"{flops / 1e9:.0f}", f"{flops / peaks.flops:.0%}"] if flops else ["", ""]
             rates += [f"{traffic / 1e9:.0f}", f"{traffic / peaks.bandwidth:.0%}"]
-            print_row([row.name, str(row.calls), f"{row.seconds * 1e3:.3g}", *rates, row.origin])
+            cells = [row.name, str(row.calls), f"{row.seconds * 1e3:.3g}", *rates, row.origin]
+            print(tables.row(cells), flush=True)
 
 
 def main() -> None:
     arguments = parse_arguments()
-    names = arguments.workloads or list(WORKLOADS)
-    if arguments.profile:
-        report_profiles(names, arguments.seconds)
+    if arguments.docs:
+        results.write_page()
         return
-    systems = ["eager", *([] if arguments.no_inductor else ["inductor"]), "graphopt"]
-    with tempfile.TemporaryDirectory(prefix="graphopt-bench-") as caches:
-        if not arguments.warm:
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{caches}/inductor"
-            os.environ["GRAPHOPT_CACHE_DIR"] = f"{caches}/graphopt"
-        # This fills the caches, so that nothing is compiled twice.
-        if not arguments.no_memory:
-            report_compile_time_and_memory(names, systems, arguments.warm)
-        report_step_times(names, systems, arguments.seconds)
+    if not (selected := select(arguments)):
+        raise SystemExit("error: those suites have none of those cases")
+    if arguments.profile:
+        peaks = roofline.measure_peaks()
+        print(f"Peaks: {peaks.flops / 1e9:.0f} GFLOP/s, {peaks.bandwidth / 1e9:.0f} GB/s of memory")
+        for name, cases in selected.items():
+            profile_suite(name, cases, arguments.seconds, peaks)
+        return
+    skips = {"Inductor": arguments.no_inductor, "eager": arguments.no_eager}
+    settings = Settings(arguments.seconds, [system for system, skip in skips.items() if skip])
+    for name, cases in selected.items():
+        run_suite(name, cases, settings)
 
 
 if __name__ == "__main__":

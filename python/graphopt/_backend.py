@@ -40,6 +40,7 @@ class _Options:
     keep: Sequence[str] = ()
     fallback: bool = True
     target: str | os.PathLike[str] = "cpu"
+    arch: str = "native"
     on_report: Callable[[dict[str, Any]], object] | None = None
 
 
@@ -161,7 +162,7 @@ class _Compilation:
                 guarded=False,
                 size_names={},
             )
-            flags = [f"--memory-budget={options.memory_budget}"]
+            flags = [f"--memory-budget={options.memory_budget}", f"--arch={options.arch}"]
             files = [("--plugin", Path(plugin)) for plugin in options.plugins]
             if target := target_file(options.target):
                 files.append(("--target", target))

@@ -1,0 +1,91 @@
+"""What each suite measures, and how its figures are compared."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import compilation
+import inference
+import kernels
+import memory
+import training
+from measure import Figures, Settings
+from workloads import FULL_SIZE, WORKLOADS
+
+UNITS = {"s": 1, "ms": 1e-3, "MiB": 2**20, "GFLOP/s": 1e9}
+
+
+def speed_up(figures: Figures) -> float:
+    """Over the faster peer."""
+    peers = [seconds for system, seconds in figures.items() if system != "graphopt"]
+    return min(peers) / figures["graphopt"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    title: str
+    measure: Callable[[str, Settings], Figures]
+    cases: Sequence[str] = tuple(WORKLOADS)
+    columns: Sequence[str] = training.SYSTEMS
+    unit: str = "ms"
+    ratio: Callable[[Figures], float] = speed_up
+    ratio_name: str = "speed-up"
+    ratio_format: str = "{:.2f}x"
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+SUITES = {
+    "training": Suite("fp32 training step", training.times),
+    "full-size": Suite("fp32 training step at full size", training.times, tuple(FULL_SIZE)),
+    "avx2": Suite(
+        "fp32 training step, all held to AVX2",
+        training.avx2_times,
+        environment=training.AVX2_ENVIRONMENT,
+    ),
+    "bf16": Suite("bf16 autocast training step", training.bf16_times),
+    "peak": Suite(
+        "Share of the FMA peak",
+        training.share_of_peak,
+        cases=("gpt2", "llama", "bert"),
+        columns=("peak", "graphopt"),
+        unit="GFLOP/s",
+        ratio=lambda figures: figures["graphopt"] / figures["peak"],
+        ratio_name="share",
+        ratio_format="{:.0%}",
+    ),
+    "symbolic": Suite(
+        "graphopt's training step with symbolic sizes",
+        training.symbolic_times,
+        columns=("static", "symbolic"),
+        ratio=lambda figures: figures["symbolic"] / figures["static"],
+        ratio_name="symbolic / static",
+    ),
+    "inference": Suite("Inference with fixed weights", inference.times),
+    "kernels": Suite(
+        "Layers without products", kernels.times, kernels.CASES, columns=("Inductor", "graphopt")
+    ),
+    "memory": Suite(
+        "Peak memory of a training step",
+        memory.peak_bytes,
+        unit="MiB",
+        ratio=lambda figures: figures["graphopt"] / figures["Inductor"],
+        ratio_name="graphopt / Inductor",
+        environment=memory.ENVIRONMENT,
+    ),
+    "compile": Suite(
+        "Cold first step, and the cold command line",
+        compilation.times,
+        columns=("aot_eager", "Inductor", "graphopt", "command"),
+        unit="s",
+        ratio=lambda figures: (figures["Inductor"] - figures["aot_eager"]) / figures["command"],
+        ratio_format="{:.1f}x",
+    ),
+    "depth": Suite(
+        "The cold command line, by depth",
+        compilation.times_by_depth,
+        cases=("llama",),
+        columns=("4 layers", "40 layers"),
+        unit="s",
+        ratio=lambda figures: figures["40 layers"] / figures["4 layers"],
+        ratio_name="40 / 4",
+    ),
+}
