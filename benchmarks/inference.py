@@ -37,7 +37,7 @@ def make_step(model: nn.Module, inputs: Tensor, system: str) -> measure.Step:
         with inductor_config.patch(freezing=True):
             run(inputs)
     else:
-        run = measure.compiled(model, system)
+        run = measure.compiled(model, system, freeze=True)
     return lambda: {"logits": [run(inputs)]}
 
 

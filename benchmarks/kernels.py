@@ -8,6 +8,10 @@ from torch.nn import functional
 
 import measure
 
+# malloc then reuses freed memory, as graphopt's pool does. Otherwise page faults would take most of
+# Inductor's time on the large cases.
+ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(8 << 30)}
+
 WIDTH = 1024
 ROWS = {"2MiB": 512, "64MiB": 16384}  # by the size of one activation
 

@@ -61,7 +61,11 @@ SUITES = {
     ),
     "inference": Suite("Inference with fixed weights", inference.times),
     "kernels": Suite(
-        "Layers without products", kernels.times, kernels.CASES, columns=("Inductor", "graphopt")
+        "Layers without products",
+        kernels.times,
+        kernels.CASES,
+        columns=("Inductor", "graphopt"),
+        environment=kernels.ENVIRONMENT,
     ),
     "memory": Suite(
         "Peak memory of a training step",

@@ -4,7 +4,7 @@ find_package(Libtorch REQUIRED)
 
 set(site ${PROJECT_BINARY_DIR}/python)
 
-Python_add_library(_graphopt MODULE WITH_SOABI native/call.cpp native/library.cpp
+Python_add_library(_graphopt MODULE WITH_SOABI native/call.cpp native/frozen.cpp native/library.cpp native/loans.cpp
                    native/module.cpp native/pool.cpp)
 target_include_directories(_graphopt PRIVATE ${PROJECT_SOURCE_DIR}/src
                                              ${PROJECT_SOURCE_DIR}/include)

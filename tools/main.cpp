@@ -75,6 +75,8 @@ void declare_options(CLI::App& app, Command& command) {
          "--emit", [&](const std::string& kind) { command.options.emit = kinds.at(kind); },
          "What to write; by default so")
       ->check(CLI::IsMember(kinds));
+  app.add_flag("--freeze", command.options.freeze,
+               "For inference: fold and pack the weights once, not on each call");
   app.add_flag("--no-fallback", command.no_fallback, "Refuse to leave an ATen op to libtorch");
   app.add_option("--report", command.report, "Write what was done as JSON")->type_name("FILE.json");
   app.add_flag("-q,--quiet", command.quiet, "Print no summary");

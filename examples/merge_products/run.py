@@ -1,5 +1,6 @@
 """Merges a Llama's sibling linear layers with a C++ plugin."""
 
+import collections
 import shutil
 import sys
 from pathlib import Path
@@ -31,7 +32,10 @@ def count_products() -> list[int]:
         options: Any = {"plugins": plugins, "on_report": reports.append}
         found = step(torch.compile(model, backend="graphopt", options=options))
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
-        counts.append(sum(report["routines"]["matmul"] for report in reports))
+        routines = collections.Counter[str]()
+        for report in reports:
+            routines.update(report["routines"])
+        counts.append(routines["matmul"] + 3 * routines["projected_loss"])
     return counts
 
 

@@ -37,7 +37,10 @@ enum {
   GRAPHOPT_INTEGER = 1 << 2, /* a size or other integer, passed as a 0-dim int64 tensor */
   GRAPHOPT_SAVED = 1 << 3,   /* backward reads this input or output, so it must stay unchanged */
   GRAPHOPT_MUTATED = 1 << 4, /* forward writes this input */
-  GRAPHOPT_MUTATED_IN_BACKWARD = 1 << 5 /* backward writes this input; it is also SAVED */
+  GRAPHOPT_MUTATED_IN_BACKWARD = 1 << 5, /* backward writes this input; it is also SAVED */
+  /* This gradient may be given its input's own memory, if no other tensor of the call shares it. */
+  GRAPHOPT_MAY_REPLACE_INPUT = 1 << 6,
+  GRAPHOPT_FROZEN = 1 << 7 /* `freeze` reads this input, and must run again when it changes */
 };
 
 /* An input, output, tangent or gradient. */
@@ -72,6 +75,10 @@ typedef struct {
   const graphopt_layout* outputs;
   const graphopt_layout* tangents;
   const graphopt_layout* gradients;
+  size_t frozen_bytes; /* 0 unless the library was compiled with --freeze */
+  /* For each gradient, a place in the arena that backward is done with by the time that it writes
+   * that gradient; or -1. A caller may put any of the gradients there, to save memory. */
+  const int64_t* gradient_offsets;
 } graphopt_plan;
 
 /* The tensors of one call, each array in the order and of the length of the library's ports.
@@ -86,6 +93,8 @@ typedef struct {
    * overwrites that. It holds no pointers: to run backward twice, give the first run a copy. */
   void* arena;
   uint64_t seed; /* of the random numbers that this call draws */
+  /* frozen_bytes of aligned memory, which `freeze` fills and any number of forward calls read. */
+  void* frozen;
 } graphopt_call;
 
 typedef struct {
@@ -108,6 +117,10 @@ typedef struct {
                              graphopt_error* error);
   graphopt_status (*backward)(const graphopt_plan* plan, const graphopt_call* call,
                               graphopt_error* error);
+  /* Computes and packs all that depends only on the FROZEN inputs, for forward calls with this
+   * plan. It uses the call's inputs, arena and `frozen`. */
+  graphopt_status (*freeze)(const graphopt_plan* plan, const graphopt_call* call,
+                            graphopt_error* error);
 } graphopt_library;
 
 typedef const graphopt_library* (*graphopt_entry_function)(void);

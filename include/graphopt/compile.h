@@ -25,6 +25,8 @@ struct CompileOptions {
   bool allow_fallback = true;     ///< whether libtorch may run ATen ops; custom ops it always does
   std::string arch = "native";    ///< as the C++ compiler's -march
   Emit emit = Emit::Library;
+  /// Whether a graph without a backward does once all that depends only on parameters and buffers.
+  bool freeze = false;
 
   /// A graph that they rewrite must have been read with their op table.
   std::optional<RuleSet> rules;

@@ -41,6 +41,7 @@ class _Options:
     fallback: bool = True
     target: str | os.PathLike[str] = "cpu"
     arch: str = "native"
+    freeze: bool = False
     on_report: Callable[[dict[str, Any]], object] | None = None
 
 
@@ -52,8 +53,9 @@ def _parse_options(given: Mapping[str, Any]) -> _Options:
     for name, value in (("rules", options.rules), ("plugins", options.plugins)):
         if isinstance(value, (str, os.PathLike, Rule)):
             raise TypeError(f"{name} takes a list; put brackets around the one that it is given")
-    if not isinstance(options.fallback, bool):
-        raise TypeError(f"fallback takes True or False, not {options.fallback!r}")
+    for name, flag in (("fallback", options.fallback), ("freeze", options.freeze)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} takes True or False, not {flag!r}")
     return dataclasses.replace(options, keep=checked_keep(options.keep))
 
 
@@ -163,6 +165,8 @@ class _Compilation:
                 size_names={},
             )
             flags = [f"--memory-budget={options.memory_budget}", f"--arch={options.arch}"]
+            if options.freeze:
+                flags.append("--freeze")
             files = [("--plugin", Path(plugin)) for plugin in options.plugins]
             if target := target_file(options.target):
                 files.append(("--target", target))

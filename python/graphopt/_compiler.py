@@ -131,6 +131,7 @@ def _cache_folder() -> Path | None:
 
 def _read_entry(path: Path) -> Compiled | None:
     try:
+        os.utime(path)  # The CLI removes the entries that were used longest ago.
         with zipfile.ZipFile(path) as entry:
             return Compiled(entry.read("out.so"), json.loads(entry.read("report.json")))
     except (OSError, EOFError, KeyError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error):

@@ -136,7 +136,7 @@ class _Shared:
 
     def op_name(self, op: object) -> str:
         if isinstance(op, torch._ops.OpOverload):
-            if op.namespace not in ("aten", "prims"):
+            if op.namespace != "aten":
                 self.schemas[str(op)] = str(op._schema)
             return str(op)
         name = getattr(op, "__name__", op)

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "bridge/dtypes.h"
+#include "frozen.h"
 #include "pool.h"
 
 namespace graphopt::python {
@@ -152,6 +153,14 @@ at::Tensor consumable(const at::Tensor& arena) {
   return arena;
 }
 
+// Whether the tensor is all of some ordinary memory that nothing else can reach.
+bool is_spare(const at::Tensor& tensor, size_t bytes) {
+  const c10::Storage& storage = tensor.storage();
+  return autograd::impl::is_tensor_stealable(tensor) && storage.use_count() == 1 &&
+         storage.resizable() && storage.data_ptr().get() == storage.data_ptr().get_context() &&
+         storage.nbytes() == bytes && tensor.storage_offset() == 0;
+}
+
 void bump_versions(const Tensors& tensors, Ports ports, uint32_t flag) {
   for (size_t i = 0; i < ports.size(); ++i) {
     if (ports[i].flags & flag) autograd::impl::bump_version(tensors[i]);
@@ -180,10 +189,14 @@ class Backward final : public autograd::Node {
 
   void release_variables() override {
     const std::scoped_lock lock(mutex_);
-    for (autograd::SavedVariable& variable : saved_) variable.reset_data();
+    drop_saved();
   }
 
  private:
+  void drop_saved() {
+    for (autograd::SavedVariable& variable : saved_) variable.reset_data();
+  }
+
   Tensors apply(Tensors&& tangents) override {
     const bool creates_graph = at::GradMode::is_enabled();
     Tensors gradients;
@@ -193,7 +206,10 @@ class Backward final : public autograd::Node {
       Tensors saved;
       saved.reserve(saved_.size());
       for (const auto& variable : saved_) saved.push_back(variable.unpack(getptr()));
-      gradients = run_backward(*library_, saved, tangents);
+      const bool is_last_run = !autograd::get_current_graph_task_keep_graph() &&
+                               autograd::get_current_graph_task_id() >= 0;
+      if (is_last_run) drop_saved();
+      gradients = run_backward(*library_, saved, tangents, is_last_run);
     }
     if (creates_graph) refuse_second_derivative(tangents, gradients);
     return gradients;
@@ -242,21 +258,39 @@ ForwardResult run_forward(const Library& library, const Tensors& inputs) {
   at::internal::lazy_init_num_threads();  // so that every thread obeys torch.set_num_threads
   const DLTensors described_inputs = describe_all(inputs, library.inputs());
   const Plan plan = library.prepare(described_inputs.data());
+  library.lender().before_forward();
   ForwardResult result{allocate_outputs(library, plan, inputs), allocate_arena(plan->arena_bytes)};
-  library.forward(plan, {.inputs = described_inputs.data(),
-                         .outputs = describe_all(result.outputs, library.outputs()).data(),
-                         .arena = result.arena.mutable_data_ptr(),
-                         .seed = library.abi().forward_is_random ? draw_seed() : 0});
+  const DLTensors described_outputs = describe_all(result.outputs, library.outputs());
+  graphopt_call call{.inputs = described_inputs.data(),
+                     .outputs = described_outputs.data(),
+                     .arena = result.arena.mutable_data_ptr(),
+                     .seed = library.abi().forward_is_random ? draw_seed() : 0};
+  c10::Storage frozen;
+  if (plan->frozen_bytes > 0) {
+    frozen = library.frozen_weights().current(library, plan, inputs, call);
+    call.frozen = frozen.mutable_data();
+  }
+  library.forward(plan, call);
   return result;
 }
 
-Tensors run_backward(const Library& library, const Tensors& saved, const Tensors& tangents) {
+Tensors run_backward(const Library& library, const Tensors& saved, const Tensors& tangents,
+                     bool consumes_saved) {
   at::internal::lazy_init_num_threads();
   c10::ArrayRef<at::Tensor> remaining = c10::ArrayRef(saved).slice(1);
   const DLTensors inputs = describe_saved(remaining, library.inputs());
   const DLTensors outputs = describe_saved(remaining, library.outputs());
+  const bool may_lend =
+      consumes_saved && is_spare(saved[0], saved[0].numel()) && is_pooled(saved[0].storage());
   const at::Tensor arena = consumable(saved[0]);
+  const std::shared_ptr<Loan> loan = may_lend ? library.lender().lend(arena.storage()) : nullptr;
   const Plan plan = library.resume(arena.const_data_ptr());
+
+  c10::SmallVector<size_t, 32> positions;  // of each input in `saved`, if it is there
+  for (size_t position = 1; const graphopt_port& port : library.inputs()) {
+    positions.push_back(position);
+    if (port.flags & GRAPHOPT_SAVED) ++position;
+  }
 
   Tensors dense_tangents;
   for (int32_t i = 0; i < library.abi().tangent_count; ++i) {
@@ -264,8 +298,17 @@ Tensors run_backward(const Library& library, const Tensors& saved, const Tensors
   }
   Tensors gradients;
   gradients.reserve(library.gradients().size());
-  for (int32_t i = 0; i < library.abi().gradient_count; ++i) {
-    gradients.push_back(allocate(plan->gradients[i]));
+  for (const graphopt_port& port : library.gradients()) {
+    const graphopt_layout& layout = plan->gradients[gradients.size()];
+    const int64_t offset = plan->gradient_offsets[gradients.size()];
+    if (consumes_saved && (port.flags & GRAPHOPT_MAY_REPLACE_INPUT) &&
+        is_spare(saved[positions[port.of]], layout.storage_bytes)) {
+      gradients.push_back(tensor_over(saved[positions[port.of]].storage(), layout.tensor));
+    } else if (loan && offset >= 0) {
+      gradients.push_back(tensor_over(borrow(loan, offset, layout.storage_bytes), layout.tensor));
+    } else {
+      gradients.push_back(allocate(layout));
+    }
   }
   library.backward(plan, {.inputs = inputs.data(),
                           .outputs = outputs.data(),
@@ -273,10 +316,9 @@ Tensors run_backward(const Library& library, const Tensors& saved, const Tensors
                           .gradients = describe_all(gradients, library.gradients()).data(),
                           .arena = arena.mutable_data_ptr(),
                           .seed = library.abi().backward_is_random ? draw_seed() : 0});
-  size_t position = 1;
-  for (const graphopt_port& port : library.inputs()) {
-    if (port.flags & GRAPHOPT_MUTATED_IN_BACKWARD) autograd::impl::bump_version(saved[position]);
-    if (port.flags & GRAPHOPT_SAVED) ++position;
+  for (size_t i = 0; i < positions.size(); ++i) {
+    if (library.inputs()[i].flags & GRAPHOPT_MUTATED_IN_BACKWARD)
+      autograd::impl::bump_version(saved[positions[i]]);
   }
   return gradients;
 }

@@ -6,6 +6,7 @@
 
 #include <atomic>
 
+#include "frozen.h"
 #include "pool.h"
 
 namespace graphopt::python {
@@ -27,7 +28,8 @@ void check(graphopt_status status, const graphopt_error& error) {
 }  // namespace
 
 Library::Library(const std::string& path)
-    : handle_(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL), dlclose) {
+    : handle_(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL), dlclose),
+      frozen_weights_(std::make_unique<FrozenWeights>()) {
   TORCH_CHECK(handle_, dlerror());
   const auto entry =
       reinterpret_cast<graphopt_entry_function>(dlsym(handle_.get(), GRAPHOPT_ENTRY_NAME));
@@ -38,6 +40,7 @@ Library::Library(const std::string& path)
 }
 
 Library::~Library() {
+  frozen_weights_.reset();
   if (--libraries_loaded == 0) trim_pool();
 }
 
@@ -53,6 +56,11 @@ Plan Library::resume(const void* arena) const {
   graphopt_error error;
   check(abi_->resume(arena, &plan, &error), error);
   return {plan, abi_->release};
+}
+
+void Library::freeze(const Plan& plan, const graphopt_call& call) const {
+  graphopt_error error;
+  check(abi_->freeze(plan.get(), &call, &error), error);
 }
 
 void Library::forward(const Plan& plan, const graphopt_call& call) const {

@@ -8,8 +8,11 @@
 #include <vector>
 
 #include "graphopt/abi.h"
+#include "loans.h"
 
 namespace graphopt::python {
+
+class FrozenWeights;
 
 using Ports = std::span<const graphopt_port>;
 using Plan = std::unique_ptr<const graphopt_plan, void (*)(const graphopt_plan*)>;
@@ -30,6 +33,9 @@ class Library {
 
   [[nodiscard]] Plan prepare(const DLTensor* inputs) const;
   [[nodiscard]] Plan resume(const void* arena) const;
+  [[nodiscard]] FrozenWeights& frozen_weights() const { return *frozen_weights_; }
+  [[nodiscard]] Lender& lender() const { return lender_; }
+  void freeze(const Plan& plan, const graphopt_call& call) const;
   void forward(const Plan& plan, const graphopt_call& call) const;
   void backward(const Plan& plan, const graphopt_call& call) const;
 
@@ -40,6 +46,8 @@ class Library {
 
   std::unique_ptr<void, int (*)(void*)> handle_;
   const graphopt_library* abi_;
+  std::unique_ptr<FrozenWeights> frozen_weights_;
+  mutable Lender lender_;
 };
 
 }  // namespace graphopt::python

@@ -51,11 +51,13 @@ class Pool final : public c10::Allocator {
     return *pool;
   }
 
+  static void release(void* block) { instance().put_back(block); }
+
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes < smallest_block) return c10::GetCPUAllocator()->allocate(bytes);
     void* block = bytes < largest_block ? take(block_size(bytes)) : nullptr;
     TORCH_CHECK_WITH(OutOfMemoryError, block, "graphopt could not allocate ", bytes, " bytes");
-    return {block, block, [](void* data) { instance().put_back(data); }, c10::kCPU};
+    return {block, block, release, c10::kCPU};
   }
 
   void copy_data(void* destination, const void* source, size_t bytes) const override {
@@ -136,6 +138,10 @@ class Pool final : public c10::Allocator {
 }  // namespace
 
 c10::Allocator& pooled_allocator() { return Pool::instance(); }
+
+bool is_pooled(const c10::Storage& storage) {
+  return storage.data_ptr().get_deleter() == Pool::release;
+}
 
 void trim_pool() { Pool::instance().trim(); }
 

@@ -18,6 +18,7 @@ constexpr int64_t kFewestRows = 16;
 constexpr int64_t kSmallKernel = 1 << 15;
 // Joining a kernel that only reads the same data is not worth holding a result longer than this.
 constexpr int kFurthestSibling = 24;
+constexpr int kFurthestRoutine = 3;
 
 bool is_reduction(const Computation& c) {
   return c.kind == Kind::RowReduce || c.kind == Kind::ColumnReduce;
@@ -143,7 +144,8 @@ class Fuser {
     const auto* computation = std::get_if<Computation>(&step.work);
     if (computation != nullptr && (computation->kind == Kind::Map || is_reduction(*computation))) {
       for (const int candidate : candidates(touched, dependencies)) {
-        if (overwritten.contains(candidate) || groups_[candidate].launch.phase != step.phase)
+        if (overwritten.contains(candidate) || groups_[candidate].launch.phase != step.phase ||
+            groups_[candidate].launch.is_frozen != step.is_frozen)
           continue;
         const auto fit = try_to_join(candidate, *computation, dependencies);
         if (fit && (!best || fit->shared_bytes >= best->shared_bytes)) best = fit;
@@ -175,7 +177,12 @@ class Fuser {
     return std::ranges::all_of(dependencies, [&](int other) {
       Group& group = groups_[other];
       if (other == target || group.position < limit) return true;
-      return group.kernel() != nullptr && std::ranges::all_of(group.dependencies, [&](int earlier) {
+      // A routine's result is large, so it is not computed much before it is needed.
+      const Node* node = group.launch.node;
+      const bool may_move =
+          group.kernel() != nullptr || (group.position - limit <= kFurthestRoutine &&
+                                        node != nullptr && node->is_pure() && !node->is_opaque);
+      return may_move && std::ranges::all_of(group.dependencies, [&](int earlier) {
                return groups_[earlier].position < limit;
              });
     });
@@ -244,7 +251,7 @@ class Fuser {
   }
 
   int start_group(const Step& step) {
-    Launch launch{.phase = step.phase, .node = step.node};
+    Launch launch{.phase = step.phase, .node = step.node, .is_frozen = step.is_frozen};
     if (const auto* computation = std::get_if<Computation>(&step.work)) {
       launch.work =
           Kernel{computation->extents,

@@ -44,6 +44,7 @@ struct Launch {
   std::variant<Kernel, RoutineCall> work;
   Phase phase = Phase::Forward;
   const Node* node = nullptr;  // the first that it came from, if any
+  bool is_frozen = false;      // it runs once, and not on each call
 };
 
 // Without the values that never leave the kernel.

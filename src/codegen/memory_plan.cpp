@@ -37,11 +37,15 @@ int64_t MemoryPlan::example_peak() const {
 
 MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Launch>& launches) {
   std::vector<Accesses> touched;
+  std::vector<int> first_use(buffers.size(), -1);
   std::vector<int> last_use(buffers.size(), -1);
   for (const Launch& launch : launches) {
     touched.push_back(std::visit([](const auto& work) { return accesses(work); }, launch.work));
     for (const auto* list : {&touched.back().reads, &touched.back().writes}) {
-      for (const int buffer : *list) last_use[buffer] = static_cast<int>(touched.size()) - 1;
+      for (const int buffer : *list) {
+        last_use[buffer] = static_cast<int>(touched.size()) - 1;
+        if (first_use[buffer] < 0) first_use[buffer] = last_use[buffer];
+      }
     }
   }
 
@@ -53,13 +57,24 @@ MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Lau
     if (const auto* kernel = std::get_if<Kernel>(&launches[now].work)) {
       for (const Member& member : kernel->members) {
         const int result = member.buffer();
+        const auto fits = [&](int buffer) {
+          return buffers[buffer].elements == buffers[result].elements &&
+                 buffers[buffer].bytes() == buffers[result].bytes() &&
+                 can_overwrite(*kernel, member, buffer);
+        };
+        if (buffers[result].kind == Buffer::Kind::Gradient && first_use[result] == now) {
+          for (const int buffer : touched[now].reads) {
+            if (buffers[buffer].kind == Buffer::Kind::Input && last_use[buffer] == now &&
+                fits(buffer))
+              plan.replacements.emplace(result, buffer);
+          }
+        }
         if (!member.is_stored || !is_unplaced(result)) continue;
         const auto operand = std::ranges::find_if(touched[now].reads, [&](int buffer) {
           const int held = plan.allocation_of[buffer];
           return held >= 0 && plan.allocations[held].last == now &&
-                 buffers[buffer].elements == buffers[result].elements &&
-                 buffers[buffer].bytes() == buffers[result].bytes() &&
-                 can_overwrite(*kernel, member, buffer);
+                 launches[plan.allocations[held].first].is_frozen == launches[now].is_frozen &&
+                 fits(buffer);
         });
         if (operand == touched[now].reads.end() || last_use[result] == now) continue;
         plan.allocation_of[result] = plan.allocation_of[*operand];

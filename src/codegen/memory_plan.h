@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "codegen/kernel.h"
 
 namespace graphopt {
@@ -15,6 +17,8 @@ struct Allocation {
 struct MemoryPlan {
   std::vector<Allocation> allocations;
   std::vector<int> allocation_of;  // by buffer; -1 for one that is not in the arena
+  // The buffers of a gradient and of an input whose memory it could take over.
+  std::set<std::pair<int, int>> replacements;
 
   // The most that is held at once, at the example sizes.
   [[nodiscard]] int64_t example_peak() const;

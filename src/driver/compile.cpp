@@ -14,6 +14,7 @@
 #include "graphopt/passes.h"
 #include "graphopt/text.h"
 #include "ir/consumers.h"
+#include "loops/freezing.h"
 #include "loops/lowering.h"
 #include "ops/shapes.h"
 #include "ops/torch_ops.h"
@@ -128,14 +129,18 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
   const Target& target = *options.target;
   survey_input(graph, report);
 
-  if (options.rules) pass("rewrite", [&](Graph&) { engine.rewrite(); });
-  pass("recompose", [&](Graph&) {
-    const auto kept = ops::joined(graph.keep, options.keep);
-    rules::recompose(graph, ops::joined(kept, targets::wanted_ops(target)), !options.rules);
-    rules::keep_whole(graph, options.keep);
-  });
+  const auto wanted =
+      ops::joined(ops::joined(graph.keep, options.keep), targets::wanted_ops(target));
+  const bool fuses = options.target == cpu_target() && graph.keep.empty() && options.keep.empty();
+  pass("rewrite", [&](Graph&) { engine.rewrite(fuses); });
+  if (!fuses) {
+    pass("recompose", [&](Graph&) {
+      rules::recompose(graph, wanted, !options.rules);
+      rules::keep_whole(graph, options.keep);
+    });
+  }
   pass("simplify", clean_up);
-  pass("fold", fold_constants);
+  if (!graph.constants().empty()) pass("fold", fold_constants);
   pass("decompose", [&](Graph&) { decompose_for(graph, target); });
   pass("simplify", clean_up);
   pass("partition", [&](Graph&) { partition(graph, options.memory_budget); });
@@ -152,6 +157,7 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
   require_cpu(graph);
   LoopProgram loops =
       timed(report, "lower", [&] { return Lowering::run(graph, ops::lower_in_torch); });
+  if (options.freeze && !graph.has_backward) freeze_weights(loops, graph);
   const std::vector<Launch> launches =
       timed(report, "fuse", [&] { return cpu::schedule(fuse(loops), loops.buffers); });
   const MemoryPlan memory =

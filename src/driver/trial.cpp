@@ -166,15 +166,25 @@ std::vector<Observation> try_library(const Graph& graph, const std::string& libr
     tangents.emplace_back(plan->tangents[i].tensor).assign(made_up_tangent(graph, i));
   for (int i = 0; i < api.gradient_count; ++i) gradients.emplace_back(plan->gradients[i].tensor);
 
-  std::vector<std::byte> memory(plan->arena_bytes + GRAPHOPT_ARENA_ALIGNMENT);
-  void* arena = memory.data();
-  size_t room = memory.size();
+  const auto aligned = [](std::vector<std::byte>& memory, size_t bytes) {
+    memory.resize(bytes + GRAPHOPT_ARENA_ALIGNMENT);
+    void* start = memory.data();
+    size_t room = memory.size();
+    return std::align(GRAPHOPT_ARENA_ALIGNMENT, bytes, start, room);
+  };
+  std::vector<std::byte> arena;
+  std::vector<std::byte> frozen;
   const std::vector<DLTensor> output_list = as_dlpack(outputs);
   const std::vector<DLTensor> tangent_list = as_dlpack(tangents);
   const std::vector<DLTensor> gradient_list = as_dlpack(gradients);
-  const graphopt_call call = {input_list.data(), output_list.data(), tangent_list.data(),
+  const graphopt_call call = {input_list.data(),
+                              output_list.data(),
+                              tangent_list.data(),
                               gradient_list.data(),
-                              std::align(GRAPHOPT_ARENA_ALIGNMENT, plan->arena_bytes, arena, room)};
+                              aligned(arena, plan->arena_bytes),
+                              0,
+                              aligned(frozen, plan->frozen_bytes)};
+  check(api.freeze(plan.get(), &call, &error));
   check(api.forward(plan.get(), &call, &error));
   if (api.has_backward != 0) check(api.backward(plan.get(), &call, &error));
   return observe(graph, [&](const Exit& exit, size_t index) {

@@ -9,8 +9,14 @@
 
 namespace graphopt {
 
-// Keys stay in the order in which they were written.
-using Json = nlohmann::ordered_json;
+// Keys stay in the order in which they were written. The library's map copies its values, deeply,
+// whenever it grows, so this one starts with room for a node's keys.
+template <class... Parameters>
+struct RoomyMap : nlohmann::ordered_map<Parameters...> {
+  using nlohmann::ordered_map<Parameters...>::ordered_map;
+  RoomyMap() { this->reserve(8); }
+};
+using Json = nlohmann::basic_json<RoomyMap>;
 
 // A key's value. These throw an InputError if it is missing or of another kind.
 const Json& member(const Json& object, const char* key);

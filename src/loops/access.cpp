@@ -8,6 +8,8 @@
 namespace graphopt {
 namespace {
 
+constexpr int64_t kShortestVectorLoop = 8;
+
 // How far the address moves per step along each dim, on average at the example sizes.
 std::vector<double> example_strides(const Sym& address, const Shape& sizes) {
   std::vector<double> strides(sizes.size());
@@ -46,7 +48,6 @@ std::optional<Sym> split_factor(const Atom& quotient, const Sym& axis, const Sym
 }
 
 bool split_one_axis(Computation& computation) {
-  constexpr int64_t kShortestVectorLoop = 8;
   const Shape& extents = computation.extents;
   const std::vector<Sym> variables = axes(extents);
   std::optional<std::pair<size_t, Sym>> choice;
@@ -121,7 +122,17 @@ DimOrder preferred_order(const Expr& element, const Shape& sizes, const DimOrder
   for_each_node(element, [&](const ExprNode& node) {
     if (node.kind != ExprNode::Kind::Load) return;
     const std::vector<double> strides = example_strides(node.index, sizes);
-    if (!moves_along_every_dim(strides, sizes)) return;
+    if (!moves_along_every_dim(strides, sizes)) {
+      // A lookup, as in upsampling, is best walked along the dim in which it is contiguous.
+      const auto unit = std::ranges::find(strides, 1.0);
+      if (node.operands.empty() || unit == strides.end() ||
+          sizes[unit - strides.begin()].example() < kShortestVectorLoop)
+        return;
+      DimOrder order = fallback;
+      std::ranges::stable_partition(order, [&](int dim) { return dim != unit - strides.begin(); });
+      votes[order] += byte_size(node.dtype);
+      return;
+    }
     // Dims of size 1 keep their places, so that equal orders look equal.
     DimOrder moving = fallback;
     std::erase_if(moving, [&](int dim) { return strides[dim] == 0; });

@@ -71,7 +71,8 @@ class InPlace {
 
   void run() {
     for (size_t step = 0; step < steps_.size(); ++step) {
-      if (const auto original = copied_buffer(steps_[step])) exchange(step, *original);
+      const auto original = copied_buffer(steps_[step]);
+      if (original && !compute_in_result(step, *original)) exchange(step, *original);
     }
     std::erase_if(steps_, [](const Step& step) {
       const auto original = copied_buffer(step);
@@ -99,6 +100,25 @@ class InPlace {
     return last.phase == steps_[step].phase && steps_[last_use].phase == last.phase &&
            reads_only_own_place(last, copy) &&
            (last_use <= writers[0] || copied_buffer(last) == copy);
+  }
+
+  // A temporary that ends as a copy into an output or a gradient can be there from the start.
+  bool compute_in_result(size_t step, int original) {
+    const auto& copying = std::get<Computation>(steps_[step].work);
+    const int copy = copying.buffer();
+    const Buffer& from = program_.buffers[original];
+    const Buffer& to = program_.buffers[copy];
+    if (from.kind != Buffer::Kind::Temporary ||
+        (to.kind != Buffer::Kind::Output && to.kind != Buffer::Kind::Gradient) ||
+        from.elements != to.elements || product(copying.extents) != to.elements ||
+        *users_[original].rbegin() != step || *users_[copy].begin() != step ||
+        steps_[*users_[original].begin()].phase != steps_[step].phase) {
+      return false;
+    }
+    const Rename to_copy = [&](int buffer) { return buffer == original ? copy : buffer; };
+    for (const size_t user : users_[original]) rename(steps_[user], to_copy, to_copy);
+    users_[copy].merge(users_[original]);
+    return true;
   }
 
   void exchange(size_t step, int original) {

@@ -19,6 +19,7 @@ struct Buffer {
   DType dtype = DType::F32;
   Sym elements;
   std::string name;
+  bool is_frozen = false;  // it holds the same on every call; see freezing.h
 
   [[nodiscard]] Sym bytes() const { return elements * byte_size(dtype); }
 };
@@ -81,6 +82,7 @@ struct Step {
   std::variant<Computation, RoutineCall> work;
   Phase phase = Phase::Forward;
   const Node* node = nullptr;  // that it came from, if any
+  bool is_frozen = false;
 };
 
 // Each buffer once.

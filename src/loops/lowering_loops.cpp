@@ -13,6 +13,7 @@ constexpr int64_t kLongestUnrolledReduction = 4;
 // A reduction of more elements than this to fewer rows than that is done in two steps.
 constexpr int64_t kLargeReduction = 1 << 15;
 constexpr int64_t kEnoughRows = 16;
+constexpr int64_t kFoldedRow = 1024;
 
 bool contains(const std::vector<int>& dims, int dim) {
   return std::ranges::find(dims, dim) != dims.end();
@@ -229,6 +230,13 @@ void Lowering::reduce(const Value* result, const Shape& sizes, const std::vector
       }
       return cast(total, dtype);
     });
+  }
+
+  // A long vector is folded into rows, which threads can share.
+  if (rank == 1 && count.example() > kLargeReduction && mod(count, kFoldedRow) == 0) {
+    const Shape folded = {floordiv(count, kFoldedRow), kFoldedRow};
+    return reduce(result, folded, {0, 1}, combiner,
+                  [=](const Index& index) { return body({linearize(index, folded)}); });
   }
 
   const DimOrder order =

@@ -258,6 +258,8 @@ void define_arithmetic(OpTable& table) {
                 kAlpha);
   define(table, {"addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1)"},
          pointwise({.formula = [](X x) { return x[0] + x[3] * x[1] * x[2]; }}));
+  define(table, {"prims::fma(Tensor a, Tensor b, Tensor c)"},
+         pointwise({.formula = [](X x) { return x[0] * x[1] + x[2]; }}));
   define(
       table, {"addcdiv(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1)"},
       pointwise({.formula = [](X x) { return x[0] + x[3] * x[1] / x[2]; }, .accepts = is_float}));

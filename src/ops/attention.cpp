@@ -18,7 +18,16 @@ void check_operands(const Call& call) {
   }
   if (key.sizes[0].example() != query.sizes[0].example())
     fail<UnsupportedError>("attention with a broadcast batch");
-  require_same_sizes(call, key.sizes, call.type("value").sizes);
+  // Only our own op lets the values have a depth of their own.
+  const size_t shared_dims = call.has("is_safe") ? 3 : 4;
+  require_same_sizes(call, part(key.sizes, 0, shared_dims),
+                     part(call.type("value").sizes, 0, shared_dims));
+  if (call.has("is_safe") && !call.arg("dropout_p").is_number(0)) {
+    const double dropped = call.real("dropout_p").example();
+    if (!call.has("seed") || call.type("seed") != contiguous_type(DType::F32, {3}) ||
+        !(dropped > 0 && dropped < 1))
+      fail("dropout needs a seed of type f32[3], and a probability below 1");
+  }
   require_same_sizes(call, {query.sizes[0], query.sizes[3]}, {key.sizes[0], key.sizes[3]});
   call.require(less(0, key.sizes[1]), "a head");
   call.require(equal(mod(query.sizes[1], key.sizes[1]), 0),
@@ -29,23 +38,37 @@ void check_operands(const Call& call) {
 }
 
 bool is_plain(const Call& call) {
-  return is_float(call.type("query").dtype) && call.arg("dropout_p").is_number(0) &&
+  return is_float(call.type("query").dtype) &&
+         (call.has("seed") || call.arg("dropout_p").is_number(0)) &&
          (!call.has("attn_mask") || is_float(call.type("attn_mask").dtype));
+}
+
+Shape output_sizes(const Call& call) {
+  return replaced(call.type("query").sizes, 3, call.type("value").sizes[3]);
+}
+
+Shape logsumexp_sizes(const Call& call) {
+  const Shape queries = part(call.type("query").sizes, 0, 3);
+  return call.has("is_safe") ? joined(queries, {2}) : queries;
 }
 
 Types infer_attention(const Call& call) {
   check_operands(call);
   const TensorType& query = call.type("query");
+  if (call.has("is_safe")) {
+    return {dense_type(query.dtype, output_sizes(call), by_position()),
+            contiguous_type(compute_dtype(query.dtype), logsumexp_sizes(call))};
+  }
   return {type_like(query, query.dtype, {}),
           dense_type(compute_dtype(query.dtype), part(query.sizes, 0, 3), {0, 2, 1})};
 }
 
 Types infer_attention_backward(const Call& call) {
   check_operands(call);
-  const Shape& sizes = call.type("query").sizes;
+  const Shape sizes = output_sizes(call);
   require_same_sizes(call, call.type("grad_out").sizes, sizes);
   require_same_sizes(call, call.type("out").sizes, sizes);
-  require_same_sizes(call, call.type("logsumexp").sizes, part(sizes, 0, 3));
+  require_same_sizes(call, call.type("logsumexp").sizes, logsumexp_sizes(call));
   Types types;
   for (const char* name : {"query", "key", "value"}) {
     types.emplace_back(dense_type(call.type(name).dtype, call.type(name).sizes, by_position()));
@@ -67,23 +90,31 @@ std::optional<Strided> broadcast_mask(Lowering& lowering, const Call& call) {
   return mask;
 }
 
-// The schemas list their tensors in the routines' order, but for the mask, which follows the value.
+// The schemas list their tensors in the routines' order, but for the optional two, which follow the
+// value.
 void lower_attention(Lowering& lowering, const Node& node) {
   const Call call = node.call();
   const Real depth(call.type("query").sizes[3]);
   RoutineCall routine{
       .routine = call.has("grad_out") ? "attention_gradient" : "attention",
-      .integers = {call.flag("is_causal") ? 1 : 0},
-      .reals = {call.has("scale") ? call.real("scale") : 1.0 / Real(Real::Kind::Sqrt, {depth})}};
+      .integers = {call.flag("is_causal") ? 1 : 0, call.flag("mask_fills") ? 1 : 0,
+                   call.has("is_safe") && !call.flag("is_safe") ? 1 : 0},
+      .reals = {call.has("scale") ? call.real("scale") : 1.0 / Real(Real::Kind::Sqrt, {depth}),
+                call.real("dropout_p")}};
   for (const Parameter& parameter : node.op().schema.parameters) {
     if (parameter.type != "Tensor" || parameter.is_optional) continue;
     const Layout layout = parameter.name == "logsumexp" ? Layout::Any : Layout::InnerUnit;
     routine.reads.emplace_back(lowering.operand(call.value(parameter.name), layout));
-    if (parameter.name == "value") routine.reads.push_back(broadcast_mask(lowering, call));
+    if (parameter.name != "value") continue;
+    routine.reads.push_back(broadcast_mask(lowering, call));
+    routine.reads.emplace_back();
+    if (call.has("seed"))
+      routine.reads.back() = lowering.operand(call.value("seed"), Layout::Contiguous);
   }
   for (const Value* result : node.results()) {
+    const bool is_logsumexp = !call.has("grad_out") && result->index() == 1;
     routine.writes.emplace_back(
-        lowering.allocate(result, result->type().rank() == 4 ? by_position() : row_major(3)));
+        lowering.allocate(result, is_logsumexp ? row_major(result->type().rank()) : by_position()));
   }
   // Forward has two products, and backward five.
   routine.flops =
@@ -106,6 +137,22 @@ void define_attention(OpTable& table) {
           "Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, *, Tensor? "
           "attn_mask=None, float? scale=None) -> "
           "(Tensor grad_query, Tensor grad_key, Tensor grad_value)"},
+         {.infer = infer_attention_backward, .covers = is_plain, .lower = lower_attention});
+
+  // What a written-out attention becomes. `is_safe` is as in _safe_softmax. With `mask_fills`, the
+  // mask's nonzero entries replace the logits.
+  constexpr std::string_view kSettings =
+      "Tensor? attn_mask, Tensor? seed, float scale, float dropout_p, bool is_safe, bool "
+      "mask_fills";
+  define(table,
+         {fmt::format(
+             "graphopt::attention(Tensor query, Tensor key, Tensor value, {}) -> (Tensor, Tensor)",
+             kSettings)},
+         {.infer = infer_attention, .covers = is_plain, .lower = lower_attention});
+  define(table,
+         {fmt::format("graphopt::attention_backward(Tensor grad_out, Tensor query, Tensor key, "
+                      "Tensor value, Tensor out, Tensor logsumexp, {}) -> (Tensor, Tensor, Tensor)",
+                      kSettings)},
          {.infer = infer_attention_backward, .covers = is_plain, .lower = lower_attention});
 }
 

@@ -22,12 +22,13 @@ std::shared_ptr<OpTable> standard_ops() {
   static const OpTable built_in = [] {
     OpTable table;
     for (const auto family :
-         {ops::define_activations, ops::define_arithmetic, ops::define_attention,
-          ops::define_composites, ops::define_convolutions, ops::define_copies,
-          ops::define_factories, ops::define_indexing, ops::define_losses, ops::define_movement,
-          ops::define_mutation, ops::define_norms, ops::define_pooling, ops::define_products,
-          ops::define_random, ops::define_reductions, ops::define_softmax, ops::define_upsampling,
-          ops::define_views}) {
+         {ops::define_activations, ops::define_arithmetic,   ops::define_attention,
+          ops::define_composites,  ops::define_convolutions, ops::define_copies,
+          ops::define_factories,   ops::define_indexing,     ops::define_losses,
+          ops::define_movement,    ops::define_mutation,     ops::define_norms,
+          ops::define_pooling,     ops::define_products,     ops::define_projected_loss,
+          ops::define_random,      ops::define_reductions,   ops::define_softmax,
+          ops::define_upsampling,  ops::define_views}) {
       family(table);
     }
     return table;

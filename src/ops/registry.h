@@ -30,6 +30,7 @@ void define_mutation(OpTable& table);
 void define_norms(OpTable& table);
 void define_pooling(OpTable& table);
 void define_products(OpTable& table);
+void define_projected_loss(OpTable& table);
 void define_random(OpTable& table);
 void define_reductions(OpTable& table);
 void define_softmax(OpTable& table);

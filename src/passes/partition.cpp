@@ -106,11 +106,22 @@ class Partitioner {
     if (node == nullptr || !node->is_pure()) return false;
     if (node->is_view()) return true;
     if (!node->is_pointwise() || node->results().size() > 1) return false;
-    // Either of these would take a kernel of its own in backward, for what forward has in memory.
-    const Consumers& forward = consumers_.of(value, Phase::Forward);
-    const bool is_stored_twice =
-        forward.need_memory && consumers_.of(value, Phase::Backward).need_memory;
-    return !is_stored_twice && !(forward.broadcast && !node->operands().empty());
+    // It would take a kernel of its own in backward, for what forward has in memory.
+    return !(consumers_.of(value, Phase::Forward).broadcast && !node->operands().empty());
+  }
+
+  // Writing it again in backward is worth saving nothing at all, but not saving something else.
+  [[nodiscard]] int64_t cost_of_storing_again(const Value& value) const {
+    const bool is_stored_twice = consumers_.of(value, Phase::Forward).need_memory &&
+                                 consumers_.of(value, Phase::Backward).need_memory;
+    if (!is_stored_twice || price_) return 0;
+    // A weight's cast would be a pass of its own. Other operands are about to be read anyway.
+    const bool converts_input =
+        std::ranges::any_of(value.producer()->operands(), [&](Value* operand) {
+          return consumers_.base(operand)->producer() == nullptr &&
+                 example_elements(*operand) >= example_elements(value);
+        });
+    return converts_input ? FlowNetwork::kUncuttable : example_bytes(value) * 2 / 5;
   }
 
   [[nodiscard]] bool is_stored_anyway(const Value& value) const {
@@ -137,7 +148,7 @@ class Partitioner {
 
   [[nodiscard]] int64_t cost_of_recomputing(const Value& value) const {
     const Node* node = value.producer();
-    if (can_recompute(value)) return 0;
+    if (can_recompute(value)) return cost_of_storing_again(value);
     if (!price_ || node == nullptr || !node->is_pure() || node->is_opaque)
       return FlowNetwork::kUncuttable;
     return static_cast<int64_t>(std::min(*price_ * work(*node), static_cast<double>(kLargestCost)));

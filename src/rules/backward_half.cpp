@@ -282,6 +282,35 @@ std::string object_to_backward(const Site& site, const GradientFlow& flow) {
   return "";
 }
 
+bool gives_every_gradient(const Site& site, const GradientFlow& flow) {
+  const Region region = flow.region(site.nodes).value_or(Region());
+  return std::ranges::all_of(site.inputs(), [&](const auto& input) {
+    return parts_where(flow, *input.second, region, true).empty() ||
+           std::ranges::count(site.rule->backward->gradients, input.first,
+                              &BackwardHalf::Gradient::of) > 0;
+  });
+}
+
+std::vector<const Node*> replaced_derivative(const Site& site, const GradientFlow& flow) {
+  const Region region = flow.region(site.nodes).value_or(Region());
+  Region seen;
+  for (const auto& [slot, input] : site.inputs()) {
+    for (const Part& part : parts_where(flow, *input, region, true)) seen.insert(part.tap);
+  }
+  std::vector<const Node*> found;
+  for (const Value* output : site.outputs) {
+    if (const Node* total = flow.total(*output)) found.push_back(total);
+  }
+  for (size_t next = 0; next < found.size(); ++next) {
+    for (const Value* result : found[next]->results()) {
+      if (result == nullptr) continue;
+      std::ranges::copy_if(result->users(), std::back_inserter(found),
+                           [&](const Node* user) { return seen.insert(user).second; });
+    }
+  }
+  return found;
+}
+
 bool replace_backward(Graph& graph, Site& site, GradientFlow& flow, Retyper& retyper,
                       std::vector<Node*>& garbage) {
   return Replacer(graph, site, flow, retyper, garbage).run();

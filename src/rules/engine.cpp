@@ -7,6 +7,7 @@
 #include "ops/collectives.h"
 #include "rules/calls.h"
 #include "rules/editing.h"
+#include "rules/fusions.h"
 #include "rules/matcher.h"
 #include "rules/modules.h"
 #include "rules/packing.h"
@@ -26,6 +27,13 @@ constexpr size_t kMissesShown = 5;
 std::string describe_step(const Site& site) {
   return fmt::format("rule '{}' ({}) at {}", site.rule->name, site.rule->location,
                      describe(*site.outputs[0]->producer()));
+}
+
+bool has_backward_halves(const Book& book) {
+  return std::ranges::any_of(book.entries, [](const Entry& entry) {
+    return std::ranges::any_of(entry.rules,
+                               [](const Rule& rule) { return rule.backward.has_value(); });
+  });
 }
 
 // Ranks pair their collectives by order alone.
@@ -65,15 +73,14 @@ Engine::Engine(Graph& graph, const std::optional<RuleSet>& rules,
   }
 }
 
-void Engine::rewrite() {
+void Engine::rewrite(bool fuses) {
+  if (fuses) fusions_ = fusions_for(graph_);
+  if (book_.entries.empty() && fusions_.entries.empty()) return;
   const std::vector<Node*> nodes = graph_.nodes();
   if (!std::ranges::is_sorted(nodes, {}, &Node::phase)) sort_graph(graph_);
   most_nodes_ = kMostGrowth * std::max(nodes.size(), kSmallGraph);
-  const bool has_backward_halves = std::ranges::any_of(book_.entries, [](const Entry& entry) {
-    return std::ranges::any_of(entry.rules,
-                               [](const Rule& rule) { return rule.backward.has_value(); });
-  });
-  if (has_backward_halves && graph_.has_backward) rewriter_.trace_gradients();
+  if (graph_.has_backward && (has_backward_halves(book_) || has_backward_halves(fusions_)))
+    rewriter_.trace_gradients();
   for (Node* node : graph_.nodes()) index_.add(node);
 
   // Groups and rules over modules apply once. Others go round until each has had its last chance.
@@ -94,8 +101,22 @@ void Engine::rewrite() {
   for (const Entry& entry : entries) {
     if (entry.pass) run_pass(entry);
   }
+  if (!has_edited_backward()) {
+    is_fusing_ = true;
+    for (const Entry& entry : fusions_.entries) run_rule(entry.rules[0]);
+  }
   rewriter_.retyper().restore_outputs();
   check_order_of_collectives(graph_, nodes);
+  if (fuses) remove_identities(graph_);  // the taps, which double the size of backward
+}
+
+bool Engine::has_edited_backward() const {
+  return std::ranges::any_of(book_.entries, [&](const Entry& entry) {
+    return entry.pass || std::ranges::any_of(entry.rules, [&](const Rule& rule) {
+             return (rule.in_backward || !rule.unpacking.empty()) &&
+                    progress_.at(rule.name).report.hits > 0;
+           });
+  });
 }
 
 void Engine::pack_saved() {
@@ -212,7 +233,8 @@ void Engine::find_patterns(const Rule& rule, const Consumer& consume) {
   const auto objection = [&](const Site& site) -> std::string {
     if (!selection.contains(*site.outputs[0]->producer()))
       return "it is not in a module that the rule selects";
-    return rewriter_.object_to(site);
+    const std::string reason = rewriter_.object_to(site);
+    return reason.empty() && is_fusing_ ? object_to_fusion(site, rewriter_.flow()) : reason;
   };
   Matcher matcher(rule, objection, progress.is_explained);
   index_.search(rule, progress.is_explained, [&](const Node& node) {

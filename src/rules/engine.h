@@ -21,8 +21,9 @@ class Engine {
          const std::vector<std::string>& explained,
          size_t most_steps = std::numeric_limits<size_t>::max());
 
-  // All but the rules that match saved(), on the graph as it was captured.
-  void rewrite();
+  // All but the rules that match saved(), on the graph as it was captured. With `fuses`, the rules
+  // of fusions.h follow, unless those before them may have changed backward by themselves.
+  void rewrite(bool fuses = false);
   // Those, on the partitioned graph.
   void pack_saved();
 
@@ -50,6 +51,7 @@ class Engine {
   using Consumer = std::function<void(Site)>;
 
   [[nodiscard]] bool may_step() const { return steps_.size() < most_steps_; }
+  [[nodiscard]] bool has_edited_backward() const;
   void run_rule(const Rule& rule);
   void run_group(const Entry& group);
   void run_pass(const Entry& entry);
@@ -64,6 +66,7 @@ class Engine {
 
   Graph& graph_;
   Book book_;
+  Book fusions_;
   size_t most_steps_;
   Rewriter rewriter_;
   std::map<std::string, Progress> progress_;
@@ -72,6 +75,7 @@ class Engine {
   NodeIndex index_;
   std::unordered_map<const Node*, std::shared_ptr<const Lineage>> lineages_;
   size_t most_nodes_ = 0;
+  bool is_fusing_ = false;
 };
 
 }  // namespace graphopt::rules

@@ -24,6 +24,16 @@ class GradientFlow::Analysis {
         unnumbered_.push_back(node);
       }
     }
+    // The first op has no number to repeat.
+    if (!differentiable_.empty() &&
+        std::ranges::none_of(differentiable_[0]->operands(), [&](const Value* operand) {
+          return operand->producer() != nullptr ||
+                 (operand->kind() == Value::Kind::Input &&
+                  std::ranges::count(graph.exits(Exit::Kind::Gradient), operand->index(),
+                                     &Exit::input) > 0);
+        })) {
+      differentiable_.erase(differentiable_.begin());
+    }
   }
 
   void run() {

@@ -24,6 +24,7 @@ class Rewriter {
 
   // Rules with a backward half need this, before the first rewrite.
   void trace_gradients() { flow_.emplace(graph_); }
+  [[nodiscard]] const GradientFlow* flow() const { return flow_ ? &*flow_ : nullptr; }
   Retyper& retyper() { return retyper_; }
 
   // See Objection.

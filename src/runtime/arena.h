@@ -16,4 +16,8 @@ struct ArenaBlock {
 // bytes that they span.
 int64_t place_blocks(std::span<ArenaBlock> blocks);
 
+// Puts as many of `guests` as fit into the gaps that the placed `blocks` leave below `span`. The
+// others get an offset of -1.
+void place_in_gaps(std::span<ArenaBlock> guests, std::span<const ArenaBlock> blocks, int64_t span);
+
 }  // namespace graphopt::runtime

@@ -170,6 +170,7 @@ std::vector<graphopt_port> describe(Table<PortEntry> entries) {
       .release = release,
       .forward = run<&Plan::forward>,
       .backward = run<&Plan::backward>,
+      .freeze = run<&Plan::freeze>,
   };
   return &library;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <mutex>
+#include <utility>
 
 #include "runtime/arena.h"
 #include "runtime/failure.h"
@@ -56,34 +57,75 @@ Plan::Plan(const Program& program, Sizes sizes, int threads)
       threads_(threads),
       steps_(program.steps.count) {
   const ThreadCount thread_count(threads);
-  std::vector<ArenaBlock> blocks;
-  for (const auto& [bytes, first_step, last_step] : program.allocations)
-    blocks.push_back({sizes_.integers[bytes], first_step, last_step});
   for (int i = 0; i < program.steps.count; ++i) {
     const StepEntry& entry = program.steps[i];
-    Step& step = steps_[i];
     most_tensors_ = std::max(most_tensors_, entry.tensors.count);
     if (entry.kernel != nullptr) {
-      const i64* settings = &sizes_.integers[entry.integers.first];
-      step.threads = useful_threads(static_cast<double>(settings[kWork]), threads);
-      blocks.push_back({settings[kScratchBytes] * step.threads, i, i});
+      const i64 work = sizes_.integers[entry.integers.first + kWork];
+      steps_[i].threads = useful_threads(static_cast<double>(work), threads);
     } else {
-      at_step(entry, [&] { step.routine = make_routine(entry); });
-      blocks.push_back({static_cast<i64>(step.routine->scratch_bytes()), i, i});
+      at_step(entry, [&] { steps_[i].routine = make_routine(entry); });
     }
   }
-  const i64 start =
-      round_up(static_cast<i64>(sizeof(ArenaHeader) + (sizes_.symbols.size() * sizeof(i64))),
-               GRAPHOPT_ARENA_ALIGNMENT);
-  arena_bytes = start + place_blocks(blocks);
-  for (int i = 0; i < program.allocations.count; ++i)
-    allocation_offsets_.push_back(start + blocks[i].offset);
-  for (int i = 0; i < program.steps.count; ++i)
-    steps_[i].scratch_offset = start + blocks[program.allocations.count + i].offset;
-
+  lay_out_memory();
   outputs = (output_layouts_ = layouts(program.outputs, Storage::Output)).data();
   tangents = (tangent_layouts_ = layouts(program.tangents, Storage::Tangent)).data();
   gradients = (gradient_layouts_ = layouts(program.gradients, Storage::Gradient)).data();
+}
+
+void Plan::lay_out_memory() {
+  const i64 start =
+      round_up(static_cast<i64>(sizeof(ArenaHeader) + (sizes_.symbols.size() * sizeof(i64))),
+               GRAPHOPT_ARENA_ALIGNMENT);
+  i64 frozen_end = start;
+  const auto freeze_bytes = [&](i64 bytes) {
+    return std::exchange(frozen_end, frozen_end + round_up(bytes, GRAPHOPT_ARENA_ALIGNMENT));
+  };
+  std::vector<ArenaBlock> blocks;
+  for (const auto& [bytes, first_step, last_step] : program_.allocations) {
+    const bool is_frozen = first_step < program_.frozen_steps && last_step >= program_.frozen_steps;
+    places_.push_back({is_frozen ? freeze_bytes(sizes_.integers[bytes]) : 0, is_frozen});
+    blocks.push_back({is_frozen ? 0 : sizes_.integers[bytes], first_step, last_step});
+  }
+  for (int i = 0; i < program_.steps.count; ++i) {
+    Step& step = steps_[i];
+    if (!step.routine) {
+      const i64 each = sizes_.integers[program_.steps[i].integers.first + kScratchBytes];
+      blocks.push_back({each * step.threads, i, i});
+      continue;
+    }
+    blocks.push_back({static_cast<i64>(step.routine->scratch_bytes()), i, i});
+    if (const size_t bytes = step.routine->packed_bytes(); bytes > 0 && i >= program_.frozen_steps)
+      step.packed_offset = freeze_bytes(static_cast<i64>(bytes));
+  }
+  arena_bytes = start + place_blocks(blocks);
+  frozen_bytes = frozen_end > start || program_.frozen_steps > 0 ? frozen_end : 0;
+  for (size_t i = 0; i < places_.size(); ++i) {
+    if (!places_[i].is_frozen) places_[i].offset = start + blocks[i].offset;
+  }
+  for (size_t i = 0; i < steps_.size(); ++i)
+    steps_[i].scratch_offset = start + blocks[places_.size() + i].offset;
+
+  std::vector<ArenaBlock> guests = gradient_blocks();
+  place_in_gaps(guests, blocks, static_cast<i64>(arena_bytes) - start);
+  for (const ArenaBlock& guest : guests)
+    gradient_offsets_.push_back(guest.offset < 0 ? -1 : start + guest.offset);
+  gradient_offsets = gradient_offsets_.data();
+}
+
+std::vector<ArenaBlock> Plan::gradient_blocks() const {
+  const int end = program_.steps.count;
+  std::vector<ArenaBlock> blocks;
+  for (const PortEntry& port : program_.gradients)
+    blocks.push_back({sizes_.integers[port.storage_bytes], end, end});
+  for (int i = end - 1; i >= program_.forward_steps; --i) {
+    const Range tensors = program_.steps[i].tensors;
+    for (const TensorEntry& tensor :
+         std::span(program_.tensors.data + tensors.first, tensors.count)) {
+      if (tensor.storage == Storage::Gradient) blocks[tensor.index].first_step = i;
+    }
+  }
+  return blocks;
 }
 
 void Plan::release() const {
@@ -104,7 +146,8 @@ RoutinePointer Plan::make_routine(const StepEntry& entry) const {
     operand = {true,
                type.dtype,
                {type.sizes.begin(), type.sizes.end()},
-               {type.strides.begin(), type.strides.end()}};
+               {type.strides.begin(), type.strides.end()},
+               tensor.is_frozen};
   }
   return entry.make_routine(spec);
 }
@@ -150,24 +193,59 @@ void Plan::check(Table<PortEntry> ports, const DLTensor* tensors, const char* ro
   }
 }
 
+void Plan::start_header(void* memory) const {
+  auto* header = static_cast<ArenaHeader*>(memory);
+  *header = {program_.identity, threads_, 0};
+  std::ranges::copy(sizes_.symbols, reinterpret_cast<i64*>(header + 1));
+}
+
+bool Plan::is_filled(const void* memory) const {
+  const auto* header = static_cast<const ArenaHeader*>(memory);
+  return header != nullptr && header->identity == program_.identity &&
+         header->threads == threads_ && header->is_filled == 1 &&
+         std::ranges::equal(sizes_.symbols, std::span(reinterpret_cast<const i64*>(header + 1),
+                                                      sizes_.symbols.size()));
+}
+
+void Plan::freeze(const graphopt_call& call) const {
+  if (frozen_bytes == 0) return;
+  if (call.frozen == nullptr ||
+      reinterpret_cast<uintptr_t>(call.frozen) % GRAPHOPT_ARENA_ALIGNMENT != 0)
+    throw Failure(GRAPHOPT_BAD_ARGUMENT, "the frozen memory is null, or not aligned to 64 bytes");
+  check(program_.inputs, call.inputs, "input ", Storage::Input, GRAPHOPT_FROZEN);
+  start_header(call.frozen);
+  run(0, program_.frozen_steps, call);
+  const ThreadCount thread_count(threads_);
+  std::vector<void*> data(most_tensors_);
+  for (int i = program_.frozen_steps; i < program_.steps.count; ++i) {
+    const Step& step = steps_[i];
+    if (step.packed_offset < 0) continue;
+    const Range tensors = program_.steps[i].tensors;
+    for (int t = 0; t < tensors.count; ++t) {
+      const TensorEntry& tensor = program_.tensors[tensors.first + t];
+      data[t] = tensor.is_frozen ? address(tensor, call) : nullptr;
+    }
+    step.routine->prepack(data.data(), static_cast<std::byte*>(call.arena) + step.scratch_offset,
+                          static_cast<std::byte*>(call.frozen) + step.packed_offset);
+  }
+  static_cast<ArenaHeader*>(call.frozen)->is_filled = 1;
+}
+
 void Plan::forward(const graphopt_call& call) const {
+  if (frozen_bytes > 0 && !is_filled(call.frozen))
+    throw Failure(GRAPHOPT_BAD_ARGUMENT,
+                  "this library's weights are frozen: call freeze first, with this plan");
   check(program_.inputs, call.inputs, "input ", Storage::Input, 0);
   check(program_.outputs, call.outputs, "", Storage::Output, 0);
   check_overlap(program_, sizes_, call.inputs, GRAPHOPT_MUTATED | GRAPHOPT_MUTATED_IN_BACKWARD);
-  auto* header = static_cast<ArenaHeader*>(call.arena);
-  *header = {program_.identity, threads_, 0};
-  std::ranges::copy(sizes_.symbols, reinterpret_cast<i64*>(header + 1));
-  run(0, program_.forward_steps, call);
-  header->holds_saved_values = 1;
+  start_header(call.arena);
+  run(program_.frozen_steps, program_.forward_steps, call);
+  static_cast<ArenaHeader*>(call.arena)->is_filled = 1;
 }
 
 void Plan::backward(const graphopt_call& call) const {
   if (!program_.has_backward) throw Failure(GRAPHOPT_BAD_ARGUMENT, "this library has no backward");
-  auto* header = static_cast<ArenaHeader*>(call.arena);
-  if (header->identity != program_.identity || header->threads != threads_ ||
-      header->holds_saved_values != 1 ||
-      !std::ranges::equal(sizes_.symbols, std::span(reinterpret_cast<const i64*>(header + 1),
-                                                    sizes_.symbols.size()))) {
+  if (!is_filled(call.arena)) {
     throw Failure(
         GRAPHOPT_BAD_ARGUMENT,
         "the arena does not hold what a forward call with this plan saved; backward uses that up");
@@ -176,7 +254,7 @@ void Plan::backward(const graphopt_call& call) const {
   check(program_.outputs, call.outputs, "", Storage::Output, GRAPHOPT_SAVED);
   check(program_.tangents, call.tangents, "", Storage::Tangent, 0);
   check(program_.gradients, call.gradients, "", Storage::Gradient, 0);
-  header->holds_saved_values = 0;
+  static_cast<ArenaHeader*>(call.arena)->is_filled = 0;
   run(program_.forward_steps, program_.steps.count, call);
 }
 
@@ -184,7 +262,8 @@ void* Plan::address(const TensorEntry& tensor, const graphopt_call& call) const 
   const auto storage = [&]() -> char* {
     switch (tensor.storage) {
       case Storage::Arena:
-        return static_cast<char*>(call.arena) + allocation_offsets_[tensor.index];
+        return static_cast<char*>(places_[tensor.index].is_frozen ? call.frozen : call.arena) +
+               places_[tensor.index].offset;
       case Storage::Input:
         return first_element(call.inputs[tensor.index]);
       case Storage::Output:  // which may be a view into its storage
@@ -215,6 +294,11 @@ void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
       data[t] = address(program_.tensors[entry.tensors.first + t], call);
     char* scratch = static_cast<char*>(call.arena) + step.scratch_offset;
     at_step(entry, [&] {
+      if (step.packed_offset >= 0) {
+        return step.routine->run_packed(
+            data.data(), reinterpret_cast<std::byte*>(scratch),
+            static_cast<const std::byte*>(call.frozen) + step.packed_offset);
+      }
       if (step.routine)
         return step.routine->run(data.data(), reinterpret_cast<std::byte*>(scratch));
       run_kernel(entry, step,

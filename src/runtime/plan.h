@@ -4,17 +4,18 @@
 #include <vector>
 
 #include "graphopt/abi.h"
+#include "runtime/arena.h"
 #include "runtime/routine.h"
 #include "runtime/sizes.h"
 
 namespace graphopt::runtime {
 
-// What forward leaves at the start of the arena, so that its plan can be found again. The symbols
-// follow it.
+// What forward leaves at the start of the arena, so that its plan can be found again, and `freeze`
+// at the start of its memory. The symbols follow it.
 struct ArenaHeader {
   u64 identity;
   i64 threads;
-  i64 holds_saved_values;
+  i64 is_filled;
 };
 
 // A program made ready for one set of sizes and one thread count: its routines, and the place of
@@ -26,6 +27,7 @@ class Plan : public graphopt_plan {
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
   [[nodiscard]] int threads() const { return threads_; }
 
+  void freeze(const graphopt_call& call) const;
   void forward(const graphopt_call& call) const;
   void backward(const graphopt_call& call) const;
 
@@ -38,8 +40,18 @@ class Plan : public graphopt_plan {
     RoutinePointer routine;
     int threads = 1;
     i64 scratch_offset = 0;
+    i64 packed_offset = -1;  // in the frozen memory, if the routine packs anything
   };
 
+  struct Place {
+    i64 offset = 0;
+    bool is_frozen = false;  // or else in the arena
+  };
+
+  void lay_out_memory();
+  [[nodiscard]] std::vector<ArenaBlock> gradient_blocks() const;
+  void start_header(void* memory) const;
+  [[nodiscard]] bool is_filled(const void* memory) const;
   [[nodiscard]] RoutinePointer make_routine(const StepEntry& entry) const;
   std::vector<graphopt_layout> layouts(Table<PortEntry> ports, Storage own);
   void check(Table<PortEntry> ports, const DLTensor* tensors, const char* role, Storage own,
@@ -53,7 +65,8 @@ class Plan : public graphopt_plan {
   Sizes sizes_;
   int threads_;
   std::vector<Step> steps_;
-  std::vector<i64> allocation_offsets_;
+  std::vector<Place> places_;  // of the allocations
+  std::vector<i64> gradient_offsets_;
   int most_tensors_ = 0;
   std::vector<graphopt_layout> output_layouts_, tangent_layouts_, gradient_layouts_;
   mutable std::atomic<int> references_ = 1;

@@ -35,6 +35,7 @@ struct TensorEntry {
   unsigned char dtype_code = 0;  // as in DLPack
   unsigned char dtype_bits = 0;
   Range type;  // in the integers: the offset, the sizes and the strides; empty for a kernel's
+  bool is_frozen = false;
 };
 
 struct PortEntry {
@@ -90,6 +91,7 @@ struct Program {
   bool has_backward, forward_is_random, backward_is_random;
   Table<PortEntry> inputs, outputs, tangents, gradients;
   Table<StepEntry> steps;
+  int frozen_steps;  // the first of forward's, which `freeze` runs instead
   int forward_steps;
   Table<TensorEntry> tensors;
   Table<AllocationEntry> allocations;

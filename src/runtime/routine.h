@@ -16,7 +16,7 @@ struct Operand {
   DLDataType dtype{};
   std::vector<int64_t> sizes;
   std::vector<int64_t> strides;
-  bool is_fixed = false;  // it holds the same values on every run of the routine
+  bool is_frozen = false;  // it holds the same values on every run of the routine
 };
 
 struct RoutineSpec {
@@ -24,16 +24,7 @@ struct RoutineSpec {
   std::vector<int64_t> integers;
   std::vector<double> reals;
   const char* text = "";
-  int threads = 1;              // OpenMP's thread count whenever the routine is made or run
-  bool wants_epilogue = false;  // asks for a division of the work that suits `run_then`
-};
-
-// What to do with rows of a result that have just been finished, while they are in cache. A
-// product's rows are numbered across its batch, and a convolution's rows are its pixels.
-struct Epilogue {
-  // Must not throw. `worker` is below the spec's `threads`, and no two calls at a time share it.
-  void (*run)(const void* context, int64_t row_begin, int64_t row_end, int worker) = nullptr;
-  const void* context = nullptr;
+  int threads = 1;  // OpenMP's thread count whenever the routine is made or run
 };
 
 // Made once per plan, then run many times, by several threads at once. Failures are exceptions.
@@ -48,12 +39,15 @@ class Routine {
   // `data` has each operand's first element. `scratch` is 64-byte aligned. Neither it nor the
   // results are initialized.
   virtual void run(void* const* data, std::byte* scratch) const = 0;
-  // Runs, and returns whether it also gave each row to the epilogue exactly once; otherwise it gave
-  // none. The routine never touches a row of the result again, so the epilogue may overwrite it.
-  [[nodiscard]] virtual bool run_then(void* const* data, std::byte* scratch,
-                                      Epilogue /*epilogue*/) const {
+
+  // A routine may keep its frozen operands in a form of its own. `prepack` writes that, reading
+  // only those, and `run_packed` then does what `run` would.
+  [[nodiscard]] virtual size_t packed_bytes() const { return 0; }
+  virtual void prepack(void* const* /*data*/, std::byte* /*scratch*/, std::byte* /*packed*/) const {
+  }
+  virtual void run_packed(void* const* data, std::byte* scratch,
+                          const std::byte* /*packed*/) const {
     run(data, scratch);
-    return false;
   }
 };
 
@@ -67,7 +61,8 @@ class RoutinePointer : public std::unique_ptr<Routine> {
 // The two half types accumulate in f32.
 
 // operands: a [m, k], b [k, n], addend [m, n] (optional), out [m, n]; or all with a leading batch.
-// out = a b + addend. Those read may have any strides, 0 too; out is dense in either order.
+// out = a b + addend. Those read may have any strides, 0 too; out is dense in either order. In f32
+// and f64 its lines may also have gaps between them, and it may be the addend.
 RoutinePointer make_matmul(const RoutineSpec& spec);
 
 // For d = 1, 2 or 3 spatial dims. Activations are dense and channels-last; weights and their
@@ -84,12 +79,21 @@ RoutinePointer make_convolution_weight_gradient(const RoutineSpec& spec);
 // As aten._scaled_dot_product_flash_attention_for_cpu. Tensors are [batch, heads, length, depth]
 // with a last stride of 1; the key's heads divide the query's. The additive mask is
 // [batch, heads, queries, keys], and logsumexp [batch, heads, queries], both with any strides.
-// integers: is_causal. reals: scale.
-// operands: query, key, value, mask (optional), out, logsumexp
+// With a further dim of 2, logsumexp keeps the largest logit and the rest apart, which stays exact
+// under a huge, finite mask. Dropout draws from `seed`, three numbers in [0, 1) of 24 bits each.
+// integers: is_causal; whether a mask's nonzero entries replace the logits; whether a query that
+// sees no key gets NaN rather than zeros. reals: scale, dropout's probability.
+// operands: query, key, value, mask (optional), seed (optional), out, logsumexp
 RoutinePointer make_attention(const RoutineSpec& spec);
-// operands: grad_out, query, key, value, mask (optional), out, logsumexp, grad_query, grad_key,
-// grad_value
+// operands: grad_out, query, key, value, mask (optional), seed (optional), out, logsumexp,
+// grad_query, grad_key, grad_value
 RoutinePointer make_attention_gradient(const RoutineSpec& spec);
+
+// The cross entropy of each row of input * projection + bias, and the gradients of those losses'
+// weighted sum, in f32 or f64. Vectors are contiguous, and gradients dense and optional.
+// operands: input [n, d], projection [d, c], bias [c] (optional), target [n] of i64, weights [n],
+// losses [n], grad_input, grad_projection, grad_bias
+RoutinePointer make_projected_loss(const RoutineSpec& spec);
 
 // operands: source, destination, of one size and any dtype and strides
 RoutinePointer make_copy(const RoutineSpec& spec);

@@ -155,7 +155,7 @@ def cache(tmp_path, monkeypatch):
         reports = []
         assert strictly(lambda x: x + 1, on_report=reports.append, **options)(torch.ones(())) == 2
         assert len(reports) == 1
-        return {entry: entry.stat().st_ino for entry in folder.glob("*/*")}
+        return {entry: entry.stat().st_ino for entry in folder.glob("*/*.zip")}
 
     return compile_and_list
 
@@ -208,4 +208,4 @@ assert torch.compile(lambda x: x + 1, backend="graphopt")(torch.ones(())) == 2
         subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(2)
     ]
     assert [process.wait() for process in processes] == [0, 0]
-    assert len(list(tmp_path.glob("*/*"))) == 1
+    assert len(list(tmp_path.glob("*/*.zip"))) == 1

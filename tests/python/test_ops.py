@@ -394,3 +394,33 @@ def test_other_ops_and_dtypes_run_in_libtorch(compiled, tmp_path):
     torch.testing.assert_close(found, expected)
     gradients = [torch.autograd.grad(a.sum() + b.sum(), x) for a, b in (found, expected)]
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_operands_that_lie_across_the_rows(check, arch):
+    def mixed(x, y):
+        return {
+            **{str(t): x.mT.to(t).contiguous() for t in (torch.float64, torch.bfloat16)},
+            "narrow": [(x.detach() * 9).to(t).mT.contiguous() for t in (torch.int8, torch.int64)],
+            "beside another": y + x.permute(0, 2, 1),
+            "by rows": (y * x.mT).softmax(-1),
+            "by columns": (y * x.mT).amax((0, 1)),
+            "outermost": x.permute(2, 1, 0).contiguous(),
+        }
+
+    def example(batch, rows, columns):
+        return leaf(batch, rows, columns), leaf(batch, columns, rows)
+
+    others = [example(2, 3, 5), example(16, 256, 32), example(3, 513, 17)]
+    check(mixed, *example(9, 600, 37), also=others, arch=arch, rtol=2e-2, atol=1e-5)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_powers_at_the_edges(check, arch):
+    values = torch.cat([torch.tensor([*EDGES, 3.0, -3.0]), torch.rand(30) * 9])
+    check(lambda a, b: (a[:, None] ** b, a**1.7, a[0] ** b[7]), values, values, arch=arch)
+
+
+def test_a_long_vector_is_reduced_in_rows(check):
+    report = check(lambda x: (x.sum(0, keepdim=True), x.amax()), torch.rand(3 << 15))
+    assert report["arena_bytes"] > 0

@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <array>
 #include <ranges>
+#include <set>
 
 #include "codegen/cpu/schedule.h"
+#include "codegen/cpu/transposes.h"
 #include "support/format.h"
 
 namespace graphopt::cpu {
@@ -16,6 +18,7 @@ using Kind = Computation::Kind;
 // A sum longer than this is flushed to a double now and then.
 constexpr int64_t kLongSum = 1 << 13;
 constexpr size_t kMostSegments = 8;
+constexpr int64_t kLargeKernel = 1 << 17;  // in elements
 
 std::string indented(const std::string& text) {
   std::string result;
@@ -54,6 +57,7 @@ class KernelEmitter {
 
     out_.open_scope();
     locate_row();
+    if (is_vectorized_ && split_ > 0) transpose_bands();
     const int stages = std::ranges::max(kernel_.members, {}, &Member::stage).stage + 1;
     for (int stage = 0; stage < stages; ++stage) emit_stage(stage);
     const std::string row = out_.close_scope();
@@ -67,6 +71,49 @@ class KernelEmitter {
     return linearize(std::span(axes_).subspan(split_), std::span(kernel_.extents).subspan(split_));
   }
 
+  std::string put_in_scratch(int buffer, DType dtype, const Sym& elements) {
+    const std::string name = out_.new_name('s');
+    out_.statement(fmt::format("{0}* const {1} = reinterpret_cast<{0}*>(scratch + ({2}));",
+                               memory_type(dtype), name, out_.text(scratch_bytes_)));
+    out_.set_pointer(buffer, name);
+    scratch_bytes_ = scratch_bytes_ + ceildiv(elements * byte_size(dtype), 64) * 64;
+    return name;
+  }
+
+  // See transposes.h. Bands are numbered as buffers, from -1 down.
+  void transpose_bands() {
+    const Kernel original = kernel_;
+    const Sym& row = axes_[split_ - 1];
+    const Sym& length = kernel_.extents.back();
+    // A tile's length depends on which tile it is, and the first is the longest.
+    const Sym pitch =
+        (ceildiv(substitute_axes(length, Shape(axes_.size())), kMostLanes) + 1) * kMostLanes;
+    const Sym first_row = floordiv(row, kBandRows) * kBandRows;
+    std::vector<Sym> corner = axes_;
+    corner[split_ - 1] = first_row;
+    corner.back() = 0;
+    std::map<std::pair<int, Sym>, int> bands;
+    const auto redirect = [&](ExprNode& node) {
+      const std::optional<Sym> stride = stride_across(original, node, split_ - 1);
+      if (!stride) return;
+      const auto [band, is_new] =
+          bands.try_emplace({node.id, node.index}, -1 - static_cast<int>(bands.size()));
+      if (is_new) {
+        const std::string memory = put_in_scratch(band->second, node.dtype, pitch * kBandRows);
+        out_.statement(fmt::format(
+            "if (row == begin || {} == 0) transpose({} + ({}), {}, {}, {}, {}, {});",
+            out_.text(row - first_row), out_.pointer(node.id, node.dtype),
+            out_.text(substitute_axes(node.index, corner)), out_.text(*stride), out_.text(length),
+            out_.text(min(kernel_.extents[split_ - 1] - first_row, kBandRows)), memory,
+            out_.text(pitch)));
+      }
+      node.id = band->second;
+      node.index = (row - first_row) * pitch + axes_.back();
+    };
+    for (Member& member : kernel_.members)
+      member.computation.value = rewrite(member.computation.value, redirect);
+  }
+
   // A value that only later stages need goes to one row of scratch memory, which stays in cache.
   void keep_rows_in_scratch() {
     for (Member& member : kernel_.members) {
@@ -78,12 +125,7 @@ class KernelEmitter {
       if (member.is_stored || member.is_per_row || member.computation.kind != Kind::Map ||
           !is_needed_later)
         continue;
-      const DType dtype = member.computation.target->dtype;
-      const std::string name = out_.new_name('s');
-      out_.statement(fmt::format("{0}* const {1} = reinterpret_cast<{0}*>(scratch + ({2}));",
-                                 memory_type(dtype), name, out_.text(scratch_bytes_)));
-      out_.set_pointer(buffer, name);
-      scratch_bytes_ = scratch_bytes_ + ceildiv(kernel_.row_length() * byte_size(dtype), 64) * 64;
+      put_in_scratch(buffer, member.computation.target->dtype, kernel_.row_length());
       member.is_stored = true;
       const auto move = [&](ExprNode& node) {
         if (node.kind == ExprNode::Kind::Load && node.id == buffer) node.index = position_in_row();
@@ -245,6 +287,7 @@ class KernelEmitter {
     shifted.back() = start + Sym::variable(axis, length);
     out_.open_scope();
     out_.define_variable(axis, name, is_vectorized_);
+    if (walkers.front()->stage == 1 && is_vectorized_) prefetch_next_row(shifted);
     for (const Member* member : walkers) {
       Computation computation = member->computation;
       if (shifted != axes_) computation.reindex(kernel_.extents, shifted);
@@ -263,6 +306,31 @@ class KernelEmitter {
         fmt::format("if (const FirstLanes lanes{{int(({1}) & (W - 1))}}; lanes.count > 0) {{\n"
                     "  const i64 {0} = {1} - lanes.count;\n{2}}}",
                     name, end, body));
+  }
+
+  // Only one stage of a row touches each operand's memory, so the bus would idle during the others.
+  void prefetch_next_row(const std::vector<Sym>& position) {
+    if (split_ == 0 || product(kernel_.extents).example() < kLargeKernel ||
+        kernel_.row_length().example() > kLargeKernel)
+      return;
+    const Atom* row = axes_[split_ - 1].atom();
+    std::set<int> done;
+    kernel_.for_each_node([&](const ExprNode& node) {
+      if (row == nullptr || node.kind != ExprNode::Kind::Load || !node.operands.empty() ||
+          node.id < 0)
+        return;
+      const bool is_unstored = std::ranges::any_of(kernel_.members, [&](const Member& member) {
+        return member.buffer() == node.id && !member.is_stored;
+      });
+      const auto down = as_linear(node.index, *row);
+      const auto along = as_linear(node.index, *axes_.back().atom());
+      if (is_unstored || !down || down->slope == 0 || !along || along->slope != 1 ||
+          !done.insert(node.id).second)
+        return;
+      out_.statement(fmt::format("__builtin_prefetch({} + ({}), 0, 2);",
+                                 out_.pointer(node.id, node.dtype),
+                                 out_.text(substitute_axes(node.index + down->slope, position))));
+    });
   }
 
   void emit_element(const Member& member, const Computation& computation) {

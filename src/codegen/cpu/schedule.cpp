@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/cpu/transposes.h"
 #include "loops/access.h"
 
 namespace graphopt::cpu {
@@ -10,31 +11,37 @@ namespace {
 constexpr int64_t kGoodRowLength = 512;
 constexpr int64_t kGoodRowCount = 16;
 constexpr int64_t kTile = 2048;
+constexpr int64_t kBandLength = 256;
 
 bool reduces_columns(const Member& member) {
   return member.computation.kind == Computation::Kind::ColumnReduce;
 }
 
-// Splits the last axis into tiles, which become rows.
-void tile_last_axis(Kernel& kernel) {
+// Splits the last axis into tiles, which an axis at `position` counts. All but the last count rows.
+void tile_last_axis(Kernel& kernel, int64_t tile, size_t position) {
+  const auto at = static_cast<std::ptrdiff_t>(position);
   const Sym length = kernel.extents.back();
   Shape extents = kernel.extents;
-  extents.back() = ceildiv(length, kTile);
-  const Sym start = axes(extents).back() * kTile;
-  extents.push_back(mod(length, kTile) == 0 ? kTile : min(kTile, length - start));
+  extents.insert(extents.begin() + at, ceildiv(length, tile));
+  const Sym start = axes(extents)[position] * tile;
+  extents.back() = mod(length, tile) == 0 ? tile : min(tile, length - start);
   std::vector<Sym> old_axes = axes(extents);
-  old_axes.rbegin()[1] = start + old_axes.back();
-  old_axes.pop_back();
+  old_axes.back() = start + old_axes.back();
+  old_axes.erase(old_axes.begin() + at);
   kernel.reindex(extents, old_axes);
   kernel.split = extents.size() - 1;
 }
 
-void choose_rows(Kernel& kernel) {
+void choose_rows(Kernel& kernel, bool transposes) {
   kernel.split = std::max<size_t>(kernel.extents.size(), 1) - 1;
   if (kernel.extents.empty()) return;
   const Sym& length = kernel.extents.back();
+  if (transposes) {
+    if (length.example() > 2 * kBandLength) tile_last_axis(kernel, kBandLength, *kernel.split - 1);
+    return;
+  }
   if (kernel.rows().example() < kGoodRowCount && !always(less_equal(length, 2 * kTile)))
-    return tile_last_axis(kernel);
+    return tile_last_axis(kernel, kTile, *kernel.split);
   while (*kernel.split > 1 && kernel.row_length().example() < kGoodRowLength &&
          kernel.rows().example() >= kGoodRowCount * kernel.extents[*kernel.split - 1].example()) {
     --*kernel.split;
@@ -69,12 +76,13 @@ std::vector<Launch> schedule(std::vector<Launch> launches, std::vector<Buffer>& 
   for (Launch& launch : launches) {
     std::vector<Launch> combinations;
     if (Kernel* kernel = std::get_if<Kernel>(&launch.work)) {
-      if (!kernel->split) choose_rows(*kernel);
+      const bool transposes = turn_towards_transposes(*kernel);
+      if (!kernel->split) choose_rows(*kernel, transposes);
       if (kernel->split == kernel->extents.size()) kernel->extents.emplace_back(1);
       for (Member& member : kernel->members) {
         if (!reduces_columns(member)) continue;
         if (auto call = accumulate_in_parts(*kernel, member, buffers)) {
-          combinations.push_back({*std::move(call), launch.phase, launch.node});
+          combinations.push_back({*std::move(call), launch.phase, launch.node, launch.is_frozen});
         }
       }
     }

@@ -63,21 +63,22 @@ class TableWriter {
       text += array->definition();
     }
     text += integers_.definition(", ");
-    const size_t identity =
-        std::hash<std::string>()(fmt::format("{}{}", text, fmt::join(source_.kernels, "")));
+    const size_t identity = std::hash<std::string>()(text);
     const auto forward_steps = std::ranges::count(launches, Phase::Forward, &Launch::phase);
     source_.tables =
         declarations_ + "\n" + text +
         fmt::format(
             "extern \"C\" const Program graphopt_program = {{\n"
             "  {}, {}U, GRAPHOPT_X86_LEVEL, {}, {}, {},\n  {}, {}, {}, {},\n  {}, {}, {}, {}, {}, "
+            "{}, "
             "{}, {}, {}, {},\n"
             "  {}, {}, {}, bind, failed_guard, evaluate}};\n\n",
             quote(description), identity, graph_.has_backward, is_random_[0], is_random_[1],
             inputs_.table(), outputs_.table(), tangents_.table(), gradients_.table(),
-            steps_.table(), forward_steps, tensors_.table(), allocations_.table(),
-            constants_.table(), integers_.table(), formulas_.table(), values_.size(), reals_.size(),
-            symbols_.table(), observations_.table(), guards_.table());
+            steps_.table(), std::ranges::count(launches, true, &Launch::is_frozen), forward_steps,
+            tensors_.table(), allocations_.table(), constants_.table(), integers_.table(),
+            formulas_.table(), values_.size(), reals_.size(), symbols_.table(),
+            observations_.table(), guards_.table());
     return std::move(source_);
   }
 
@@ -118,21 +119,27 @@ class TableWriter {
     numbers.insert(numbers.end(), type->sizes.begin(), type->sizes.end());
     numbers.insert(numbers.end(), type->strides.begin(), type->strides.end());
     const DLDataType dtype = to_dlpack(type->dtype);
-    return fmt::format("{{{}, {}, {}, {}}}", head, dtype.code, dtype.bits, range(numbers));
+    return fmt::format("{{{}, {}, {}, {}{}}}", head, dtype.code, dtype.bits, range(numbers),
+                       storage.is_frozen ? ", true" : "");
   }
 
-  std::string kernel_function(const std::string& body, const Launch& launch) {
-    const auto [entry, is_new] =
-        kernel_names_.emplace(body, fmt::format("kernel_{}", kernel_names_.size()));
-    const std::string& name = entry->second;
-    if (!is_new) return name;
-    declarations_ += fmt::format("KernelFunction {};\n", name);
+  // The kernel's number among the library's.
+  size_t add_kernel(const std::string& body, const Launch& launch) {
+    const auto [entry, is_new] = kernel_numbers_.emplace(body, kernel_numbers_.size());
+    if (!is_new) return entry->second;
+    size_t hash = std::hash<std::string>()(body);
+    while (std::ranges::count(source_.kernels, hash, &KernelText::hash) > 0) ++hash;
+    declarations_ += fmt::format("KernelFunction {};\n", function_name(hash));
     source_.kernels.push_back(
-        fmt::format("// First used for {}\nbool {}(const KernelCall& call, i64 begin, i64 end, i64 "
-                    "part, char* scratch, Fault* fault) {{\n{}}}\n\n",
-                    origin(launch), name, body));
-    return name;
+        {hash,
+         fmt::format("bool {}(const KernelCall& call, i64 begin, i64 end, i64 part, char* scratch, "
+                     "Fault* fault) {{\n{}}}\n\n",
+                     function_name(hash), body),
+         fmt::format("kernel_{}, first used for {}", entry->second, origin(launch))});
+    return entry->second;
   }
+
+  static std::string function_name(size_t hash) { return fmt::format("kernel_{:016x}", hash); }
 
   static std::string origin(const Launch& launch) {
     return quote(launch.node != nullptr ? describe(*launch.node) : to_string(launch.phase));
@@ -147,8 +154,9 @@ class TableWriter {
     Shape integers;
     if (const auto* kernel = std::get_if<Kernel>(&launch.work)) {
       const KernelSource emitted = emit_kernel(*kernel);
-      name = kernel_function(emitted.body, launch);
-      function = name + ", nullptr";
+      const size_t number = add_kernel(emitted.body, launch);
+      name = fmt::format("kernel_{}", number);
+      function = function_name(source_.kernels[number].hash) + ", nullptr";
       for (const int buffer : emitted.arguments.buffers) tensors_.entries.push_back(tensor(buffer));
       integers = {kernel->rows(), rows_per_part(*kernel), work(*kernel), emitted.scratch_bytes};
       integers.insert(integers.end(), emitted.arguments.integers.begin(),
@@ -207,6 +215,7 @@ class TableWriter {
       if (input.role == Input::Role::Parameter) flags |= GRAPHOPT_PARAMETER;
       if (input.role == Input::Role::Buffer) flags |= GRAPHOPT_BUFFER;
       if (input.integer) flags |= GRAPHOPT_INTEGER;
+      if (program_.buffers[index].is_frozen) flags |= GRAPHOPT_FROZEN;
       groups.push_back(input.aliases >= 0 ? groups[input.aliases] : index);
       // An integer input's value stands where a tensor's offset does.
       Strided view{index, input.value->type()};
@@ -231,8 +240,11 @@ class TableWriter {
                                        program_.tangents[value->index()], 0, output));
     }
     for (const Exit& gradient : graph_.exits(Exit::Kind::Gradient)) {
+      const Strided& memory = program_.gradients[gradients_.entries.size()];
+      const bool may_replace = memory_.replacements.contains({memory.buffer, gradient.input}) &&
+                               (flags_[gradient.input] & GRAPHOPT_MUTATED_IN_BACKWARD) == 0;
       gradients_.entries.push_back(port("gradient of " + graph_.inputs()[gradient.input].label,
-                                        program_.gradients[gradients_.entries.size()], 0,
+                                        memory, may_replace ? GRAPHOPT_MAY_REPLACE_INPUT : 0,
                                         gradient.input));
     }
   }
@@ -289,7 +301,7 @@ class TableWriter {
   std::array<bool, 2> is_random_{};
   Source source_;
   std::string declarations_;
-  std::map<std::string, std::string> kernel_names_;
+  std::map<std::string, size_t> kernel_numbers_;
   std::map<Shape, int> places_;
   std::map<Sym, int> values_;
   std::vector<Real> reals_;

@@ -3,9 +3,11 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
-#include <deque>
+#include <future>
 
+#include "support/cache.h"
 #include "support/files.h"
 #include "support/format.h"
 #include "support/process.h"
@@ -14,9 +16,6 @@ namespace graphopt::cpu {
 namespace {
 
 using Command = std::vector<std::string>;
-
-// Each unit parses the prelude again, which a few kernels would not repay.
-constexpr size_t kFewestKernelsPerUnit = 4;
 
 std::string compiler() {
   const char* chosen = std::getenv("GRAPHOPT_CXX");  // NOLINT(concurrency-mt-unsafe)
@@ -79,22 +78,60 @@ void finish(Process& process, const std::string& arch) {
   fail<SystemError>("{} failed:\n{}", compiler(), log);
 }
 
+// All that decides an object file's bytes, other than its source. The compiler's own account of
+// what it would run has its version, and the features that "native" stands for.
+std::string describe_compiler(const std::filesystem::path& folder, const std::string& arch) {
+  Command command = compile_command("unit", arch, "-O2");
+  command.insert(command.end(), {"-###", "-fsyntax-only"});
+  write_file(folder / "unit.cpp", "");
+  Process process(std::move(command), folder, "compiler.log");
+  finish(process, arch);
+  return process.output();
+}
+
+// Compiles those that the cache lacks, the longest first, and one on each core at a time.
+void compile_units(const std::vector<std::string>& units, const std::vector<std::string>& files,
+                   const std::filesystem::path& folder, const std::string& arch) {
+  const Cache cache;
+  const std::string compiler = describe_compiler(folder, arch);
+  std::vector<size_t> missing;
+  for (size_t i = 0; i < units.size(); ++i) {
+    if (const auto object = cache.find(compiler + units[i])) {
+      write_file(folder / (files[i] + ".o"), *object);
+    } else {
+      missing.push_back(i);
+    }
+  }
+  std::ranges::sort(missing, std::greater(), [&](size_t i) { return units[i].size(); });
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t taken = next++; taken < missing.size(); taken = next++) {
+      const size_t i = missing[taken];
+      write_file(folder / (files[i] + ".cpp"), units[i]);
+      Process process(compile_command(files[i], arch, i + 1 == units.size() ? "-O0" : "-O2"),
+                      folder, files[i] + ".log");
+      finish(process, arch);
+      cache.store(compiler + units[i], read_file(folder / (files[i] + ".o")));
+    }
+  };
+  std::vector<std::future<void>> workers;
+  while (workers.size() < std::min(usable_cores(), missing.size()))
+    workers.push_back(std::async(std::launch::async, work));
+  for (std::future<void>& worker : workers) worker.get();
+  cache.trim();
+}
+
 }  // namespace
 
 std::string build_library(const Source& source, const std::string& arch) {
   const TemporaryDirectory folder;
-  const size_t count =
-      std::clamp<size_t>(source.kernels.size() / kFewestKernelsPerUnit, 1, usable_cores());
-  const std::vector<std::string> units = translation_units(source, count);
+  const std::vector<std::string> units = translation_units(source);
   std::vector<std::string> files;
-  std::deque<Process> compilers;
-  for (const std::string& unit : units) {
-    const std::string& file = files.emplace_back(fmt::format("unit_{}", files.size()));
-    write_file(folder.path() / (file + ".cpp"), unit);
-    compilers.emplace_back(compile_command(file, arch, &unit == &units.back() ? "-O0" : "-O2"),
-                           folder.path(), file + ".log");
-  }
-  for (Process& process : compilers) finish(process, arch);
+  files.reserve(units.size());
+  // An object holds its source's name, which must not depend on the library that first needed it.
+  for (const std::string& unit : units)
+    files.push_back(fmt::format("unit_{:016x}", std::hash<std::string>()(unit)));
+  compile_units(units, files, folder.path(), arch);
   write_file(folder.path() / "exports.map", "{ global: graphopt_entry; local: *; };\n");
   Process linker(link_command(files, source.routines.contains("torch_call")), folder.path(),
                  "link.log");

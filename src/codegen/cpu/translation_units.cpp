@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "codegen/cpu/source.h"
 #include "embedded_headers.h"
@@ -24,18 +25,32 @@ std::string table_headers(const Source& source) {
 
 }  // namespace
 
-std::vector<std::string> translation_units(const Source& source, size_t count) {
-  std::vector<std::string> groups(std::min(count, source.kernels.size()));
-  for (const std::string& kernel : source.kernels)
-    *std::ranges::min_element(groups, {}, &std::string::size) += kernel;
-  for (std::string& group : groups) group = unit(group, kKernelHeaders);
-  groups.push_back(unit(source.tables, table_headers(source)));
-  return groups;
+// The kernels' own hashes order them and say where to cut, whatever else the library holds.
+std::vector<std::string> translation_units(const Source& source) {
+  // Each unit parses the prelude again, which a single kernel would not repay.
+  constexpr size_t kFewest = 3;
+  constexpr size_t kMost = 12;
+  constexpr size_t kOddsOfCut = 5;
+  std::vector<KernelText> kernels = source.kernels;
+  std::ranges::sort(kernels, {}, &KernelText::hash);
+  std::vector<std::string> units;
+  std::string code;
+  for (size_t count = 0; const KernelText& kernel : kernels) {
+    code += kernel.definition;
+    const bool ends = ++count == kMost || (count >= kFewest && kernel.hash % kOddsOfCut == 0);
+    if (!ends && &kernel != &kernels.back()) continue;
+    units.push_back(unit(std::exchange(code, ""), kKernelHeaders));
+    count = 0;
+  }
+  units.push_back(unit(source.tables, table_headers(source)));
+  return units;
 }
 
 std::string single_unit(const Source& source) {
-  return unit(fmt::format("{}{}", fmt::join(source.kernels, ""), source.tables), kKernelHeaders,
-              table_headers(source));
+  std::string code;
+  for (const KernelText& kernel : source.kernels)
+    code += fmt::format("// {}\n{}", kernel.first_use, kernel.definition);
+  return unit(code + source.tables, kKernelHeaders, table_headers(source));
 }
 
 }  // namespace graphopt::cpu

@@ -9,7 +9,7 @@
 namespace graphopt::runtime {
 namespace {
 
-enum : uint8_t { Query, Key, Value, Mask, Out, Logsumexp };
+enum : uint8_t { Query, Key, Value, Mask, Seed, Out, Logsumexp };
 
 template <typename T>
 class Attention final : public Routine {
@@ -17,7 +17,8 @@ class Attention final : public Routine {
 
  public:
   explicit Attention(const RoutineSpec& spec)
-      : tiling_(spec, spec.operands.at(Query), spec.operands.at(Key), spec.operands.at(Value)),
+      : tiling_(spec, spec.operands.at(Query), spec.operands.at(Key), spec.operands.at(Value),
+                spec.operands.at(Logsumexp)),
         query_(spec, Query),
         key_(spec, Key),
         value_(spec, Value),
@@ -72,6 +73,7 @@ class Attention final : public Routine {
     const Matrix<const T> value = value_.of(data, key_head);
     const Matrix<const T> mask = mask_.of(data, head);
     const Matrix<T> out = out_.of(data, head);
+    const Dropout<T> dropout = t.dropout(data[Seed], head);
     T* tile = scores_.in(scratch, worker);
     T* maxima = maxima_.in(scratch, worker);
     T* sums = sums_.in(scratch, worker);
@@ -101,7 +103,7 @@ class Attention final : public Routine {
         }
         t.multiply_by_keys(query, rows, t.depth, keys, first_key, visible, tile);
         t.kernels.advance_softmax(
-            t.scores(tile, rows, visible, mask, mask_tile_.in(scratch, worker)),
+            t.scores(tile, rows, visible, mask, mask_tile_.in(scratch, worker), dropout),
             {maxima + (first - mine.begin), sums + (first - mine.begin)}, factors);
         const Rows<T> results = out.from(first, 0).rows();
         if (first_key > 0) t.kernels.scale_rows(results, factors, rows.size(), t.value_depth);
@@ -113,13 +115,17 @@ class Attention final : public Routine {
               {maxima, sums}, factors);
   }
 
-  // As in PyTorch, a query that sees no key gets zeros, and a logsumexp of zero.
+  // As in PyTorch's op, a query that sees no key gets zeros, and a logsumexp of zero.
   void normalize(Matrix<T> out, Matrix<T> logsumexp, int64_t rows, RunningSoftmax<T> softmax,
                  T* factors) const {
     for (int64_t row = 0; row < rows; ++row) {
       const T sum = softmax.sum[row];
-      factors[row] = sum == 0 ? 1 : 1 / sum;
-      *logsumexp.from(row, 0).data = sum == 0 ? 0 : softmax.maximum[row] + std::log(sum);
+      const T hidden = tiling_.hidden_rows_are_nan ? std::numeric_limits<T>::quiet_NaN() : 0;
+      const T maximum = sum == 0 ? hidden : softmax.maximum[row];
+      const T log_sum = sum == 0 ? 0 : std::log(sum);
+      factors[row] = sum == 0 ? hidden + 1 : 1 / sum;
+      *logsumexp.from(row, 0).data = tiling_.splits_logsumexp ? maximum : maximum + log_sum;
+      if (tiling_.splits_logsumexp) *logsumexp.from(row, 1).data = log_sum;
     }
     tiling_.kernels.scale_rows(out.rows(), factors, rows, tiling_.value_depth);
   }

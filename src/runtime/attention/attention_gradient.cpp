@@ -10,7 +10,19 @@
 namespace graphopt::runtime {
 namespace {
 
-enum : uint8_t { GradOut, Query, Key, Value, Mask, Out, Logsumexp, GradQuery, GradKey, GradValue };
+enum : uint8_t {
+  GradOut,
+  Query,
+  Key,
+  Value,
+  Mask,
+  Seed,
+  Out,
+  Logsumexp,
+  GradQuery,
+  GradKey,
+  GradValue
+};
 
 // A task alone writes the gradients of its queries, of its keys and values, or of both.
 struct Task {
@@ -27,7 +39,8 @@ class AttentionGradient final : public Routine {
 
  public:
   explicit AttentionGradient(const RoutineSpec& spec)
-      : tiling_(spec, spec.operands.at(Query), spec.operands.at(Key), spec.operands.at(Value)),
+      : tiling_(spec, spec.operands.at(Query), spec.operands.at(Key), spec.operands.at(Value),
+                spec.operands.at(Logsumexp)),
         tasks_(divide_key_head()),
         grad_out_(spec, GradOut),
         query_(spec, Query),
@@ -186,10 +199,13 @@ class AttentionGradient final : public Routine {
     T* probabilities = c.memory(probabilities_);
     T* gradients = c.memory(gradients_);
 
-    std::array<T, Tiling::tile_queries> logsumexp{};
+    std::array<T, Tiling::tile_queries> maximum{};
+    std::array<T, Tiling::tile_queries> log_sum{};
     std::array<T, Tiling::tile_queries> out_dot_grad{};
+    const Matrix<const T> logsumexp = logsumexp_.of(c.data, head).from(rows.begin, 0);
     for (int64_t row = 0; row < rows.size(); ++row) {
-      logsumexp[row] = *logsumexp_.of(c.data, head).from(rows.begin + row, 0).data;
+      maximum[row] = *logsumexp.from(row, 0).data;
+      if (t.splits_logsumexp) log_sum[row] = *logsumexp.from(row, 1).data;
     }
     t.matrices.dot_rows(out_.of(c.data, head).from(rows.begin, 0).rows(),
                         grad_out.from(rows.begin, 0).rows(), nullptr, out_dot_grad.data(),
@@ -197,9 +213,10 @@ class AttentionGradient final : public Routine {
     t.multiply_by_keys(query, rows, t.depth, block.key_columns, first_key, visible, probabilities);
     t.multiply_by_keys(grad_out, rows, t.value_depth, block.value_columns, first_key, visible,
                        gradients);
-    t.kernels.softmax_gradient(
-        t.scores(probabilities, rows, visible, mask_.of(c.data, head), c.memory(mask_tile_)),
-        logsumexp.data(), out_dot_grad.data(), {gradients, t.tile_stride()});
+    t.kernels.softmax_gradient(t.scores(probabilities, rows, visible, mask_.of(c.data, head),
+                                        c.memory(mask_tile_), t.dropout(c.data[Seed], head)),
+                               maximum.data(), log_sum.data(), out_dot_grad.data(),
+                               {gradients, t.tile_stride()});
 
     if (c.task.for_queries) {
       const Rows<T> sums = grad_query_.of(c.data, head).from(rows.begin, 0).rows();

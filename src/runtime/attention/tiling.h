@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
+#include <span>
 
 #include "runtime/kernels/kernels.h"
 #include "runtime/routine.h"
@@ -52,7 +53,7 @@ struct AttentionTiling {
   static constexpr T infinity = std::numeric_limits<T>::infinity();
 
   AttentionTiling(const RoutineSpec& spec, const Operand& query, const Operand& key,
-                  const Operand& value)
+                  const Operand& value, const Operand& logsumexp)
       : batch(query.sizes.at(0)),
         heads(query.sizes.at(1)),
         key_heads(key.sizes.at(1)),
@@ -61,7 +62,11 @@ struct AttentionTiling {
         depth(query.sizes.at(3)),
         value_depth(value.sizes.at(3)),
         is_causal(spec.integers.at(0) != 0),
+        mask_fills(spec.integers.at(1) != 0),
+        hidden_rows_are_nan(spec.integers.at(2) != 0 && keys > 0),
+        splits_logsumexp(logsumexp.sizes.size() == 4),
         scale(static_cast<T>(spec.reals.at(0))),
+        dropout_probability(static_cast<T>(spec.reals.at(1))),
         tile_keys(even_block(keys, max_tile_keys, matrices.panel_width)),
         threads(useful_threads(static_cast<double>(batch * heads * queries) *
                                    static_cast<double>(keys * (depth + value_depth + 32)),
@@ -125,13 +130,27 @@ struct AttentionTiling {
                 out);
   }
 
+  // For a tile at the head's first query and key.
+  [[nodiscard]] Dropout<T> dropout(const void* seed, Head head) const {
+    if (dropout_probability == 0) return {};
+    uint64_t key = 0;
+    for (const T part : std::span(static_cast<const T*>(seed), 3))
+      key = (key << 24) | static_cast<uint64_t>(part * 0x1p24F);
+    return {dropout_probability, key, ((head.batch * heads) + head.index) * queries};
+  }
+
   // `spare` is a tile for a mask whose rows are not contiguous.
-  Scores<T> scores(T* tile, Interval rows, Interval visible, Matrix<const T> mask, T* spare) const {
+  Scores<T> scores(T* tile, Interval rows, Interval visible, Matrix<const T> mask, T* spare,
+                   Dropout<T> dropout) const {
+    dropout.first_row += rows.begin;
+    dropout.first_column = visible.begin;
     Scores<T> result{.queries = rows.size(),
                      .keys = visible.size(),
                      .values = {tile, tile_stride()},
                      .scale = scale,
-                     .first_query_sees = is_causal ? rows.begin + 1 - visible.begin : keys};
+                     .first_query_sees = is_causal ? rows.begin + 1 - visible.begin : keys,
+                     .mask_fills = mask_fills && mask.data != nullptr,
+                     .dropout = dropout};
     if (mask.data == nullptr) return result;
     mask = mask.from(rows.begin, visible.begin);
     if (mask.column_stride != 1) {
@@ -152,7 +171,11 @@ struct AttentionTiling {
   int64_t depth;
   int64_t value_depth;
   bool is_causal;
+  bool mask_fills;
+  bool hidden_rows_are_nan;
+  bool splits_logsumexp;
   T scale;
+  T dropout_probability;
   int64_t tile_keys;
   int threads;
 };

@@ -8,7 +8,8 @@
 
 namespace graphopt::runtime {
 
-// The order in which an algorithm's `run` takes its operands. An absent bias is null.
+// The order in which an algorithm's `run` takes its operands. An absent bias is null. Those
+// that can pack the weight offer to, whether it is frozen or not.
 namespace convolving {
 enum : uint8_t { Source, Weight, Bias, Target };
 }

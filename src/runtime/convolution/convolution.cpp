@@ -1,5 +1,6 @@
 // Reduces the three convolution routines, plain or transposed, to two problems, and picks an
 // algorithm for each.
+#include <algorithm>
 #include <array>
 #include <type_traits>
 #include <utility>
@@ -18,22 +19,39 @@ constexpr int unbound = -1;
 
 class Bound final : public Routine {
  public:
-  Bound(RoutinePointer algorithm, Binding binding)
-      : algorithm_(std::move(algorithm)), binding_(binding) {}
+  Bound(RoutinePointer algorithm, Binding binding, bool has_frozen_weight)
+      : algorithm_(std::move(algorithm)),
+        binding_(binding),
+        has_frozen_weight_(has_frozen_weight) {}
 
   [[nodiscard]] size_t scratch_bytes() const override { return algorithm_->scratch_bytes(); }
 
+  [[nodiscard]] size_t packed_bytes() const override {
+    return has_frozen_weight_ ? algorithm_->packed_bytes() : 0;
+  }
+
   void run(void* const* data, std::byte* scratch) const override {
+    algorithm_->run(bind(data).data(), scratch);
+  }
+  void prepack(void* const* data, std::byte* scratch, std::byte* packed) const override {
+    algorithm_->prepack(bind(data).data(), scratch, packed);
+  }
+  void run_packed(void* const* data, std::byte* scratch, const std::byte* packed) const override {
+    algorithm_->run_packed(bind(data).data(), scratch, packed);
+  }
+
+ private:
+  [[nodiscard]] std::array<void*, 4> bind(void* const* data) const {
     std::array<void*, 4> operands{};
     for (size_t place = 0; place < operands.size(); ++place) {
       if (binding_[place] != unbound) operands[place] = data[binding_[place]];
     }
-    algorithm_->run(operands.data(), scratch);
+    return operands;
   }
 
- private:
   RoutinePointer algorithm_;
   Binding binding_;
+  bool has_frozen_weight_;
 };
 
 bool is_transposed(const RoutineSpec& spec) { return spec.integers.at(1) != 0; }
@@ -45,7 +63,8 @@ RoutineSpec as_product(const RoutineSpec& spec, const Geometry& geometry, Direct
   const Channels n = geometry.target_channels(direction);
   const auto matrix = [&](size_t index, std::vector<int64_t> sizes, std::vector<int64_t> strides) {
     const Operand& operand = spec.operands[index];
-    return Operand{operand.present, operand.dtype, std::move(sizes), std::move(strides)};
+    return Operand{operand.present, operand.dtype, std::move(sizes), std::move(strides),
+                   operand.is_frozen};
   };
   return {
       .operands = {matrix(convolving::Source, {m, k.count}, {k.count, 1}),
@@ -118,7 +137,11 @@ RoutinePointer convolve(const RoutineSpec& spec) {
   const MakeRoutine make_own = [](const RoutineSpec& own) {
     return make_widened(own, 1, convolve_in<float, Towards>, convolve_in<double, Towards>);
   };
-  if (prefers_onednn(spec, geometry, geometry.target_channels(Towards))) {
+  // oneDNN takes a hundred times too long over these.
+  const bool spreads_depthwise =
+      Towards == Direction::ToImage && geometry.is_depthwise() &&
+      std::ranges::any_of(geometry.axes, [](const Axis& axis) { return axis.stride > 1; });
+  if (!spreads_depthwise && prefers_onednn(spec, geometry, geometry.target_channels(Towards))) {
     if (RoutinePointer routine = try_onednn_convolution(spec, geometry, Towards)) {
       return with_full_team(std::move(routine), spec, make_own);
     }
@@ -149,7 +172,8 @@ RoutinePointer make_bound(const RoutineSpec& spec, Binding binding, MakeRoutine 
   for (const int index : binding) {
     bound.operands.push_back(index == unbound ? Operand{} : spec.operands.at(index));
   }
-  return std::make_unique<Bound>(make(bound), binding);
+  return std::make_unique<Bound>(make(bound), binding,
+                                 bound.operands[convolving::Weight].is_frozen);
 }
 
 }  // namespace

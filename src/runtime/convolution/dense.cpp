@@ -35,19 +35,47 @@ class DenseConvolution final : public Routine {
 
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
 
+  [[nodiscard]] size_t packed_bytes() const override {
+    return sizeof(T) * packed_offset(groups_, 0, 0);
+  }
+
+  void prepack(void* const* data, std::byte* /*scratch*/, std::byte* packed) const override {
+    for_each_task(threads_, groups_ * panels_, [&](int64_t task, int) {
+      const int64_t group = task / panels_;
+      const Interval columns =
+          block_at(task % panels_ * panel_.width(), panel_.width(), {0, targets_.count});
+      for (int64_t first = 0; first < sources_.count; first += depth_) {
+        panel_.pack(kernels_,
+                    static_cast<const T*>(data[convolving::Weight]) + (group * weight_group_step_),
+                    block_at(first, depth_, {0, sources_.count}), columns,
+                    reinterpret_cast<T*>(packed) + packed_offset(group, columns.begin, first));
+      }
+    });
+  }
+
   void run(void* const* data, std::byte* scratch) const override {
+    run_packed(data, scratch, nullptr);
+  }
+
+  void run_packed(void* const* data, std::byte* scratch, const std::byte* packed) const override {
     for_each_task(threads_, parts_ * groups_ * panels_, [&](int64_t task, int worker) {
       const int64_t first_column = task % panels_ * panel_.width();
       convolve(data, task / panels_ % groups_,
                block_at(first_column, panel_.width(), {0, targets_.count}),
-               task / panels_ / groups_, panel_memory_.in(scratch, worker),
-               run_memory_.in(scratch, worker));
+               task / panels_ / groups_, reinterpret_cast<const T*>(packed),
+               panel_memory_.in(scratch, worker), run_memory_.in(scratch, worker));
     });
   }
 
  private:
   [[nodiscard]] int64_t panel_rows() const {
     return core_cache_bytes() / 3 / (kernels_.panel_width * int64_t{sizeof(T)});
+  }
+
+  // Panels lie in the order in which tasks use them.
+  [[nodiscard]] int64_t packed_offset(int64_t group, int64_t column, int64_t channel) const {
+    const int64_t panel = (group * panels_) + (column / panel_.width());
+    return ((panel * ceil_div(sources_.count, depth_)) + (channel / depth_)) * panel_.size();
   }
 
   // Returns their number.
@@ -71,8 +99,8 @@ class DenseConvolution final : public Routine {
                            block_at(columns.end, panel_.width(), {0, targets_.count}));
   }
 
-  void convolve(void* const* data, int64_t group, Interval columns, int64_t part, T* panel,
-                Run* runs) const {
+  void convolve(void* const* data, int64_t group, Interval columns, int64_t part, const T* packed,
+                T* memory, Run* runs) const {
     const int64_t first_target = (group * targets_.count) + columns.begin;
     const T* source = static_cast<const T*>(data[convolving::Source]) + (group * sources_.count);
     const T* weight =
@@ -84,9 +112,16 @@ class DenseConvolution final : public Routine {
     // Without source channels there is still one pass, which writes the bias or zeros.
     for (int64_t first = 0; first == 0 || first < sources_.count; first += depth_) {
       const Interval channels = block_at(first, depth_, {0, sources_.count});
-      panel_.pack(kernels_, weight, channels, columns, panel);
-      Prefetch prefetch = paced(kernels_, next_weights(weight, channels, columns), pixels_ / parts_,
-                                columns.size(), mean_taps_);
+      const T* panel = memory;
+      Prefetch prefetch = next_weights(weight, channels, columns);
+      if (packed == nullptr) {
+        panel_.pack(kernels_, weight, channels, columns, memory);
+      } else {
+        panel = packed + packed_offset(group, columns.begin, first);
+        if (prefetch.rows_left > 0)
+          prefetch = prefetch_of<T>({panel + panel_.size()}, 1, panel_.size());
+      }
+      prefetch = paced(kernels_, prefetch, pixels_ / parts_, columns.size(), mean_taps_);
       for (const Region& region : regions_) {
         const int64_t run_count = list_runs(region, channels.size(), runs);
         for_each_pixel_block<192>(region, part, parts_,

@@ -1,40 +1,51 @@
 // What attention does between its products.
+#include "runtime/kernels/exponential.h"
 #include "runtime/kernels/kernels.h"
-#include "runtime/kernels/simd.h"
 
 namespace graphopt::runtime {
 namespace {
 
-using Bits = Vector<uint32_t>;
+// What dropout multiplies one query's probabilities by.
+template <typename T>
+class DropoutRow {
+ public:
+  DropoutRow(const Dropout<T>& dropout, int64_t query)
+      : threshold_(dropout.probability * 0x1p24F), factor_(1 / (1 - dropout.probability)) {
+    // SplitMix64 (Steele et al., 2014) gives the row a key.
+    uint64_t key = dropout.key + (static_cast<uint64_t>(dropout.first_row + query) * kGolden);
+    key = (key ^ (key >> 30)) * 0xbf58476d1ce4e5b9;
+    key = (key ^ (key >> 27)) * 0x94d049bb133111eb;
+    key ^= key >> 31;
+    counters_ = __builtin_convertvector(lane_numbers<T>(), Words) +
+                static_cast<uint32_t>(key + dropout.first_column);
+    salt_ = key >> 32;
+  }
+
+  [[gnu::always_inline]] Vector<T> operator[](int64_t column) const {
+    using Integers = typename VectorOf<int32_t, lanes<T>>::Type;
+    Words bits = (counters_ + static_cast<uint32_t>(column)) * 0x9e3779b1U;
+    bits = (bits ^ (bits >> 16) ^ salt_) * 0x85ebca6bU;
+    bits = (bits ^ (bits >> 13)) * 0xc2b2ae35U;
+    return __builtin_convertvector(Integers(bits >> 8), Vector<T>) < threshold_
+               ? Vector<T>{}
+               : broadcast(factor_);
+  }
+
+ private:
+  using Words = typename VectorOf<uint32_t, lanes<T>>::Type;
+  static constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
+
+  T threshold_;
+  T factor_;
+  uint32_t salt_;
+  Words counters_;
+};
 
 template <typename T>
-constexpr T infinity = static_cast<T>(__builtin_inf());
-
-// Within about an ulp, for x < 88. Results too small to be normal numbers are zero.
-[[gnu::always_inline]] inline Vector<float> exponential(Vector<float> x) {
-  constexpr float lowest = -87.3F;
-  constexpr float log2_e = 1.44269504F;
-  constexpr float ln2_high = 0.693359375F;
-  constexpr float ln2_low = -2.12194440e-4F;
-  // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
-  constexpr float rounder = 0x1.8p23F + 127;
-
-  const auto vanishes = x < lowest;
-  x = vanishes ? Vector<float>{} : x;
-  const Vector<float> rounded = (x * log2_e) + rounder;
-  const Vector<float> n = rounded - rounder;
-  const Vector<float> r = x - (n * ln2_high) - (n * ln2_low);
-  constexpr float taylor[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
-  Vector<float> series = broadcast(1.0F / 5040);
-  GRAPHOPT_UNROLL
-  for (const float coefficient : taylor) series = (series * r) + coefficient;
-  return vanishes ? Vector<float>{} : series * Vector<float>(Bits(rounded) << 23);
-}
-
-Vector<double> exponential(Vector<double> x) {
-  for (int lane = 0; lane < lanes<double>; ++lane) x[lane] = __builtin_exp(x[lane]);
-  return x;
-}
+struct NoDropout {
+  NoDropout(const Dropout<T>& /*dropout*/, int64_t /*query*/) {}
+  T operator[](int64_t /*column*/) const { return 1; }
+};
 
 // Calls body(key, logits) for each vector of a query's row. Keys it cannot see have logit -inf.
 template <typename T, typename Body>
@@ -45,20 +56,25 @@ template <typename T, typename Body>
   const T scale = scores.scale;
   const int64_t keys = scores.keys;
   const int64_t seen = smaller(keys, scores.first_query_sees + query);
+  const bool fills = scores.mask_fills;
+  const auto masked = [fills](Vector<T> scaled, Vector<T> entries) {
+    if (fills) return entries != 0 ? entries : scaled;
+    return scaled + entries;
+  };
   int64_t key = 0;
   for (; key + lanes<T> <= seen; key += lanes<T>) {
     const Vector<T> scaled = load(row + key) * scale;
-    body(key, mask != nullptr ? scaled + load(mask + key) : scaled);
+    body(key, mask != nullptr ? masked(scaled, load(mask + key)) : scaled);
   }
   for (; key < keys; key += lanes<T>) {
     Vector<T> logits = load(row + key) * scale;
-    if (mask != nullptr) logits += FirstLanes<T>(keys - key).load(mask + key);
+    if (mask != nullptr) logits = masked(logits, FirstLanes<T>(keys - key).load(mask + key));
     body(key, lane_numbers<T>() < static_cast<T>(seen - key) ? logits : broadcast(-infinity<T>));
   }
 }
 
-template <typename T>
-void advance_softmax(const Scores<T>& scores, RunningSoftmax<T> softmax, T* correction) {
+template <typename T, typename Factors>
+void advance_softmax_with(const Scores<T>& scores, RunningSoftmax<T> softmax, T* correction) {
   // A NaN may be lost here, but still reaches the sum.
   const auto larger = [](Vector<T> a, Vector<T> b) { return a > b ? a : b; };
   const auto shift_for = [](T maximum) { return maximum == -infinity<T> ? 0 : maximum; };
@@ -84,10 +100,11 @@ void advance_softmax(const Scores<T>& scores, RunningSoftmax<T> softmax, T* corr
   for (int64_t query = 0; query < scores.queries; ++query) {
     T* row = scores.values[query];
     const T shift = shift_for(softmax.maximum[query]);
+    const Factors factors(scores.dropout, query);
     Vector<T> sums{};
     for (int64_t key = 0; key < keys; key += lanes<T>) {
       const Vector<T> terms = exponential(load(row + key) - shift);
-      store(row + key, terms);
+      store(row + key, terms * factors[key]);
       sums += terms;
     }
     softmax.sum[query] = (softmax.sum[query] * correction[query]) + sum_lanes<T>(sums);
@@ -95,20 +112,43 @@ void advance_softmax(const Scores<T>& scores, RunningSoftmax<T> softmax, T* corr
 }
 
 template <typename T>
-void softmax_gradient(const Scores<T>& scores, const T* logsumexp, const T* out_dot_grad,
-                      Rows<T> gradients) {
+void advance_softmax(const Scores<T>& scores, RunningSoftmax<T> softmax, T* correction) {
+  const auto advance = scores.dropout.probability > 0 ? advance_softmax_with<T, DropoutRow<T>>
+                                                      : advance_softmax_with<T, NoDropout<T>>;
+  advance(scores, softmax, correction);
+}
+
+template <typename T, typename Factors>
+void softmax_gradient_with(const Scores<T>& scores, const T* maximum, const T* log_sum,
+                           const T* out_dot_grad, Rows<T> gradients) {
   const T scale = scores.scale;
   for (int64_t query = 0; query < scores.queries; ++query) {
     T* row = scores.values[query];
     T* gradient = gradients[query];
-    const T shift = logsumexp[query];
+    const T shift = maximum[query];
+    const T rest = log_sum[query];
     const T mean = out_dot_grad[query];
+    const Factors factors(scores.dropout, query);
     for_each_logit(scores, query, [&](int64_t key, Vector<T> logits) {
-      const Vector<T> probabilities = exponential(logits - shift);
-      store(row + key, probabilities);
-      store(gradient + key, probabilities * ((load(gradient + key) - mean) * scale));
+      const Vector<T> probabilities = exponential((logits - shift) - rest);
+      const auto factor = factors[key];
+      store(row + key, probabilities * factor);
+      store(gradient + key, probabilities * (((load(gradient + key) * factor) - mean) * scale));
     });
+    for (int64_t key = 0; scores.mask_fills && key < scores.keys; key += lanes<T>) {
+      const Vector<T> entries = FirstLanes<T>(scores.keys - key).load(scores.mask[query] + key);
+      store(gradient + key, entries != 0 ? Vector<T>{} : load(gradient + key));
+    }
   }
+}
+
+template <typename T>
+void softmax_gradient(const Scores<T>& scores, const T* maximum, const T* log_sum,
+                      const T* out_dot_grad, Rows<T> gradients) {
+  const auto differentiate = scores.dropout.probability > 0
+                                 ? softmax_gradient_with<T, DropoutRow<T>>
+                                 : softmax_gradient_with<T, NoDropout<T>>;
+  differentiate(scores, maximum, log_sum, out_dot_grad, gradients);
 }
 
 template <typename T>

@@ -145,6 +145,15 @@ struct WinogradKernels {
   Decode decode_weight_gradient;  // to 3x3
 };
 
+// Whether a probability is dropped depends only on the key, and on its row and column in the whole.
+template <typename T>
+struct Dropout {
+  T probability = 0;
+  uint64_t key = 0;
+  int64_t first_row = 0;  // of a tile, like the next
+  int64_t first_column = 0;
+};
+
 // A tile of attention scores, a row for each query, padded to a whole number of vectors. The logits
 // are scale * score + mask.
 template <typename T>
@@ -155,6 +164,8 @@ struct Scores {
   T scale = 1;
   Rows<const T> mask;            // optional
   int64_t first_query_sees = 0;  // how many keys; each later query sees one more
+  bool mask_fills = false;       // the mask's nonzero entries are the logits instead
+  Dropout<T> dropout;
 };
 
 // A softmax over the keys seen so far.
@@ -166,14 +177,22 @@ struct RunningSoftmax {
 
 template <typename T>
 struct AttentionKernels {
-  // Turns scores into exp(logit - maximum). Each query's earlier terms shrink by its `correction`.
+  // Turns scores into exp(logit - maximum), after dropout. Each query's earlier terms shrink by its
+  // `correction`.
   void (*advance_softmax)(const Scores<T>& scores, RunningSoftmax<T> softmax, T* correction);
-  // Turns scores into probabilities, and the probabilities' gradients into the scores'.
-  void (*softmax_gradient)(const Scores<T>& scores, const T* logsumexp, const T* out_dot_grad,
-                           Rows<T> gradients);
+  // Turns scores into probabilities after dropout, and the gradients of those into the scores'.
+  void (*softmax_gradient)(const Scores<T>& scores, const T* maximum, const T* log_sum,
+                           const T* out_dot_grad, Rows<T> gradients);
   void (*scale_rows)(Rows<T> matrix, const T* factors, int64_t rows, int64_t columns);
   bool (*all_finite)(Rows<const T> matrix, int64_t rows, int64_t columns);
   bool (*all_equal)(Rows<const T> matrix, T value, int64_t rows, int64_t columns);
+};
+
+template <typename T>
+struct LossKernels {
+  // Returns the cross entropy of a row of logits, and leaves in it the gradient of `weight` times
+  // that. The row is padded to a whole number of vectors.
+  T (*cross_entropy)(T* logits, int64_t classes, int64_t target, T weight);
 };
 
 struct ConversionKernels {

@@ -23,6 +23,7 @@ struct ProductBox {
   Matrix<T> out;
   const T* next_a = nullptr;  // of a box of the same shape that is likely to follow, like the next
   const T* next_b = nullptr;
+  Panels<T> packed_b;  // optional: all of `b`, ready to use
 };
 
 template <typename T>
@@ -80,7 +81,7 @@ class BlockedProduct {
         const Panels<T> panels = panels_at(box, at, first, piece.columns, b_memory);
         if (const int64_t left = sizes.columns - first - step; left > 0) {
           b_prefetch = during(
-              piece, prefetch_of(box.b.from(0, column + step), sizes.depth, std::min(step, left)));
+              piece, prefetch_b(box, {0, 0, column + step}, sizes.depth, std::min(step, left)));
         } else if (at.row == 0) {
           b_prefetch = during({box.sizes.rows, sizes.columns, sizes.depth},
                               prefetch_b(box, next_b_block(box, at)));
@@ -126,12 +127,21 @@ class BlockedProduct {
     return prefetch_of(a.from(at.row, at.depth), sizes.rows, sizes.depth);
   }
 
-  [[nodiscard]] Prefetch prefetch_b(const ProductBox<T>& box, Position at) const {
-    Matrix<const T> b = box.b;
-    if (at.column >= box.sizes.columns) std::tie(b.data, at) = std::pair(box.next_b, Position{});
-    if (b.data == nullptr) return {};
+  [[nodiscard]] Prefetch prefetch_b(ProductBox<T> box, Position at) const {
+    if (at.column >= box.sizes.columns)
+      std::tie(box.b.data, at) = std::pair(box.next_b, Position{});
+    if (box.b.data == nullptr) return {};
     const ProductSizes sizes = sizes_at(box, at);
-    return prefetch_of(b.from(at.depth, at.column), sizes.depth, sizes.columns);
+    return prefetch_b(box, at, sizes.depth, sizes.columns);
+  }
+
+  [[nodiscard]] Prefetch prefetch_b(const ProductBox<T>& box, Position at, int64_t depth,
+                                    int64_t columns) const {
+    if (box.packed_b.data == nullptr)
+      return prefetch_of(box.b.from(at.depth, at.column), depth, columns);
+    const Panels<T> panels = box.packed_b.from(kernels_, at.depth, at.column);
+    return prefetch_of<T>({panels.data, panels.panel_stride},
+                          ceil_div(columns, kernels_.panel_width), depth * panels.row_stride);
   }
 
   [[nodiscard]] Prefetch during(ProductSizes work, Prefetch prefetch) const {
@@ -158,6 +168,8 @@ class BlockedProduct {
   // Some columns of a block. The first block of rows packs them, and later ones find them packed.
   Panels<T> panels_at(const ProductBox<T>& box, Position at, int64_t first, int64_t count,
                       T* memory) const {
+    if (box.packed_b.data != nullptr)
+      return box.packed_b.from(kernels_, at.depth, at.column + first);
     const Matrix<const T> piece = box.b.from(at.depth, at.column + first);
     if (!packs_b_) return {piece.data, piece.row_stride, kernels_.panel_width};
     const ProductSizes sizes = sizes_at(box, at);

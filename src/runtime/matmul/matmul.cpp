@@ -118,9 +118,12 @@ class Matmul final : public Routine {
  public:
   explicit Matmul(const RoutineSpec& spec)
       : problem_(spec),
+        keeps_b_(spec.operands[problem_.b.operand].is_frozen && problem_.batch == 1 &&
+                 problem_.sizes.rows > 1),
+        column_unit_(keeps_b_ ? kernels_.panel_width : kernels_.lanes),
         threads_(useful_threads(problem_.work(), spec.threads)),
-        parts_(choose_parts(problem_, parts_to_balance(problem_.batch, threads_), kernels_.lanes)),
-        blocked_({.sizes = box_sizes(problem_.sizes, parts_, kernels_.lanes),
+        parts_(choose_parts(problem_, parts_to_balance(problem_.batch, threads_), column_unit_)),
+        blocked_({.sizes = box_sizes(problem_.sizes, parts_, column_unit_),
                   .a = {nullptr, problem_.a.row_stride, problem_.a.column_stride},
                   .b = {nullptr, problem_.b.row_stride, problem_.b.column_stride}},
                  problem_.sizes.columns % kernels_.lanes == 0, problem_.batch > threads_, threads_,
@@ -130,10 +133,26 @@ class Matmul final : public Routine {
 
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
 
+  [[nodiscard]] size_t packed_bytes() const override {
+    return keeps_b_
+               ? sizeof(T) * packed_size(kernels_, problem_.sizes.depth, problem_.sizes.columns)
+               : 0;
+  }
+
+  void prepack(void* const* data, std::byte* /*scratch*/, std::byte* packed) const override {
+    pack(kernels_, problem_.b.matrix<const T>(data, 0), problem_.sizes.depth,
+         problem_.sizes.columns, reinterpret_cast<T*>(packed));
+  }
+
   void run(void* const* data, std::byte* scratch) const override {
+    run_packed(data, scratch, nullptr);
+  }
+
+  void run_packed(void* const* data, std::byte* scratch, const std::byte* packed) const override {
     const int64_t boxes = parts_.rows * parts_.columns * parts_.depth;
     for_each_task(threads_, problem_.batch * boxes, [&](int64_t task, int worker) {
-      multiply_box(data, task / boxes, task % boxes, scratch, worker);
+      multiply_box(data, task / boxes, task % boxes, reinterpret_cast<const T*>(packed), scratch,
+                   worker);
     });
     if (parts_.depth > 1) add_partials(data, scratch);
   }
@@ -146,13 +165,13 @@ class Matmul final : public Routine {
             problem_.sizes.columns};
   }
 
-  void multiply_box(void* const* data, int64_t batch, int64_t box, std::byte* scratch,
-                    int worker) const {
+  void multiply_box(void* const* data, int64_t batch, int64_t box, const T* packed,
+                    std::byte* scratch, int worker) const {
     const int64_t depth_part = box % parts_.depth;
     const int64_t tile = box / parts_.depth;
     const Interval rows = share(problem_.sizes.rows, tile / parts_.columns, parts_.rows);
     const Interval columns =
-        share(problem_.sizes.columns, tile % parts_.columns, parts_.columns, kernels_.lanes);
+        share(problem_.sizes.columns, tile % parts_.columns, parts_.columns, column_unit_);
     const Interval depths = share(problem_.sizes.depth, depth_part, parts_.depth);
 
     const Matrix<T> out = target(data, scratch, batch, depth_part).from(rows.begin, columns.begin);
@@ -171,6 +190,11 @@ class Matmul final : public Routine {
     if (batch + 1 < problem_.batch && parts_.rows * parts_.columns * parts_.depth == 1) {
       product.next_a = a.data + problem_.a.batch_stride;
       product.next_b = b.data + problem_.b.batch_stride;
+    }
+    if (packed != nullptr) {
+      const int64_t width = packed_width(kernels_, problem_.sizes.columns);
+      product.packed_b = Panels<T>{packed, width, width * problem_.sizes.depth}.from(
+          kernels_, depths.begin, columns.begin);
     }
     blocked_.run(product, scratch, worker);
   }
@@ -192,6 +216,8 @@ class Matmul final : public Routine {
 
   MatrixKernels<T> kernels_ = best_kernels<MatrixKernels<T>>();
   Problem problem_;
+  bool keeps_b_;  // packed, from run to run
+  int64_t column_unit_;
   int threads_;
   ProductSizes parts_;
   ScratchLayout scratch_;

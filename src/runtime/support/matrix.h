@@ -69,6 +69,12 @@ struct Panels {
   const T* data = nullptr;
   int64_t row_stride = 0;
   int64_t panel_stride = 0;
+
+  // `column` starts a panel.
+  [[nodiscard]] Panels from(const MatrixKernels<T>& kernels, int64_t row, int64_t column) const {
+    return {data + (row * row_stride) + (column / kernels.panel_width * panel_stride), row_stride,
+            panel_stride};
+  }
 };
 
 template <typename T>

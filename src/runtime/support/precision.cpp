@@ -12,7 +12,7 @@
 namespace graphopt::runtime {
 namespace {
 
-constexpr size_t max_operands = 10;
+constexpr size_t max_operands = 11;
 
 ConversionKernels::Convert find_conversion(DLDataType from, DLDataType to) {
   const auto kernels = best_kernels<ConversionKernels>();

@@ -142,9 +142,12 @@ void check_attention(const Case& c, const Tensors& t) {
   const Tensor& out = results.grad_out;
   const Sizes rows{c.batch, c.heads, c.queries};
   const Tensor logsumexp(c.dtype.bits == 64 ? f64 : f32, rows, strides_in_order(rows, {0, 2, 1}));
-  Call call{make_attention,        {t.query, t.key, t.value, t.mask, out, logsumexp},
-            reference.forward(),   32 + c.depth,
-            {c.is_causal ? 1 : 0}, {c.scale}};
+  Call call{make_attention,
+            {t.query, t.key, t.value, t.mask, {}, out, logsumexp},
+            reference.forward(),
+            32 + c.depth,
+            {c.is_causal ? 1 : 0, 0, 0},
+            {c.scale, 0}};
   {
     INFO("forward");
     check(call);

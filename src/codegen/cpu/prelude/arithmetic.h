@@ -145,19 +145,15 @@ GRAPHOPT_INLINE V floor_divide(V a, V b) {
 }
 
 template <class V>
-GRAPHOPT_INLINE V pow(V a, V b) {
-  if constexpr (kIsFloat<V>) {
-    return libm_pow(a, b);
-  } else {
-    return lanewise(a, b, [](i64 base, i64 exponent) {
-      if (exponent < 0 && base != 1 && base != -1) return i64{0};
-      i64 result = 1;
-      for (auto bits = static_cast<u64>(exponent); bits != 0; bits >>= 1, base *= base) {
-        if ((bits & 1) != 0) result *= base;
-      }
-      return result;
-    });
-  }
+GRAPHOPT_INLINE V integer_pow(V a, V b) {
+  return lanewise(a, b, [](i64 base, i64 exponent) {
+    if (exponent < 0 && base != 1 && base != -1) return i64{0};
+    i64 result = 1;
+    for (auto bits = static_cast<u64>(exponent); bits != 0; bits >>= 1, base *= base) {
+      if ((bits & 1) != 0) result *= base;
+    }
+    return result;
+  });
 }
 
 }  // namespace graphopt::generated

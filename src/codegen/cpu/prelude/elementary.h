@@ -167,6 +167,31 @@ GRAPHOPT_INLINE V log1p(V x) {
   return sum == 1 ? x : log(sum) + lost;
 }
 
+// For single precision, to which double precision gives the bits that this formula loses.
+template <class V>
+GRAPHOPT_INLINE V pow_by_logarithm(V a, V b) {
+  if constexpr (2 * sizeof(V) > kVectorBytes) {
+    const auto x = bits_as<Halves<V>>(a);
+    const auto y = bits_as<Halves<V>>(b);
+    return bits_as<V>(Halves<V>{pow_by_logarithm(x.low, y.low), pow_by_logarithm(x.high, y.high)});
+  } else {
+    return convert<f32>(exp(convert<f64>(b) * log(convert<f64>(a))));
+  }
+}
+
+template <class V>
+GRAPHOPT_INLINE V pow(V a, V b) {
+  if constexpr (!kIsFloat<V>) {
+    return integer_pow(a, b);
+  } else if constexpr (!kIsSingle<V>) {
+    return libm_pow(a, b);
+  } else {
+    const auto is_plain = mask(bits_as<BitsOf<V>>(a) >= 0 && abs(b) < __builtin_inff() && b != 0);
+    const V value = pow_by_logarithm(a, b);
+    return any(~is_plain) ? select(is_plain, value, libm_pow(a, b)) : value;
+  }
+}
+
 template <class V>
 GRAPHOPT_INLINE V erf(V x) {
   const V size = at_most(abs(x), by_precision<V>(4, 6));

@@ -8,7 +8,13 @@ namespace graphopt::generated {
 template <class T, int W, class L, class F>
 GRAPHOPT_INLINE Vec<T, W> gather(L lanes, F element) {
   Vec<T, W> value{};
-  for (int lane = 0; lane < active<W>(lanes); ++lane) value[lane] = element(lane);
+  if constexpr (__is_same(L, AllLanes)) {
+    // Unrolled, the lanes meet in registers and not in memory.
+#pragma GCC unroll 16
+    for (int lane = 0; lane < W; ++lane) value[lane] = element(lane);
+  } else {
+    for (int lane = 0; lane < lanes.count; ++lane) value[lane] = element(lane);
+  }
   return value;
 }
 
@@ -72,6 +78,41 @@ GRAPHOPT_INLINE void store(T* first, V value, FirstLanes lanes) {
 #else
   scatter(value, lanes, [&](int lane) { return first + lane; });
 #endif
+}
+
+// to[column * pitch + row] = from[row * stride + column]
+template <class T>
+[[gnu::noinline]] void transpose(const T* from, i64 stride, i64 rows, i64 columns, T* to,
+                                 i64 pitch) {
+  constexpr int W = kVectorBytes / (sizeof(T) < 4 ? 4 : sizeof(T));
+  using Lanes = Vec<Lane<decltype(Vec<T, W>{} < 0)>, W>;
+  const auto pairs = iota<Lane<Lanes>, W>();
+  const Lanes low = (pairs >> 1) + ((pairs & 1) * W);
+  const i64 whole_columns = columns / W * W;
+  i64 row = 0;
+  for (; row + W <= rows; row += W) {
+    for (i64 column = 0; column < whole_columns; column += W) {
+      Vec<T, W> square[W];
+#pragma GCC unroll 16
+      for (int i = 0; i < W; ++i)
+        square[i] = load<W>(from + ((row + i) * stride) + column, AllLanes{});
+      // A perfect shuffle of the rows, once for each bit of W.
+      for (int bit = 1; bit < W; bit *= 2) {
+        Vec<T, W> next[W];
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i)
+          next[i] = shuffle(square[i / 2], square[(i + W) / 2], i % 2 == 0 ? low : low + (W / 2));
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i) square[i] = next[i];
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < W; ++i) store(to + ((column + i) * pitch) + row, square[i], AllLanes{});
+    }
+  }
+  for (i64 rest = whole_columns < columns ? 0 : row; rest < rows; ++rest) {
+    for (i64 column = rest < row ? whole_columns : 0; column < columns; ++column)
+      to[(column * pitch) + rest] = from[(rest * stride) + column];
+  }
 }
 
 // Zero-extends, in one instruction where g++ would use four.

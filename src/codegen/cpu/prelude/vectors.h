@@ -125,6 +125,19 @@ GRAPHOPT_INLINE V select(M condition, V if_true, V if_false) {
   }
 }
 
+// Each lane is the one that `numbers` names, of `a` followed by `b`.
+template <class V, class N>
+GRAPHOPT_INLINE V shuffle(V a, V b, N numbers) {
+#ifdef __clang__
+  V result;
+  for (int lane = 0; lane < kLanes<V>; ++lane)
+    result[lane] = (numbers[lane] < kLanes<V> ? a : b)[numbers[lane] % kLanes<V>];
+  return result;
+#else
+  return __builtin_shuffle(a, b, numbers);
+#endif
+}
+
 template <class V, class F>
 GRAPHOPT_INLINE V lanewise(V a, V b, F function) {
   if constexpr (IsVector<V>) {
@@ -135,13 +148,15 @@ GRAPHOPT_INLINE V lanewise(V a, V b, F function) {
   }
 }
 
+template <class V>
+struct Halves {
+  Vec<Lane<V>, kLanes<V> / 2> low, high;
+};
+
 template <class V, class F>
 GRAPHOPT_INLINE Lane<V> reduce_lanes(V value, F combine) {
   if constexpr (IsVector<V>) {
-    struct Halves {
-      Vec<Lane<V>, kLanes<V> / 2> low, high;
-    };
-    const auto halves = bits_as<Halves>(value);
+    const auto halves = bits_as<Halves<V>>(value);
     return reduce_lanes(combine(halves.low, halves.high), combine);
   } else {
     return value;

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "library.h"
+
+namespace graphopt::python {
+
+// A library's frozen memory, which is filled again whenever the plan or a frozen input has changed.
+class FrozenWeights {
+ public:
+  // `call` has the inputs and an arena. The storage stays valid for as long as it is held.
+  c10::Storage current(const Library& library, const Plan& plan,
+                       const std::vector<at::Tensor>& inputs, graphopt_call call);
+
+ private:
+  struct Stamp {
+    // While this lives, no other storage can have its address.
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    const void* data;
+    int64_t version;
+  };
+
+  std::mutex mutex_;
+  std::shared_ptr<const graphopt_plan> plan_;
+  std::vector<Stamp> stamps_;
+  c10::Storage memory_;
+};
+
+}  // namespace graphopt::python

@@ -1,0 +1,18 @@
+// Operands that lie across a kernel's rows. A band of rows of each is transposed into scratch
+// memory, so that the kernel reads every cache line once, and in vectors.
+#pragma once
+
+#include "codegen/kernel.h"
+
+namespace graphopt::cpu {
+
+inline constexpr int64_t kBandRows = 16;
+
+// How far the load moves along the last axis, if it is such an operand and contiguous along `axis`.
+std::optional<Sym> stride_across(const Kernel& kernel, const ExprNode& load, size_t axis);
+
+// Makes an axis along which such an operand is contiguous the last of those that count rows.
+// Returns whether there is one.
+bool turn_towards_transposes(Kernel& kernel);
+
+}  // namespace graphopt::cpu

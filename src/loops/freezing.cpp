@@ -1,0 +1,59 @@
+#include "loops/freezing.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace graphopt {
+namespace {
+
+bool is_repeatable(const Step& step) {
+  // A custom op may keep state without saying so.
+  if (step.node != nullptr && (!step.node->is_pure() || step.node->is_opaque)) return false;
+  bool draws = false;
+  if (const auto* computation = std::get_if<Computation>(&step.work)) {
+    computation->for_each_node(
+        [&](const ExprNode& node) { draws = draws || node.kind == ExprNode::Kind::Random; });
+  }
+  return !draws;
+}
+
+}  // namespace
+
+void freeze_weights(LoopProgram& program, const Graph& graph) {
+  // An input that shares its storage with another could change through that one.
+  std::vector<bool> is_aliased(graph.inputs().size());
+  for (const Input& input : graph.inputs()) {
+    if (input.aliases >= 0) is_aliased[input.aliases] = is_aliased[input.value->index()] = true;
+  }
+  const bool mutates = !graph.exits(Exit::Kind::Mutation).empty();
+  for (Buffer& buffer : program.buffers) {
+    buffer.is_frozen =
+        buffer.kind == Buffer::Kind::Input
+            ? graph.inputs()[buffer.index].role != Input::Role::Argument &&
+                  !(mutates && is_aliased[buffer.index])
+            : buffer.kind == Buffer::Kind::Temporary || buffer.kind == Buffer::Kind::Constant;
+  }
+  for (const Exit& mutation : graph.exits(Exit::Kind::Mutation))
+    program.buffers[mutation.input].is_frozen = false;
+
+  std::vector<Accesses> touched;
+  for (Step& step : program.steps) {
+    step.is_frozen = is_repeatable(step);
+    touched.push_back(accesses(step));
+  }
+  // A later update thaws the earlier steps that wrote the same buffer.
+  const auto is_frozen = [&](int buffer) { return program.buffers[buffer].is_frozen; };
+  for (bool has_changed = true; std::exchange(has_changed, false);) {
+    for (size_t i = 0; i < touched.size(); ++i) {
+      bool& frozen = program.steps[i].is_frozen;
+      frozen = frozen && std::ranges::all_of(touched[i].reads, is_frozen) &&
+               std::ranges::all_of(touched[i].writes, is_frozen);
+      for (const int buffer : touched[i].writes) {
+        if (!frozen && std::exchange(program.buffers[buffer].is_frozen, false)) has_changed = true;
+      }
+    }
+  }
+  std::ranges::stable_partition(program.steps, &Step::is_frozen);
+}
+
+}  // namespace graphopt

@@ -1,0 +1,17 @@
+// Built-in rules that put one routine, and its own backward, in the place of several ops.
+#pragma once
+
+#include <string>
+
+#include "rules/gradient_flow.h"
+#include "rules/site.h"
+
+namespace graphopt::rules {
+
+// Those that could match in this graph.
+Book fusions_for(Graph& graph);
+
+// Why a fusion would be wrong at the site, or no gain; or nothing. `flow` is null without backward.
+std::string object_to_fusion(const Site& site, const GradientFlow* flow);
+
+}  // namespace graphopt::rules

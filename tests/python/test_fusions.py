@@ -1,0 +1,228 @@
+"""The built-in rules that put a routine in the place of several ops."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import graphopt
+from agreement import leaf, observe
+
+
+def routines_of(function, *args, dynamic=False, **options):
+    """Checks the compiled function against eager, and returns the routines that it calls."""
+    reports = []
+    options = {"fallback": False, "on_report": reports.append, **options}
+    compiled = torch.compile(function, backend="graphopt", dynamic=dynamic, options=options)
+    (expected, expected_facts), (found, facts) = observe(function, args), observe(compiled, args)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5, equal_nan=True)
+    assert facts == expected_facts
+    return reports[-1]["routines"]
+
+
+def heads(*batch):
+    return leaf(*batch, 37, 8), leaf(*batch, 70, 8), leaf(*batch, 70, 5)
+
+
+def hidden():
+    """Causal, and all of row 3."""
+    mask = torch.ones(37, 70, dtype=torch.bool).triu(1)
+    mask[3] = True
+    return mask
+
+
+WEIGHTS = {
+    "plain": lambda q, k, m: (q @ k.mT).softmax(-1),
+    "scaled query": lambda q, k, m: ((q * 0.3) @ k.transpose(-1, -2)).softmax(-1),
+    "divided": lambda q, k, m: (q @ k.mT / math.sqrt(8)).softmax(-1),
+    "huge bias": lambda q, k, m: (q @ k.mT * 0.3 + m * torch.finfo(q.dtype).min).softmax(-1),
+    "infinite bias": lambda q, k, m: (q @ k.mT + torch.where(m, -math.inf, 0.5)).softmax(-1),
+    "huge fill": lambda q, k, m: (q @ k.mT * 0.3).masked_fill(m, -1e9).softmax(-1),
+    "infinite fill": lambda q, k, m: (q @ k.mT).masked_fill(m, -math.inf).softmax(-1),
+}
+
+
+@pytest.mark.parametrize("form", WEIGHTS)
+def test_written_out_attention(form):
+    def attend(q, k, v, mask):
+        return WEIGHTS[form](q, k, mask) @ v
+
+    assert routines_of(attend, *heads(2, 3), hidden()) == {"attention": 1, "attention_gradient": 1}
+
+
+def test_attention_without_heads_and_with_symbolic_sizes():
+    def attend(q, k, v):
+        return torch.bmm(torch.bmm(q, k.mT).softmax(-1), v)
+
+    assert "attention_gradient" in routines_of(attend, *heads(4), dynamic=True)
+
+
+def test_a_fill_hides_a_nan_that_a_bias_would_spread():
+    q, k, v = heads(1, 2)
+    k.data[..., -1, :] = math.nan
+    mask = torch.arange(70) == 69
+    assert "attention" in routines_of(
+        lambda q, k, v, mask: WEIGHTS["infinite fill"](q, k, mask) @ v, q.detach(), k, v, mask
+    )
+
+
+def also_returning_weights(q, k, v, bias):
+    weights = (q @ k.mT).softmax(-1)
+    return weights @ v, weights.detach()
+
+
+class HalvedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 2
+
+
+NEAR_MISSES = {
+    "another axis": lambda q, k, v, bias: (q @ k.mT).softmax(-2) @ v,
+    "a learned bias": lambda q, k, v, bias: (q @ k.mT + bias).softmax(-1) @ v,
+    "a subtracted bias": lambda q, k, v, bias: (
+        (q @ k.mT).add(bias.detach(), alpha=-1).softmax(-1) @ v
+    ),
+    "detached scores": lambda q, k, v, bias: (q @ k.mT).detach().softmax(-1) @ v,
+    "its own backward": lambda q, k, v, bias: HalvedGradient.apply((q @ k.mT).softmax(-1)) @ v,
+    "a rounding": lambda q, k, v, bias: (q @ k.mT).double().softmax(-1).float() @ v,
+    "weights that are returned": also_returning_weights,
+}
+
+
+@pytest.mark.parametrize("miss", NEAR_MISSES)
+def test_what_is_not_quite_attention_stays(miss):
+    assert "attention" not in routines_of(NEAR_MISSES[miss], *heads(2, 3), leaf(37, 70))
+
+
+def test_a_hook_inside_attention_still_runs(compiled):
+    def attend(q, k, v):
+        weights = (q @ k.mT * 0.3).softmax(-1)
+        if weights.requires_grad:
+            weights.register_hook(lambda gradient: gradient * 2)
+        return weights @ v
+
+    args = heads(2, 3)
+    run = graphopt.load(compiled(attend, args))
+    torch.testing.assert_close(
+        observe(run, args)[0], observe(attend, args)[0], rtol=1e-4, atol=2e-5
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_attention_drops_the_same_weights_in_both_directions(dtype):
+    """Values that are an identity matrix show the weights after dropout."""
+    rate, length = 0.3, 600
+    q, k = (torch.randn(2, 2, length, 4, dtype=dtype, requires_grad=True) for _ in range(2))
+    v = torch.eye(length, dtype=dtype).repeat(2, 2, 1, 1).requires_grad_()
+    reports = []
+    attend = torch.compile(
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, dropout_p=rate),
+        backend="graphopt",
+        options={"fallback": False, "on_report": reports.append},
+    )
+    found = attend(q, k, v)
+    assert reports[-1]["routines"] == {"attention": 1, "attention_gradient": 1}
+    kept = found.detach() != 0
+    expected = ((q @ k.mT / 2).softmax(-1) * kept / (1 - rate)) @ v
+    tangent = torch.randn_like(found)
+    torch.testing.assert_close(
+        (found, torch.autograd.grad(found, (q, k, v), tangent)),
+        (expected, torch.autograd.grad(expected, (q, k, v), tangent)),
+        rtol=1e-4,
+        atol=2e-5,
+    )
+    # Each bound is five standard deviations.
+    centered = (kept.double() - (1 - rate)) / math.sqrt(rate * (1 - rate))
+    assert centered.mean().abs() < 5 / math.sqrt(kept.numel())
+    again = (attend(q, k, v) != 0).double() - (1 - rate)
+    for other in [again, *(centered.roll(1, dim) for dim in range(4))]:
+        assert (centered * other).mean().abs() < 5 / math.sqrt(kept.numel() / 2)
+
+
+def test_repeated_key_heads_are_not_copied():
+    def repeat(x):
+        return x[:, :, None].expand(2, 2, 3, 20, 8).reshape(2, 6, 20, 8)
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, repeat(k), repeat(v), is_causal=True)
+
+    reports = []
+    routines_of(attend, leaf(2, 6, 20, 8), leaf(2, 2, 20, 8), leaf(2, 2, 20, 8))
+    torch.compile(attend, backend="graphopt", options={"on_report": reports.append})(
+        torch.randn(2, 6, 20, 8), torch.randn(2, 2, 20, 8), torch.randn(2, 2, 20, 8)
+    )
+    assert reports[-1]["arena_bytes"] < 4 * 2 * 6 * 20 * 8 * 2
+
+
+def head(rows=(3, 200)):
+    target = torch.randint(1030, rows)
+    target.view(-1)[::7] = -100
+    return leaf(*rows, 12), leaf(1030, 12), leaf(1030), target
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"reduction": "sum"}, {"weight": torch.linspace(0, 2, 1030)}], ids=str
+)
+def test_a_projection_and_its_loss(settings):
+    def loss(x, w, b, target):
+        logits = F.linear(x, w, b).view(-1, 1030)
+        return F.cross_entropy(logits, target.view(-1), **settings) / 16
+
+    assert routines_of(loss, *head()) == {"projected_loss": 1}
+
+
+def plain_loss(x, w, _, target):
+    return F.cross_entropy(x @ w.T, target)
+
+
+def test_a_projected_loss_computes_only_the_gradients_that_are_wanted():
+    x, w, b, target = head((600,))
+    for args in [(x, w.detach()), (x.detach(), w), (x.detach(), w.detach())]:
+        assert "projected_loss" in routines_of(plain_loss, *args, b.detach(), target)
+
+
+def test_a_projected_loss_at_other_sizes_and_at_the_edges(compiled):
+    args = head((600,))
+    run = graphopt.load(compiled(plain_loss, args, dynamic=({0: "n"}, None, None, {0: "n"})))
+    x, w, b, target = head((5,))
+    extreme = (x.detach() * 1e4).requires_grad_(), w, b, target
+    ignored = x, w, b, torch.full_like(target, -100)
+    for case in [head((2,)), head((257,)), extreme, ignored]:
+        found, expected = observe(run, case)[0], observe(plain_loss, case)[0]
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5, equal_nan=True)
+    with pytest.raises(IndexError, match="index 1030 is out of range"):
+        run(x, w, b, torch.full_like(target, 1030))
+
+
+def test_logits_that_are_needed_anyway_stay():
+    def loss_and_guesses(x, w, _, target):
+        logits = x @ w.T
+        return F.cross_entropy(logits, target), logits.argmax(-1)
+
+    assert "projected_loss" not in routines_of(loss_and_guesses, *head((600,)))
+
+
+def test_a_kept_op_is_not_fused():
+    def attend(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    assert "attention" not in routines_of(
+        attend, *heads(2, 3), keep=["aten._softmax"], fallback=True
+    )
+
+
+def test_a_tied_embedding_has_one_gradient_buffer():
+    def tied(table, tokens):
+        return F.embedding(tokens, table, padding_idx=2).tanh() @ table.T
+
+    args = leaf(500, 16), torch.randint(5, (2, 9))
+    routines_of(tied, *args)
+    reports = []
+    torch.compile(tied, backend="graphopt", options={"on_report": reports.append})(*args)
+    assert reports[-1]["arena_bytes"] < 4 * 500 * 16
