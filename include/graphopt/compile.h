@@ -53,6 +53,7 @@ struct Report {
   int64_t backward_nodes = 0;
   /// The nodes whose types inference did not reproduce, so that PyTorch's record was used.
   std::vector<std::string> recorded_types;
+  std::vector<std::string> fallback_nodes;  ///< those that `fallbacks` counts
   std::vector<RuleReport> rules;
   /// With `verify`, the largest error of any result, relative to that result's size.
   std::optional<double> verified_error;

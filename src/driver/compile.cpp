@@ -62,6 +62,7 @@ void survey_result(const Graph& graph, const Target& target, Report& report) {
                    : is_fallback(*node, target)       ? report.fallbacks
                                                       : report.native_ops;
     ++counts[short_op_name(node->op())];
+    if (&counts == &report.fallbacks) report.fallback_nodes.push_back(describe(*node));
   }
   for (const Value* saved : graph.saved()) {
     if (saved->kind() == Value::Kind::Input) continue;

@@ -51,6 +51,7 @@ std::string to_json(const Report& report) {
       {"saved_tensors", report.saved_tensors},
       {"saved_bytes", report.saved_bytes},
       {"fallbacks", report.fallbacks},
+      {"fallback_nodes", report.fallback_nodes},
       {"native_ops", report.native_ops},
       {"custom_ops", report.custom_ops},
       {"routines", report.routines},

@@ -1,0 +1,1 @@
+"""Runs PyTorch's OpInfo database through graphopt. See docs/correctness.md."""

@@ -1,0 +1,96 @@
+"""Runs PyTorch's OpInfo database through graphopt, and compares every result with eager's."""
+
+import argparse
+import contextlib
+import gc
+import random
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from conformance import outcomes, with_graphopt, with_inductor
+from conformance.database import Case, all_cases, samples_of
+from conformance.isolation import Crash, isolated
+from conformance.outcomes import FAULTS, PASSES, Outcome, Status
+from conformance.reference import Reference
+
+_COMPILERS = {"graphopt": with_graphopt.run, "inductor": with_inductor.run}
+_SAMPLES_PER_LIBRARY = 96
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="./dev conformance", description=__doc__)
+    add = parser.add_argument
+    add("pattern", nargs="?", default="", help="a regular expression for entry/dtype")
+    add("--samples", type=int, default=4, help="the most per entry and dtype, or 0 for all")
+    add("--slice", type=int, metavar="N", help="run only N pairs of an entry and a dtype")
+    add("--seed", type=int, default=0, help="chooses the slice and the samples")
+    add("--compiler", choices=_COMPILERS, default="graphopt")
+    add("--results", type=Path, metavar="FILE", help="keep each outcome there, and resume from it")
+    add("--failures", action="store_true", help="also rerun what did not pass in --results")
+    return parser.parse_args()
+
+
+def _run(cases: Sequence[Case], options: argparse.Namespace) -> dict[Case, Outcome]:
+    references = []
+    for case in cases:
+        for sample in samples_of(case, options.samples, options.seed):
+            with contextlib.suppress(Exception):  # Without eager's answer there is no question.
+                references.append(Reference(sample))
+    by_sample: dict[Case, dict[int, Outcome]] = {case: {} for case in cases}
+    for reference, outcome in _COMPILERS[options.compiler](references):
+        by_sample[reference.sample.case][reference.sample.number] = outcome
+    return {case: outcomes.combined(each) for case, each in by_sample.items()}
+
+
+def _run_isolated(cases: Sequence[Case], options: argparse.Namespace) -> dict[Case, Outcome]:
+    try:
+        return isolated(lambda: _run(cases, options))
+    except Crash as crash:
+        if len(cases) == 1:
+            return {cases[0]: outcomes.failure(Status.CRASHED, crash)}
+        half = len(cases) // 2
+        return _run_isolated(cases[:half], options) | _run_isolated(cases[half:], options)
+
+
+def main() -> int:
+    options = _parse_options()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # A forked process cannot use its parent's threads.
+    cases = [case for case in all_cases() if re.search(options.pattern, str(case))]
+    if options.slice is not None:
+        cases = sorted(random.Random(options.seed).sample(cases, min(options.slice, len(cases))))
+    if not cases:
+        sys.exit(f"error: no entry matches '{options.pattern}'")
+    known = outcomes.read(options.results) if options.results else {}
+    pending = [
+        case
+        for case in cases
+        if case not in known or (options.failures and known[case].status not in PASSES)
+    ]
+    if pending:
+        # The first compilation imports much, which every forked process then shares.
+        _run([Case("tanh", "fp32")], options)
+        gc.freeze()
+    step = max(_SAMPLES_PER_LIBRARY // (options.samples or _SAMPLES_PER_LIBRARY), 1)
+    for start in range(0, len(pending), step):
+        print(f"{start}/{len(pending)} {pending[start]}", file=sys.stderr, flush=True)
+        fresh = _run_isolated(pending[start : start + step], options)
+        known |= fresh
+        if options.results:
+            outcomes.append(options.results, fresh)
+
+    chosen = {case: known[case] for case in cases}
+    for case, outcome in chosen.items():
+        if outcome.status not in PASSES:
+            print(f"{outcome.status}: {case}: {outcome.detail}")
+    print(outcomes.table(chosen))
+    return int(any(outcome.status in FAULTS for outcome in chosen.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

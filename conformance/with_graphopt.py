@@ -1,0 +1,118 @@
+"""Exports each sample by itself, and compiles and runs many together."""
+
+import json
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import graphopt
+from conformance.merging import Json, merged
+from conformance.observation import Observation, copy_of, observe, separate
+from conformance.outcomes import Outcome, Status, failure
+from conformance.reference import Reference, strides_that_matter
+from graphopt._compiler import run_cli
+
+Results = Iterator[tuple[Reference, Outcome]]
+
+
+@dataclass(frozen=True)
+class _Captured:
+    reference: Reference
+    document: Json
+
+
+def run(references: Sequence[Reference]) -> Results:
+    with tempfile.TemporaryDirectory(prefix="conformance-") as name:
+        graph = Path(name, "in.json")
+        batch = []
+        for reference in references:
+            sample = reference.sample
+            try:
+                graphopt.export(sample.function, [copy_of(x) for x in sample.tensors], graph)
+            except graphopt.UnsupportedError as error:
+                # With a cause, it only explains what PyTorch's tracing raised.
+                status = Status.NOT_CAPTURABLE if error.__cause__ else Status.REFUSED
+                yield reference, failure(status, error)
+            except Exception as error:
+                yield reference, failure(Status.NOT_CAPTURABLE, error)
+            else:
+                batch.append(_Captured(reference, json.loads(graph.read_text())))
+        yield from _run_together(batch, graph)
+
+
+def _run_together(batch: Sequence[_Captured], graph: Path) -> Results:
+    if not batch:
+        return
+    references = [each.reference for each in batch]
+    library, report_file = graph.with_suffix(".so"), graph.with_name("report.json")
+    document = merged([each.document for each in batch]) if batch[1:] else batch[0].document
+    graph.write_text(json.dumps(document))
+    try:
+        run_cli([graph, "-o", library, "--quiet", "--report", report_file])
+        loaded = graphopt.load(library)
+        joint = observe(
+            lambda *inputs: y if isinstance(y := loaded(*inputs), tuple) else (y,),
+            [tensor for reference in references for tensor in reference.sample.tensors],
+        )
+    except Exception as error:
+        if batch[1:]:
+            for part in _narrowed(batch, str(error)):
+                yield from _run_together(part, graph)
+        else:
+            is_refusal = isinstance(error, graphopt.UnsupportedError)
+            yield references[0], failure(Status.REFUSED if is_refusal else Status.CRASHED, error)
+        return
+    report = json.loads(report_file.read_text())
+    found = separate(joint, [reference.expected for reference in references])
+    for n, each in enumerate(batch):
+        own = [
+            {_op_of(node) for node in report[key] if not batch[1:] or f"part {n})" in node}
+            for key in ("fallback_nodes", "recorded_types")
+        ]
+        status, detail = _verdict(each, found[n])
+        status = status or (Status.LIBTORCH if own[0] else Status.GENERATED)
+        yield each.reference, Outcome(status, detail, 1, sorted(own[0]), sorted(own[1] - own[0]))
+
+
+def _narrowed(batch: Sequence[_Captured], message: str) -> list[Sequence[_Captured]]:
+    """Smaller batches, of which one holds the sample that failed."""
+    if named := re.search(r"\bpart (\d+)\)", message):
+        n = int(named[1])
+        return [[batch[n]], [*batch[:n], *batch[n + 1 :]]]
+    return [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+
+
+def _op_of(node_description: str) -> str:
+    return re.split(r"[(,)]", node_description)[1]
+
+
+def _verdict(captured: _Captured, found: Observation) -> tuple[Status | None, str]:
+    reference = captured.reference
+    fault = reference.type_fault(found)
+    if not fault and (wrong_values := reference.value_fault(found)):
+        return Status.WRONG, wrong_values
+    if fault := fault or reference.stride_fault(found):
+        is_ours = _traced_types(captured.document) == _types(reference.expected)
+        is_ours = is_ours or _traced_types(captured.document) != _types(found)
+        return Status.WRONG if is_ours else Status.AS_TRACED, fault
+    return None, ""
+
+
+def _types(observation: Observation) -> list[object]:
+    return [
+        (str(y.dtype), list(y.shape), strides_that_matter(y.shape, y.stride()))
+        for y in observation.outputs
+    ]
+
+
+def _traced_types(document: Json) -> list[object]:
+    forward = document["forward"]
+    values = [*document.get("constants", []), *forward["inputs"]]
+    values += [result for node in forward["nodes"] for result in node["results"] if result]
+    by_name = {value["name"]: value["type"] for value in values}
+    return [
+        (f"torch.{t['dtype']}", t["sizes"], strides_that_matter(t["sizes"], t["strides"]))
+        for t in (by_name[output["value"]] for output in forward["outputs"])
+    ]
