@@ -3,6 +3,7 @@ project(graphopt VERSION 0.1.0 LANGUAGES C CXX)
 
 option(GRAPHOPT_BUILD_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 option(GRAPHOPT_BUILD_PYTHON "Build the Python extension" ${PROJECT_IS_TOP_LEVEL})
+option(GRAPHOPT_FUZZ "Instrument the compiler for libFuzzer" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -37,6 +38,7 @@ if(GRAPHOPT_BUILD_TESTS)
   add_subdirectory(examples/merge_products)
   add_subdirectory(examples/train_in_c)
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/fuzz)
   # Never built here: the target only shows these to clang-tidy.
   find_package(Libtorch REQUIRED)
   add_library(built_elsewhere OBJECT EXCLUDE_FROM_ALL benchmarks/peaks.cpp

@@ -44,7 +44,7 @@ def write_page() -> None:
     for name, results in found.items():
         between = rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
         table = f"\n{tables.table(SUITES[name], results)}\n\n"
-        page, count = re.subn(between, table, page, flags=re.DOTALL)
+        page, count = re.subn(between, table, page, count=1, flags=re.DOTALL)
         if count != 1:
             raise SystemExit(f"error: {PAGE} needs one place for the table '{name}'")
     PAGE.write_text(page)

@@ -1,31 +1,34 @@
-"""Runs PyTorch's OpInfo database through graphopt, and compares every result with eager's."""
+"""Runs PyTorch's OpInfo database, or random programs, and compares every result with eager's."""
 
 import argparse
 import contextlib
+import functools
 import gc
 import random
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
-from conformance import outcomes, with_graphopt, with_inductor
+from conformance import outcomes, random_run, with_graphopt, with_inductor
 from conformance.database import Case, all_cases, samples_of
-from conformance.isolation import Crash, isolated
+from conformance.isolation import isolated
 from conformance.outcomes import FAULTS, PASSES, Outcome, Status
 from conformance.reference import Reference
 
 _COMPILERS = {"graphopt": with_graphopt.run, "inductor": with_inductor.run}
 _SAMPLES_PER_LIBRARY = 96
+_PROGRAMS_PER_LIBRARY = 40
 
 
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./dev conformance", description=__doc__)
     add = parser.add_argument
     add("pattern", nargs="?", default="", help="a regular expression for entry/dtype")
+    add("--programs", type=int, metavar="N", help="run N random programs instead, from --seed on")
     add("--samples", type=int, default=4, help="the most per entry and dtype, or 0 for all")
     add("--slice", type=int, metavar="N", help="run only N pairs of an entry and a dtype")
     add("--seed", type=int, default=0, help="chooses the slice and the samples")
@@ -35,7 +38,7 @@ def _parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _run(cases: Sequence[Case], options: argparse.Namespace) -> dict[Case, Outcome]:
+def _run_entries(options: argparse.Namespace, cases: Sequence[Case]) -> dict[Case, Outcome]:
     references = []
     for case in cases:
         for sample in samples_of(case, options.samples, options.seed):
@@ -47,40 +50,50 @@ def _run(cases: Sequence[Case], options: argparse.Namespace) -> dict[Case, Outco
     return {case: outcomes.combined(each) for case, each in by_sample.items()}
 
 
-def _run_isolated(cases: Sequence[Case], options: argparse.Namespace) -> dict[Case, Outcome]:
-    try:
-        return isolated(lambda: _run(cases, options))
-    except Crash as crash:
-        if len(cases) == 1:
-            return {cases[0]: outcomes.failure(Status.CRASHED, crash)}
-        half = len(cases) // 2
-        return _run_isolated(cases[:half], options) | _run_isolated(cases[half:], options)
+def _chosen_cases(options: argparse.Namespace) -> list[Case]:
+    if options.programs is None:
+        cases = all_cases()
+    else:
+        cases = [Case(str(options.seed + n), "mixed") for n in range(options.programs)]
+    cases = [case for case in cases if re.search(options.pattern, str(case))]
+    if options.slice is not None:
+        cases = sorted(random.Random(options.seed).sample(cases, min(options.slice, len(cases))))
+    if not cases:
+        sys.exit(f"error: no entry matches '{options.pattern}'")
+    return cases
 
 
 def main() -> int:
     options = _parse_options()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # A forked process cannot use its parent's threads.
-    cases = [case for case in all_cases() if re.search(options.pattern, str(case))]
-    if options.slice is not None:
-        cases = sorted(random.Random(options.seed).sample(cases, min(options.slice, len(cases))))
-    if not cases:
-        sys.exit(f"error: no entry matches '{options.pattern}'")
+    cases = _chosen_cases(options)
     known = outcomes.read(options.results) if options.results else {}
     pending = [
         case
         for case in cases
         if case not in known or (options.failures and known[case].status not in PASSES)
     ]
+    run: Callable[[Sequence[Case]], dict[Case, Outcome]] = random_run.run
+    step, warm_up = _PROGRAMS_PER_LIBRARY, Case("1", "mixed")
+    if options.programs is None:
+        run, warm_up = functools.partial(_run_entries, options), Case("tanh", "fp32")
+        step = max(_SAMPLES_PER_LIBRARY // (options.samples or _SAMPLES_PER_LIBRARY), 1)
     if pending:
         # The first compilation imports much, which every forked process then shares.
-        _run([Case("tanh", "fp32")], options)
+        run([warm_up])
         gc.freeze()
-    step = max(_SAMPLES_PER_LIBRARY // (options.samples or _SAMPLES_PER_LIBRARY), 1)
-    for start in range(0, len(pending), step):
-        print(f"{start}/{len(pending)} {pending[start]}", file=sys.stderr, flush=True)
-        fresh = _run_isolated(pending[start : start + step], options)
+
+    def run_on_threads(batch: Sequence[Case]) -> dict[Case, Outcome]:
+        torch.set_num_threads(1 if options.programs is None else 2)
+        return run(batch)
+
+    batches = (pending[start : start + step] for start in range(0, len(pending), step))
+    done = 0
+    for fresh in isolated(run_on_threads, batches, lambda reason: Outcome(Status.CRASHED, reason)):
         known |= fresh
+        done += len(fresh)
+        print(f"{done}/{len(pending)}", file=sys.stderr, flush=True)
         if options.results:
             outcomes.append(options.results, fresh)
 

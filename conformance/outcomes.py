@@ -82,7 +82,8 @@ def table(outcomes: Mapping[Case, Outcome]) -> str:
         inferred = sum(bool(outcome.inferred_otherwise) for outcome in chosen)
         return [label, *totals, *(counts[status] for status in Status), f"{share:.1%}", inferred]
 
+    dtypes = [name for name in DTYPES if any(case.dtype == name for case in outcomes)]
     head = ["dtype", "entries", "samples", *Status, "pass", "inferred otherwise"]
-    rows = [row(name, (v for k, v in outcomes.items() if k.dtype == name)) for name in DTYPES]
+    rows = [row(name, (v for k, v in outcomes.items() if k.dtype == name)) for name in dtypes]
     lines = [head, ["---"] * len(head), *rows, row("all", outcomes.values())]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)

@@ -15,9 +15,9 @@ _SLACK = 4
 
 
 class Reference:
-    def __init__(self, sample: Sample) -> None:
-        """Raises whatever eager does."""
-        self.sample = sample
+    def __init__(self, sample: Sample, tolerance: float = 0, checks_aliasing: bool = False) -> None:
+        """Raises whatever eager does. `tolerance` is a share of a result's largest element, or of 1."""
+        self.sample, self._tolerance, self._checks_aliasing = sample, tolerance, checks_aliasing
         state = torch.get_rng_state()
         self.expected = observe(sample.function, sample.tensors)
         is_random = not torch.equal(state, torch.get_rng_state())
@@ -37,6 +37,8 @@ class Reference:
                 strides = [strides_that_matter(t.shape, t.stride()) for t in (ours, theirs)]
                 if strides[0] != strides[1]:
                     return f"output {n} has strides {ours.stride()}, not {theirs.stride()}"
+        if self._checks_aliasing and _aliases(found) != _aliases(self.expected):
+            return f"the storages are {_aliases(found)}, not {_aliases(self.expected)}"
         return None
 
     def value_fault(self, found: Observation) -> str | None:
@@ -47,7 +49,7 @@ class Reference:
                 torch.testing.assert_close(ours, theirs, equal_nan=True, check_stride=False)
             except AssertionError as error:
                 exact = self._exact.get(name)
-                if exact is None or not _is_as_accurate(ours, theirs, exact):
+                if exact is None or not _is_as_accurate(ours, theirs, exact, self._tolerance):
                     return f"{name}: {' '.join(str(error).split())}"
         return None
 
@@ -62,6 +64,12 @@ class Reference:
 
 def strides_that_matter(sizes: torch.Size | list[int], strides: tuple[int, ...]) -> list[int]:
     return [stride for size, stride in zip(sizes, strides, strict=True) if size != 1]
+
+
+def _aliases(seen: Observation) -> list[int]:
+    """For each input and output that has elements, the first that shares its storage."""
+    storages = [x.untyped_storage().data_ptr() for x in (*seen.inputs, *seen.outputs) if x.numel()]
+    return [storages.index(storage) for storage in storages]
 
 
 def _type(tensor: Tensor) -> str:
@@ -79,7 +87,7 @@ def _pairs(a: Observation, b: Observation) -> Iterator[tuple[str, Tensor, Tensor
             yield f"gradient {n}", zeros if dx is None else dx, zeros if dy is None else dy
 
 
-def _is_as_accurate(ours: Tensor, theirs: Tensor, exact: Tensor) -> bool:
+def _is_as_accurate(ours: Tensor, theirs: Tensor, exact: Tensor, tolerance: float) -> bool:
     if not (ours.is_floating_point() or ours.is_complex()) or exact.shape != ours.shape:
         return False
     precision = torch.finfo(ours.dtype).eps
@@ -90,5 +98,6 @@ def _is_as_accurate(ours: Tensor, theirs: Tensor, exact: Tensor) -> bool:
         return tensor.abs().nan_to_num(0, 0, 0).max().item()
 
     bound = _SLACK * max(largest_finite(theirs - exact), precision * largest_finite(exact))
+    bound += tolerance * max(largest_finite(exact), 1)
     is_close = torch.isclose(ours, exact, rtol=0, atol=bound, equal_nan=True)
     return bool((is_close | (ours == theirs) | (ours.isnan() & theirs.isnan())).all())

@@ -9,6 +9,9 @@ target_include_directories(graphopt PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE
 target_link_libraries(graphopt PUBLIC dlpack::dlpack
                       PRIVATE fmt::fmt nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 target_compile_options(graphopt PRIVATE -fno-semantic-interposition)
+if(GRAPHOPT_FUZZ)
+  target_compile_options(graphopt PRIVATE -fsanitize=fuzzer-no-link)
+endif()
 # g++ sees uninitialized members in every move of a std::variant.
 target_compile_options(graphopt PUBLIC $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 set_property(SOURCE driver/compile.cpp APPEND PROPERTY COMPILE_DEFINITIONS

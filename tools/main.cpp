@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <CLI/CLI.hpp>
 #include <charconv>
 #include <chrono>
@@ -139,6 +141,9 @@ int report_failure(ErrorKind kind, std::string_view message) {
 }  // namespace
 
 int main(int argc, char** argv) try {
+#ifdef M_MXFAST
+  mallopt(M_MXFAST, 0);  // Merging the fast bins would take a tenth of the time on a large graph.
+#endif
   CLI::App app("Compiles the forward and backward graphs that graphopt.export writes.", "graphopt");
   Command command;
   declare_options(app, command);

@@ -121,6 +121,9 @@ typedef struct {
    * plan. It uses the call's inputs, arena and `frozen`. */
   graphopt_status (*freeze)(const graphopt_plan* plan, const graphopt_call* call,
                             graphopt_error* error);
+  /* Whether some sizes come from the data. The plan from `prepare` then has room for the largest,
+   * and after forward, `resume` gives the one with the outputs' and the tangents' real sizes. */
+  int32_t has_late_sizes;
 } graphopt_library;
 
 typedef const graphopt_library* (*graphopt_entry_function)(void);

@@ -50,6 +50,12 @@ def is_scalar(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
 
 
+def reads_integer(node: fx.Node) -> bool:
+    """Whether the node takes an integer out of a tensor."""
+    is_item = node.target is aten._local_scalar_dense.default
+    return is_item and isinstance(node.meta.get("val"), torch.SymInt)
+
+
 def is_input_write(node: fx.Node) -> bool:
     if node.target is not aten.copy_.default:
         return False
@@ -67,6 +73,8 @@ def _has_effect(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, torch._ops.OpOverload) or op in _TYPE_CHECKS:
         return False
+    if reads_integer(node) or node.meta.get("unbacked_bindings"):
+        return not is_scalar(node) or reads_integer(node)  # other nodes may use only the size
     if op.namespace.startswith("_c10d_functional"):
         return True  # other ranks take part in a collective, even if this one drops the result
     return op.namespace != "profiler" and (op._schema.is_mutable or not op._schema.returns)
@@ -78,10 +86,10 @@ def _ancestors(roots: Iterable[object], known: set[fx.Node]) -> set[fx.Node]:
     pending = [root for root in roots if isinstance(root, fx.Node)]
     while pending:
         node = pending.pop()
-        if node not in found and not is_scalar(node):
+        if node not in found:
             found.add(node)
             if node not in known:
-                pending += node.all_input_nodes
+                pending += [x for x in node.all_input_nodes if not is_scalar(x)]
     return found
 
 
@@ -126,7 +134,8 @@ def split(module: fx.GraphModule) -> Pair:
     early |= {node for node, tag in zip(nodes, tags, strict=True) if tag == "must_be_in_forward"}
     effects = [node for node in nodes if _has_effect(node)]
 
-    forward = _ancestors([*outputs, *(node for node in effects if node in early)], set())
+    tensors = [node for node in outputs if isinstance(node, fx.Node) and not is_scalar(node)]
+    forward = _ancestors([*tensors, *(node for node in effects if node in early)], set())
     early |= forward
     # Only tensors can be saved, so a tuple is unpacked in the phase that made it.
     early |= {n for n in nodes if n.target is operator.getitem and n.args[0] in early}
@@ -146,6 +155,17 @@ def split(module: fx.GraphModule) -> Pair:
         forward=_phase((n for n in nodes if n in forward), inputs),
         backward=_phase((n for n in nodes if n in backward), inputs) if is_joint else None,
     )
+
+
+def branch(module: fx.GraphModule) -> Pair:
+    """A graph that cond or while_loop runs."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    outputs = pytree.tree_leaves(module.graph.output_node().args[0])
+    if not all(isinstance(node, fx.Node) and not is_scalar(node) for node in outputs):
+        raise UnsupportedError("a branch or a loop gives a result that is not a tensor")
+    needed = _ancestors([*outputs, *filter(_has_effect, module.graph.nodes)], set())
+    forward = _phase((node for node in module.graph.nodes if node in needed), inputs)
+    return Pair(module, list(inputs), outputs, [], {}, {}, [], forward, None)
 
 
 def _output_of(tangent: fx.Node, roles: list[descriptors.AOTOutput]) -> int:

@@ -44,6 +44,7 @@ class Symbols:
         self, env: ShapeEnv | None, sizes: Iterable[Any], names: Mapping[str, torch.SymInt]
     ) -> None:
         self._env = env
+        self._late: list[sympy.Symbol] = []  # those that come from data
         chosen: dict[sympy.Expr, str] = {}
         for name, size in names.items():
             chosen.setdefault(size.node.expr, name)
@@ -54,18 +55,70 @@ class Symbols:
                 for symbol in sorted(size.node.expr.free_symbols - self._names.keys(), key=str):
                     self._names[symbol] = chosen.get(symbol) or next(fresh)
 
-    def declarations(self) -> list[dict[str, Any]]:
-        return [self._declaration(symbol) for symbol in self._names]
+    def learn(self, value: object) -> str | None:
+        """Names the symbol that a node's result is the first to have, if there is one."""
+        sizes = [*value.shape] if isinstance(value, torch.Tensor) else [value]
+        expressions = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
+        fresh = [x for x in expressions if x.is_Symbol and x not in self._names]
+        if not fresh:
+            return None
+        taken = set(self._names.values())
+        name = next(f"u{n}" for n in itertools.count() if f"u{n}" not in taken)
+        self._names[fresh[0]] = name
+        self._late.append(fresh[0])
+        return name
 
-    def guards(self) -> list[str]:
+    def is_late(self, value: torch.SymInt) -> bool:
+        return value.node.expr in self._late
+
+    def stride(self, value: int | torch.SymInt) -> int | str:
+        """PyTorch counts a size of 0 as 1 in strides, which only an empty tensor would notice."""
+        if isinstance(value, torch.SymInt) and self._late:
+            expr = value.node.expr.replace(
+                lambda x: type(x).__name__ == "Max" and len(x.args) == 2 and x.args[0] == 1,
+                lambda x: x.args[1],
+            )
+            return self._text(expr)
+        return self.integer(value)
+
+    def declarations(self) -> list[dict[str, Any]]:
+        examples = self._examples()
+        return [self._declaration(symbol, examples) for symbol in self._names]
+
+    def guards(self, only_late: bool) -> list[str]:
         """What tracing assumed of the symbols, beyond their ranges."""
+        remaining = [c for c in self._conditions() if not only_late or c.has(*self._late)]
+        return sorted({self._text(c) for c in remaining if not self._follows_from_ranges(c)})
+
+    def _conditions(self) -> list[sympy.Basic]:
         if self._env is None:
             return []
         conditions = [guard.expr for guard in self._env.guards]
         for assertions in self._env.deferred_runtime_asserts.values():
             conditions += [assertion.expr for assertion in assertions]
-        remaining = (self._env.replace(condition) for condition in conditions)
-        return sorted({self._text(c) for c in remaining if not self._follows_from_ranges(c)})
+        replaced = (self._env.replace(condition) for condition in conditions)
+        # A graph's environment also knows the symbols of the graphs before it.
+        is_unbacked = self._env.is_unbacked_symint
+        return [
+            c for c in replaced if all(s in self._names for s in c.free_symbols if is_unbacked(s))
+        ]
+
+    def _examples(self) -> dict[sympy.Symbol, int]:
+        """A late symbol gets a value that all assumptions allow, and if it can, an unusual one."""
+        if self._env is None:
+            return {}
+        known = self._env.backed_var_to_val
+        examples = {s: int(known[s]) for s in self._names if s in known and s not in self._late}
+        conditions = self._conditions() if self._late else []
+        for position, symbol in enumerate(self._late):
+            bounds = self._env.var_to_range[symbol]
+            ends = [int(end) for end in (bounds.lower, bounds.upper) if end.is_Integer]
+            for value in [7 + position, *range(2, 1025), 1, 0, *examples.values(), *ends]:
+                trial = examples | {symbol: value}
+                if value in bounds and all(c.subs(trial) is not sympy.false for c in conditions):
+                    examples = trial
+                    break
+        return examples
 
     def integer(self, value: int | torch.SymInt) -> int | str:
         if not isinstance(value, torch.SymInt):
@@ -81,16 +134,18 @@ class Symbols:
             value = float(expr)
         return value if math.isfinite(value) else str(value)
 
-    def _declaration(self, symbol: sympy.Symbol) -> dict[str, Any]:
+    def _declaration(
+        self, symbol: sympy.Symbol, examples: Mapping[sympy.Symbol, int]
+    ) -> dict[str, Any]:
         assert self._env is not None
-        if symbol not in self._env.backed_var_to_val:
-            raise UnsupportedError("an input has a size that is not known while tracing")
+        if symbol not in examples:
+            raise UnsupportedError("a size is not known while tracing, and no value fits it")
         entry: dict[str, Any] = {"name": self._names[symbol]}
         bounds = self._env.var_to_range[symbol]
         for key, bound in (("min", bounds.lower), ("max", bounds.upper)):
             if bound.is_Integer and abs(int(bound)) < _INT64_MAX - 1:
                 entry[key] = int(bound)
-        entry["example"] = int(self._env.backed_var_to_val[symbol])
+        entry["example"] = examples[symbol]
         return entry
 
     def _follows_from_ranges(self, condition: sympy.Basic) -> bool:

@@ -17,12 +17,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from graphopt._errors import UnsupportedError
 from graphopt._origins import Origins
-from graphopt._pair import Pair, Phase, is_input_write, is_scalar
+from graphopt._pair import Pair, Phase, branch, is_input_write, is_scalar, reads_integer
 from graphopt._symbols import Symbols
 
 Json = dict[str, Any]
 
 _HIGHER_ORDER_OPS = ("auto_functionalized", "auto_functionalized_v2")
+_CONTROL_FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 _ENUMERATIONS = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
 
 
@@ -60,7 +61,19 @@ def write(
             sizes += [*value.shape, *value.stride(), value.storage_offset()]
         else:
             sizes.append(value)
-    shared = _Shared(pair, Symbols(env, sizes, size_names))
+    return _write_pair(_Shared(pair, Symbols(env, sizes, size_names)), pair, inputs, keep, guarded)
+
+
+def _write_branch(outer: "_Shared", module: fx.GraphModule) -> Json:
+    pair = branch(module)
+    inputs = [Input(node.name) for node in pair.inputs]
+    document = _write_pair(_Shared(pair, outer.symbols), pair, inputs, (), False).document
+    return {key: value for key, value in document.items() if key != "guards"}
+
+
+def _write_pair(
+    shared: "_Shared", pair: Pair, inputs: Sequence[Input], keep: Sequence[str], guarded: bool
+) -> Written:
     forward, results, names = _write_forward(shared, pair, inputs)
     backward = pair.backward and _write_backward(shared, pair, pair.backward, results, names)
     document = {
@@ -68,7 +81,7 @@ def write(
         "version": 1,
         "keep": list(keep),
         "symbols": shared.symbols.declarations(),
-        "guards": shared.symbols.guards() if guarded else [],
+        "guards": shared.symbols.guards(only_late=not guarded),
         "schemas": shared.schemas,
         "constants": list(shared.constants.values()),
         "modules": shared.origins.modules,
@@ -126,7 +139,7 @@ class _Shared:
         result: Json = {
             "dtype": _unqualified(value.dtype),
             "sizes": [integer(size) for size in value.shape],
-            "strides": [integer(stride) for stride in value.stride()],
+            "strides": [self.symbols.stride(stride) for stride in value.stride()],
         }
         if offset := integer(value.storage_offset()):
             result["offset"] = offset
@@ -190,16 +203,46 @@ class _Graph:
 
     def _add(self, node: fx.Node) -> None:
         if node.op == "get_attr":
-            self._add_constant(node)
+            if not isinstance(
+                operator.attrgetter(str(node.target))(self._shared.module), fx.GraphModule
+            ):
+                self._add_constant(node)
+        elif node.target in _CONTROL_FLOW:
+            self._add_control_flow(node)
         elif node.target is operator.getitem:
             self.names[node] = self.names[node.all_input_nodes[0]][node.args[1]]
         elif is_input_write(node):
             self.names[node] = self.names[node.all_input_nodes[-1]]
         else:
-            entry = {"op": self._shared.op_name(node.target), "args": self._argument(node.args)}
+            entry: Json = {"op": self._shared.op_name(node.target)}
+            entry["args"] = self._argument(node.args)
             if node.kwargs:
                 entry["kwargs"] = {key: self._argument(item) for key, item in node.kwargs.items()}
-            self.nodes.append({**entry, "results": self._results(node), **self._origin(node)})
+            value = node.meta.get("val")
+            if symbol := self._shared.symbols.learn(value):
+                entry["binds"] = symbol
+            if not reads_integer(node):
+                self.nodes.append({**entry, "results": self._results(node), **self._origin(node)})
+            elif symbol:
+                self.nodes.append({**entry, "results": [], **self._origin(node)})
+            elif not self._shared.symbols.is_late(node.meta["val"]):
+                raise UnsupportedError("a number in a tensor is assumed to equal another size")
+
+    def _add_control_flow(self, node: fx.Node) -> None:
+        def operand(value: Any) -> Any:
+            if isinstance(value, (list, tuple)):
+                return [operand(item) for item in value]
+            if not isinstance(value, fx.Node):
+                return f"%{self.add_number(value)}"
+            if is_scalar(value):
+                return f"%{self.add_number(value.meta['val'])}"
+            if value in self.names:
+                return self._argument(value)
+            module = operator.attrgetter(str(value.target))(self._shared.module)
+            return {"graph": _write_branch(self._shared, module)}
+
+        entry = {"op": f"higher_order.{node.target}", "args": operand(node.args)}
+        self.nodes.append({**entry, "results": self._results(node), **self._origin(node)})
 
     def _results(self, node: fx.Node) -> list[Json | None]:
         value = node.meta.get("val")
@@ -227,8 +270,6 @@ class _Graph:
     def _add_constant(self, node: fx.Node) -> None:
         target = str(node.target)
         tensor = operator.attrgetter(target)(self._shared.module)
-        if isinstance(tensor, fx.GraphModule):
-            self._shared.op_name(next(iter(node.users)).target)  # names the op that has a subgraph
         kind = self._shared.type_of(tensor)
         # A constant is dense, so any other tensor is written as a view of its storage.
         is_dense = tensor.is_contiguous() and tensor.storage_offset() == 0

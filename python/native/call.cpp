@@ -86,13 +86,16 @@ at::Tensor view_of(const at::Tensor& base, at::Tensor view, bool is_differentiab
                            autograd::CreationMeta::IN_CUSTOM_FUNCTION);
 }
 
-Tensors allocate_outputs(const Library& library, const Plan& plan, const Tensors& inputs) {
+// With `filled`, over the storage of those.
+Tensors make_outputs(const Library& library, const Plan& plan, const Tensors& inputs,
+                     const Tensors& filled = {}) {
   Tensors outputs;
   outputs.reserve(library.outputs().size());
   for (int32_t i = 0; i < library.abi().output_count; ++i) {
     const graphopt_layout& layout = plan->outputs[i];
     if (layout.storage == GRAPHOPT_OWN_STORAGE) {
-      outputs.push_back(allocate(layout));
+      outputs.push_back(filled.empty() ? allocate(layout)
+                                       : tensor_over(filled[i].storage(), layout.tensor));
       continue;
     }
     const bool of_input = layout.storage == GRAPHOPT_INPUT_STORAGE;
@@ -259,7 +262,7 @@ ForwardResult run_forward(const Library& library, const Tensors& inputs) {
   const DLTensors described_inputs = describe_all(inputs, library.inputs());
   const Plan plan = library.prepare(described_inputs.data());
   library.lender().before_forward();
-  ForwardResult result{allocate_outputs(library, plan, inputs), allocate_arena(plan->arena_bytes)};
+  ForwardResult result{make_outputs(library, plan, inputs), allocate_arena(plan->arena_bytes)};
   const DLTensors described_outputs = describe_all(result.outputs, library.outputs());
   graphopt_call call{.inputs = described_inputs.data(),
                      .outputs = described_outputs.data(),
@@ -271,6 +274,8 @@ ForwardResult run_forward(const Library& library, const Tensors& inputs) {
     call.frozen = frozen.mutable_data();
   }
   library.forward(plan, call);
+  if (library.abi().has_late_sizes)
+    result.outputs = make_outputs(library, library.resume(call.arena), inputs, result.outputs);
   return result;
 }
 

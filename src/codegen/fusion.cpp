@@ -144,7 +144,8 @@ class Fuser {
     const auto* computation = std::get_if<Computation>(&step.work);
     if (computation != nullptr && (computation->kind == Kind::Map || is_reduction(*computation))) {
       for (const int candidate : candidates(touched, dependencies)) {
-        if (overwritten.contains(candidate) || groups_[candidate].launch.phase != step.phase ||
+        if (overwritten.contains(candidate) || groups_[candidate].position < first_open_ ||
+            groups_[candidate].launch.phase != step.phase ||
             groups_[candidate].launch.is_frozen != step.is_frozen)
           continue;
         const auto fit = try_to_join(candidate, *computation, dependencies);
@@ -152,6 +153,8 @@ class Fuser {
       }
     }
     const int group = best ? join(*best, *computation, dependencies) : start_group(step);
+    if (computation == nullptr && std::get<RoutineCall>(step.work).routine == kBindSize)
+      first_open_ = std::ssize(order_);
     dependencies.erase(group);
     groups_[group].dependencies.merge(dependencies);
     for (const int buffer : touched.reads) uses_[buffer].readers.push_back(group);
@@ -283,6 +286,7 @@ class Fuser {
   std::vector<Uses> uses_;
   std::vector<Group> groups_;
   std::vector<int> order_;
+  int64_t first_open_ = 0;  // the groups before it run before the latest size is known
 };
 
 }  // namespace

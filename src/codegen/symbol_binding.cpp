@@ -1,6 +1,7 @@
 #include "codegen/symbol_binding.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "ir/interval.h"
 #include "support/format.h"
@@ -41,8 +42,6 @@ std::string describe(const Graph& graph, const Observation& observation) {
                      label);
 }
 
-}  // namespace
-
 std::vector<Binding> bind_symbols(const Graph& graph) {
   std::vector<Binding> bindings;
   const auto unknowns = [&](const Sym& value) {
@@ -68,23 +67,82 @@ std::vector<Binding> bind_symbols(const Graph& graph) {
   return bindings;
 }
 
-std::vector<RuntimeCheck> runtime_checks(const Graph& graph, const std::vector<Binding>& bindings) {
-  std::vector<RuntimeCheck> checks;
-  for (const auto& [symbol, observation, form] : bindings) {
+}  // namespace
+
+SymbolBindings::SymbolBindings(const Graph& graph, const std::vector<Launch>& launches)
+    : early(bind_symbols(graph)) {
+  const auto check_range = [&](const Sym& symbol, const std::string& source) {
     const Interval bounds = symbol.bounds();
     const auto check = [&](Condition condition, const char* relation, int64_t bound) {
       if (is_infinite(bound)) return;
-      checks.push_back(
-          {std::move(condition), fmt::format("{}, from {}, must be {} {}", symbol,
-                                             describe(graph, observation), relation, bound)});
+      checks.push_back({std::move(condition), fmt::format("{}, from {}, must be {} {}", symbol,
+                                                          source, relation, bound)});
     };
     check(less_equal(bounds.min, symbol), "at least", bounds.min);
     check(less_equal(symbol, bounds.max), "at most", bounds.max);
+  };
+  for (const Binding& binding : early)
+    check_range(binding.symbol, describe(graph, binding.observation));
+  for (int launch = 0; launch < std::ssize(launches); ++launch) {
+    const auto* call = std::get_if<RoutineCall>(&launches[launch].work);
+    if (call == nullptr || call->routine != kBindSize) continue;
+    const Sym& symbol = call->integers[0];
+    if (std::ranges::count(early, symbol, &Binding::symbol) +
+            std::ranges::count(late, symbol, &LateBinding::symbol) >
+        0)
+      fail("the symbol '{}' is bound twice", symbol);
+    late.push_back({symbol, std::nullopt, launch});
+    if (call->integers.size() > 1) {
+      late.back().limit = call->integers[1];
+    } else if (!is_infinite(symbol.bounds().max)) {
+      late.back().limit = symbol.bounds().max;
+    }
+    check_range(symbol, "the data");
   }
-  for (const auto& [condition, reason] : graph.guards()) {
+  for (const auto& [condition, reason] : graph.guards())
     checks.push_back({condition, fmt::format("{}: {} must hold", reason, condition)});
+}
+
+size_t SymbolBindings::position_of(const Atom& symbol) const {
+  const auto is_it = [&](const auto& binding) { return *binding.symbol.atom() == symbol; };
+  if (const auto found = std::ranges::find_if(early, is_it); found != early.end())
+    return found - early.begin();
+  const auto found = std::ranges::find_if(late, is_it);
+  if (found == late.end())
+    fail("no input's sizes, strides or value determine the symbol '{}'", symbol.name);
+  return early.size() + (found - late.begin());
+}
+
+size_t SymbolBindings::stage_of(const Condition& condition) const {
+  size_t known = early.size();
+  condition.visit([&](const Atom& atom) {
+    if (atom.kind == Atom::Kind::Symbol) known = std::max(known, position_of(atom) + 1);
+  });
+  return known - early.size();
+}
+
+Sym SymbolBindings::room_for(const Sym& bytes) {
+  Sym room = bytes;
+  for (const LateBinding& binding : std::views::reverse(late)) {
+    const Atom& symbol = *binding.symbol.atom();
+    if (!room.contains(symbol)) continue;
+    if (!binding.limit) {
+      fail<UnsupportedError>(
+          "the size '{}' comes from the data, and has no upper bound\n  help: give it one, as in "
+          "torch._check(n <= 1024)",
+          symbol.name);
+    }
+    const auto at = [&](const Sym& value) {
+      return room.substitute(
+          [&](const Atom& atom) { return atom == symbol ? std::optional(value) : std::nullopt; });
+    };
+    room = max(at(*binding.limit), at(std::max<int64_t>(symbol.bounds.min, 0)));
   }
-  return checks;
+  if (const Condition fits = less_equal(bytes, room);
+      room != bytes && std::ranges::count(checks, fits, &RuntimeCheck::condition) == 0)
+    checks.push_back(
+        {fits, fmt::format("{} bytes must fit the {} that were planned", bytes, room)});
+  return room;
 }
 
 }  // namespace graphopt

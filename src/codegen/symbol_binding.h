@@ -1,8 +1,10 @@
-// How the symbols follow from a call's inputs, and what they must then satisfy.
+// How the symbols follow from a call's inputs and data, and what they must then satisfy.
 #pragma once
 
+#include <optional>
 #include <vector>
 
+#include "codegen/kernel.h"
 #include "graphopt/graph.h"
 #include "runtime/program.h"
 
@@ -15,15 +17,34 @@ struct Binding {
   Linear form;
 };
 
-// Leaves out the symbols that no input determines.
-std::vector<Binding> bind_symbols(const Graph& graph);
+// A symbol that a launch reads from a tensor.
+struct LateBinding {
+  Sym symbol;
+  std::optional<Sym> limit;
+  int launch = 0;
+};
 
 struct RuntimeCheck {
   Condition condition;
   std::string message;
 };
 
-// The bound symbols' ranges, and then the graph's guards.
-std::vector<RuntimeCheck> runtime_checks(const Graph& graph, const std::vector<Binding>& bindings);
+class SymbolBindings {
+ public:
+  // Leaves out the symbols that nothing determines.
+  SymbolBindings(const Graph& graph, const std::vector<Launch>& launches);
+
+  std::vector<Binding> early;
+  std::vector<LateBinding> late;
+  // The symbols' ranges, the graph's guards, and that each `room_for` is enough.
+  std::vector<RuntimeCheck> checks;
+
+  // Among all that are bound, the early ones first.
+  [[nodiscard]] size_t position_of(const Atom& symbol) const;
+  // How many late symbols must be known to evaluate it.
+  [[nodiscard]] size_t stage_of(const Condition& condition) const;
+  // The most that `bytes` can come to, in terms of the early symbols.
+  Sym room_for(const Sym& bytes);
+};
 
 }  // namespace graphopt

@@ -18,6 +18,7 @@
 #include "loops/lowering.h"
 #include "ops/shapes.h"
 #include "ops/torch_ops.h"
+#include "passes/contiguous_ports.h"
 #include "passes/decomposition.h"
 #include "rules/engine.h"
 #include "rules/recomposition.h"
@@ -114,8 +115,7 @@ void survey_rules(const rules::Engine& engine, const CompileOptions& options, Re
   }
 }
 
-Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions& options) {
-  Report report;
+void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options, Report& report) {
   const auto pass = [&](const char* name, const auto& run) {
     timed(report, name, [&] {
       run(graph);
@@ -152,9 +152,27 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
   survey_rules(engine, options, report);
   survey_result(graph, target, report);
   if (!options.allow_fallback) refuse_fallbacks(graph, target);
-  if (options.emit == Emit::Json) return {to_json(graph), report};
-  if (options.emit == Emit::Ir) return {to_text(graph), report};
+}
 
+cpu::Source generate(const Graph& graph, const CompileOptions& options, Report& report);
+
+cpu::Source generate_subgraph(const std::string& json, const Graph& outer, CompileOptions options,
+                              Report& outer_report) {
+  const auto graph = parse_json(json, {std::shared_ptr<OpTable>(), &outer.ops()}, "a subgraph");
+  make_ports_contiguous(*graph);
+  graph->keep = outer.keep;
+  options.rules.reset();
+  options.expect.clear();
+  options.freeze = false;
+  rules::Engine engine(*graph, std::nullopt, {});
+  Report report;
+  optimize(*graph, engine, options, report);
+  cpu::Source source = generate(*graph, options, report);
+  add_calls(outer_report, report);
+  return source;
+}
+
+cpu::Source generate(const Graph& graph, const CompileOptions& options, Report& report) {
   require_cpu(graph);
   LoopProgram loops =
       timed(report, "lower", [&] { return Lowering::run(graph, ops::lower_in_torch); });
@@ -163,11 +181,24 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
       timed(report, "fuse", [&] { return cpu::schedule(fuse(loops), loops.buffers); });
   const MemoryPlan memory =
       timed(report, "plan", [&] { return plan_memory(loops.buffers, launches); });
-  const cpu::Source source = timed(report, "emit", [&] {
+  std::vector<cpu::Source> subgraphs;
+  subgraphs.reserve(loops.subgraphs.size());
+  for (const std::string& json : loops.subgraphs)
+    subgraphs.push_back(generate_subgraph(json, graph, options, report));
+  cpu::Source source = timed(report, "emit", [&] {
     return cpu::emit_source(graph, loops, launches, memory,
-                            describe_library(graph, options, report));
+                            describe_library(graph, options, report), subgraphs);
   });
   survey_program(launches, memory, source, report);
+  return source;
+}
+
+Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions& options) {
+  Report report;
+  optimize(graph, engine, options, report);
+  if (options.emit == Emit::Json) return {to_json(graph), report};
+  if (options.emit == Emit::Ir) return {to_text(graph), report};
+  const cpu::Source source = generate(graph, options, report);
   if (options.emit == Emit::Source) return {cpu::single_unit(source), report};
   std::string library =
       timed(report, "build", [&] { return cpu::build_library(source, options.arch); });

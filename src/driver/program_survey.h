@@ -15,4 +15,7 @@ std::string describe_library(const Graph& graph, const CompileOptions& options,
 void survey_program(const std::vector<Launch>& launches, const MemoryPlan& memory,
                     const cpu::Source& source, Report& report);
 
+// Counts the calls of a subgraph among those of the graph around it.
+void add_calls(Report& outer, const Report& inner);
+
 }  // namespace graphopt

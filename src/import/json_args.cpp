@@ -25,6 +25,7 @@ DType read_dtype(const Json& json) {
 
 Real read_real(const Json& json, const SymbolScope& scope) {
   if (json.is_number()) return json.get<double>();
+  if (json.is_object()) return read_real(member(json, "float"), scope);
   return parse_whole(parse_real, as_string(json, "a real that is no number"), scope);
 }
 
@@ -41,6 +42,7 @@ Arg read_tagged(const Json& json, const SymbolScope& scope) {
     if (key == "int") return read_sym(value, scope);
     if (key == "float") return read_real(value, scope);
     if (key == "string") return as_string(value, "a string");
+    if (key == "graph") return value.dump(-1, ' ', true, Json::error_handler_t::replace);
     if (key == "dtype") return read_dtype(value);
     if (const auto kind = parse_tag_kind(key)) return Tag{*kind, as_string(value, key)};
     if (key == "complex" && as_array(value, "a complex number").size() == 2) {

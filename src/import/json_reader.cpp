@@ -4,6 +4,8 @@
 #include "graphopt/builder.h"
 #include "graphopt/json.h"
 #include "import/json_args.h"
+#include "import/json_text.h"
+#include "import/late_sizes.h"
 #include "import/mutation.h"
 #include "ir/writes.h"
 #include "support/encoding.h"
@@ -194,16 +196,8 @@ class Reader {
                                   std::move(keywords), name.ends_with("v2"), types, origin, phase_);
     } else {
       const Op& op = graph_.ops().get(name);
-      Node* node =
-          add_recorded(graph_, op, op.schema.bind(std::move(positional), std::move(keywords)),
-                       types, phase_)
-              .first;
-      node->origin = origin;
-      values = node->results();
-      if (writes_arguments(op) && entry.value("functional", Json()) != true) {
-        writers_.insert(node);
-        values = results_of_writer(*node);
-      }
+      values = add_call(entry, op, op.schema.bind(std::move(positional), std::move(keywords)),
+                        types, origin);
     }
     for (size_t i = 0; i < values.size(); ++i) {
       if (values[i] == nullptr || !types[i]) continue;
@@ -215,6 +209,20 @@ class Reader {
         values[i]->set_name(text(results[i], "name"));
       define(text(results[i], "name"), values[i]);
     }
+  }
+
+  std::vector<Value*> add_call(const Json& entry, const Op& op, std::vector<Arg> args,
+                               const Types& types, const Origin& origin) {
+    Builder builder(graph_, nullptr, phase_, origin);
+    if (const Json* symbol = optional_member(entry, "binds"))
+      late_sizes_.bind(builder, {graph_, op, args}, read_sym(*symbol, symbols_));
+    if (auto values = late_sizes_.without_masks(builder, {graph_, op, args}, types))
+      return *std::move(values);
+    Node* node = add_recorded(graph_, op, std::move(args), types, phase_).first;
+    node->origin = origin;
+    if (!writes_arguments(op) || entry.value("functional", Json()) == true) return node->results();
+    writers_.insert(node);
+    return results_of_writer(*node);
   }
 
   void read_exits(const Json& object, const char* key, Presence presence, Exit::Kind kind) {
@@ -275,48 +283,19 @@ class Reader {
   Graph& graph_;
   Phase phase_ = Phase::Forward;
   SymbolScope symbols_;
+  LateSizes late_sizes_;
   Scope scope_;
   Scope forward_scope_;
   std::vector<Value*> saved_;
   std::unordered_set<const Node*> writers_;
 };
 
-// The library's own way to limit depth, a callback, takes time quadratic in an array's length.
-void check_nesting(std::string_view text) {
-  constexpr int kDeepestNesting = 200;
-  int depth = 0;
-  bool in_string = false;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const char letter = text[at];
-    if (letter == '"') in_string = !in_string;
-    if (in_string) {
-      if (letter == '\\') ++at;
-    } else if (letter == ']' || letter == '}') {
-      --depth;
-    } else if ((letter == '[' || letter == '{') && ++depth > kDeepestNesting) {
-      fail("the JSON is nested more than {} deep", kDeepestNesting);
-    }
-  }
-}
-
-Json parse(std::string_view text) {
-  check_nesting(text);
-  try {
-    return Json::parse(text);
-  } catch (const Json::exception& error) {
-    // The library's message starts with its own error code in brackets.
-    const std::string_view message = error.what();
-    constexpr size_t kLongestMessage = 300;
-    fail("this is not valid JSON: {}", message.substr(message.find("] ") + 2, kLongestMessage));
-  }
-}
-
 }  // namespace
 
 std::unique_ptr<Graph> parse_json(std::string_view text, std::shared_ptr<OpTable> ops,
                                   const std::string& file) {
   auto graph = std::make_unique<Graph>(std::move(ops));
-  in_context([&] { return file; }, [&] { Reader(*graph).run(parse(text)); });
+  in_context([&] { return file; }, [&] { Reader(*graph).run(parse_document(text)); });
   return graph;
 }
 

@@ -1,5 +1,5 @@
 #include "graphopt/json.h"
-#include "import/json_args.h"
+#include "import/json_text.h"
 #include "ir/interval.h"
 #include "ir/value_names.h"
 #include "ir/writes.h"
@@ -84,6 +84,8 @@ class Writer {
       const Parameter& parameter = node.op().schema.parameters[i];
       if (parameter.default_value == node.args()[i]) continue;
       Json arg = write_arg(node.args()[i], [&](const Arg& element) {
+        if (parameter.name.ends_with("_graph") && node.op().name().starts_with("higher_order."))
+          return Json{{"graph", parse_document(element.as<std::string>())}};
         return element.is<Value*>() ? Json("%" + name(element.as<Value*>())) : Json();
       });
       const bool is_named = parameter.is_keyword_only || entry["args"].size() != i;

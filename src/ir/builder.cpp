@@ -74,7 +74,7 @@ std::pair<Node*, Agreement> add_recorded(Graph& graph, const Op& op, std::vector
   Agreement agreement = Agreement::NotInferred;
   try {
     // An op that libtorch runs is taken at its word: asking a Meta kernel would add nothing.
-    if (op.lower || op.decompose) {
+    if (op.lower || op.decompose || op.covers) {
       const Types inferred = infer({graph, op, args});
       if (inferred.size() != recorded.size()) {
         fail("it has {} results, but {} are recorded", inferred.size(), recorded.size());

@@ -54,6 +54,7 @@ Types Node::result_types() const {
 
 std::vector<Value*> Node::operands() const {
   std::vector<Value*> values;
+  values.reserve(args_.size());
   for (const Arg& arg : args_) arg.for_each_value([&](Value* value) { values.push_back(value); });
   return values;
 }
@@ -185,6 +186,9 @@ void Graph::link(Node& node, Node* before) {
 
 Node* Graph::insert(Node* before, const Op& op, std::vector<Arg> args, const Types& types,
                     Phase phase) {
+  constexpr size_t kMostNodes = 10'000'000;
+  if (order_.size() >= kMostNodes)
+    fail<UnsupportedError>("a graph may have at most {} nodes", kMostNodes);
   Node& node = node_storage_.emplace_back();
   node.graph_ = this;
   node.op_ = &op;

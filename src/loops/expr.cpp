@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <memory_resource>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -231,7 +232,10 @@ Expr choose(const Expr& condition, const ExprOperand& if_true, const ExprOperand
 }
 
 void for_each_node(const Expr& root, const std::function<void(const ExprNode&)>& visitor) {
-  std::unordered_set<const ExprNode*> seen;
+  if (root->operands.empty()) return visitor(*root.get());
+  std::array<std::byte, 4096> room;  // enough for most, which then allocate nothing
+  std::pmr::monotonic_buffer_resource memory(room.data(), room.size());
+  std::pmr::unordered_set<const ExprNode*> seen(&memory);
   const auto visit = [&](const auto& self, const Expr& expr) -> void {
     if (!seen.insert(expr.get()).second) return;
     for (const Expr& operand : expr->operands) self(self, operand);

@@ -20,6 +20,13 @@ bool is_repeatable(const Step& step) {
 }  // namespace
 
 void freeze_weights(LoopProgram& program, const Graph& graph) {
+  // Memory that is frozen for one plan would be laid out otherwise for the next, in the same call.
+  if (std::ranges::any_of(program.steps, [](const Step& step) {
+        const auto* call = std::get_if<RoutineCall>(&step.work);
+        return call != nullptr && call->routine == kBindSize;
+      })) {
+    return;
+  }
   // An input that shares its storage with another could change through that one.
   std::vector<bool> is_aliased(graph.inputs().size());
   for (const Input& input : graph.inputs()) {

@@ -78,6 +78,10 @@ struct RoutineCall {
   Sym flops;
 };
 
+// In the place of a routine: it reads the value of the symbol that is its first integer. The
+// second, if there is one, is the most that this can be. No step moves across it.
+inline constexpr std::string_view kBindSize = "bind_size";
+
 struct Step {
   std::variant<Computation, RoutineCall> work;
   Phase phase = Phase::Forward;
@@ -102,6 +106,7 @@ struct LoopProgram {
   std::vector<Strided> gradients;
   // The inputs whose place in their storage matters, and must be the recorded one.
   std::vector<int> inputs_with_fixed_offset;
+  std::vector<std::string> subgraphs;  // as JSON, for routines that run them
 };
 
 }  // namespace graphopt

@@ -85,6 +85,11 @@ class Lowering {
   Strided allocate(const Value* result);
   void store(const Strided& destination, const Body& body);
   void call(RoutineCall call);
+  // Returns the number by which a routine finds the graph's program.
+  int64_t add_subgraph(std::string json) {
+    program_.subgraphs.push_back(std::move(json));
+    return std::ssize(program_.subgraphs) - 1;
+  }
 
   // For updates, which in_place.h then makes in place where it can.
 

@@ -275,6 +275,13 @@ void define_indexing(OpTable& table) {
          scatter_along_dim(std::nullopt, false));
   define(table, {"scatter_add(Tensor self, int dim, Tensor index, Tensor src)"},
          scatter_along_dim(Combiner::Sum, false));
+  for (const auto& [name, combiner] :
+       {std::pair("product", Combiner::Product), {"max", Combiner::Max}, {"min", Combiner::Min}}) {
+    define(
+        table,
+        {fmt::format("graphopt::scatter_{}(Tensor self, int dim, Tensor index, Tensor src)", name)},
+        scatter_along_dim(combiner, false));
+  }
   define(table, {"index_copy(Tensor self, int dim, Tensor index, Tensor source)"},
          scatter_along_dim(std::nullopt, true));
   define(table, {"index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1)"},

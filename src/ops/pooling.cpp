@@ -15,10 +15,7 @@ class Pool {
         dims_(call.op().name().find("3d") == std::string::npos ? 2 : 3) {
     require_rank(*input_, dims_ + 1, dims_ + 2);
     sizes_ = input_->sizes;
-    if (call.op().name().find("adaptive") != std::string::npos) {
-      divide_evenly(call);
-      return;
-    }
+
     const auto syms = [&](const char* name) {
       const std::vector<int64_t> values = per_dim(call, name, dims_);
       return Shape(values.begin(), values.end());
@@ -99,21 +96,6 @@ class Pool {
   [[nodiscard]] const Sym& input_size(int d) const { return input_->sizes[first() + d]; }
   [[nodiscard]] Sym start(const Index& index, int d) const {
     return index[first() + d] * stride_[d] - padding_[d];
-  }
-
-  void divide_evenly(const Call& call) {
-    const Shape wanted =
-        call.has("output_size") ? call.syms("output_size") : call.type("grad_output").sizes;
-    if (std::ssize(wanted) < dims_) fail("the output needs {} sizes", dims_);
-    for (int d = 0; d < dims_; ++d) {
-      const Sym& size = sizes_[first() + d] = wanted[wanted.size() - dims_ + d];
-      if (!always(less(0, size)) || mod(input_size(d), size) != 0)
-        fail<UnsupportedError>("windows of unequal size");
-      kernel_.push_back(floordiv(input_size(d), size));
-    }
-    stride_ = kernel_;
-    padding_ = Shape(dims_, 0);
-    dilation_ = Shape(dims_, 1);
   }
 
   const TensorType* input_;
@@ -280,13 +262,9 @@ void define_pooling(OpTable& table) {
            {.infer = infer_pool_backward,
             .covers = first_is_float,
             .decompose = decompose_max_pool_backward});
+    define(table, {fmt::format("avg_pool{}d(Tensor self, {})", d, averaged)}, average_pool);
     define(table,
-           {fmt::format("avg_pool{}d(Tensor self, {})", d, averaged),
-            fmt::format("_adaptive_avg_pool{0}d(Tensor self, SymInt[{0}] output_size)", d)},
-           average_pool);
-    define(table,
-           {fmt::format("avg_pool{}d_backward(Tensor grad_output, Tensor self, {})", d, averaged),
-            fmt::format("_adaptive_avg_pool{}d_backward(Tensor grad_output, Tensor self)", d)},
+           {fmt::format("avg_pool{}d_backward(Tensor grad_output, Tensor self, {})", d, averaged)},
            average_pool_backward);
   }
 }

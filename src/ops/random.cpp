@@ -2,8 +2,8 @@
 #include <numbers>
 
 #include "ops/factories.h"
+#include "ops/formula.h"
 #include "ops/pointwise.h"
-#include "ops/var.h"
 
 namespace graphopt::ops {
 namespace {
@@ -64,9 +64,29 @@ Values decompose_dropout(Builder& builder, const Call& call) {
           mask};
 }
 
+// `shape` turns draws from `source`, as many as "self" has elements, into the result.
+Op distribution(const char* source, Var (*shape)(const Operands&, const Var& draws)) {
+  Op op = formula([=](const Operands& x) {
+    if (x.has("generator") || !first_is_float(x)) fail("it has no formula for this call");
+    return shape(x, x.wide("self")(source)).to(x["self"].dtype());
+  });
+  op.traits.random = true;
+  return op;
+}
+
 }  // namespace
 
 void define_random(OpTable& table) {
+  using X = const Operands&;
+  define(table, {"bernoulli(Tensor self, *, Generator? generator=None)"},
+         distribution("aten.rand_like", [](X x, const Var& draws) {
+           return draws("aten.lt.Tensor", {x.wide("self")});
+         }));
+  define(
+      table,
+      {"normal_functional(Tensor self, float mean=0, float std=1, *, Generator? generator=None)"},
+      distribution("aten.randn_like",
+                   [](X x, const Var& draws) { return draws * x.arg("std") + x.arg("mean"); }));
   for (const auto& [name, formula] : {std::pair("rand", uniform), {"randn", normal}}) {
     define(table,
            {fmt::format("{}(SymInt[] size, *, {})", name, kTensorOptions),

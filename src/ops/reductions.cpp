@@ -141,7 +141,8 @@ Op moments(bool takes_root, bool with_mean) {
     const Real correction = call.has("correction") ? call.real("correction") : 1.0;
     const Real freedom(Real::Kind::Max, {Real(self.count(dims)) - correction, 0.0});
     const Var mean = self.mean(dims);
-    const Var variance = square(self - mean).sum(dims) / freedom;
+    // As in eager, squares that single precision could not hold still have a root.
+    const Var variance = square((self - mean).to(DType::F64)).sum(dims) / freedom;
     std::vector<Var> results = {takes_root ? variance("aten.sqrt") : variance};
     if (with_mean) results.push_back(mean);
     return results;

@@ -20,21 +20,30 @@ void define_activations(OpTable& table);
 void define_arithmetic(OpTable& table);
 void define_attention(OpTable& table);
 void define_composites(OpTable& table);
+void define_control_flow(OpTable& table);
 void define_convolutions(OpTable& table);
 void define_copies(OpTable& table);
+void define_distances(OpTable& table);
 void define_factories(OpTable& table);
 void define_indexing(OpTable& table);
+void define_library_calls(OpTable& table);
 void define_losses(OpTable& table);
 void define_movement(OpTable& table);
 void define_mutation(OpTable& table);
 void define_norms(OpTable& table);
+void define_patches(OpTable& table);
 void define_pooling(OpTable& table);
 void define_products(OpTable& table);
 void define_projected_loss(OpTable& table);
 void define_random(OpTable& table);
 void define_reductions(OpTable& table);
+void define_sampling(OpTable& table);
+void define_selections(OpTable& table);
+void define_shorthands(OpTable& table);  // after the views
 void define_softmax(OpTable& table);
+void define_special_functions(OpTable& table);
 void define_upsampling(OpTable& table);
+void define_windows(OpTable& table);
 void define_views(OpTable& table);
 
 }  // namespace graphopt::ops

@@ -1,6 +1,7 @@
 #include "runtime/arena.h"
 
 #include <algorithm>
+#include <new>
 #include <vector>
 
 #include "graphopt/abi.h"
@@ -49,6 +50,12 @@ class Occupancy {
 };
 
 }  // namespace
+
+AlignedBytes allocate_aligned(int64_t bytes) {
+  constexpr std::align_val_t kAlignment{GRAPHOPT_ARENA_ALIGNMENT};
+  return {bytes > 0 ? static_cast<char*>(operator new(bytes, kAlignment)) : nullptr,
+          [](void* memory) { operator delete(memory, kAlignment); }};
+}
 
 // The largest blocks go first, each into the lowest gap that it fits.
 int64_t place_blocks(std::span<ArenaBlock> blocks) {

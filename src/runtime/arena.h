@@ -1,9 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 
 namespace graphopt::runtime {
+
+using AlignedBytes = std::unique_ptr<char, void (*)(void*)>;
+
+// As an arena is aligned. Null for no bytes.
+AlignedBytes allocate_aligned(int64_t bytes);
 
 struct ArenaBlock {
   int64_t bytes = 0;

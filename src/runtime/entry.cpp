@@ -1,14 +1,10 @@
-// The C interface of a compiled library, and its cache of plans.
+// The C interface of a compiled library.
 #include <omp.h>
 
-#include <algorithm>
 #include <cstdio>
-#include <list>
-#include <mutex>
 
 #include "runtime/failure.h"
-#include "runtime/guards.h"
-#include "runtime/plan.h"
+#include "runtime/plan_cache.h"
 
 // Generated source defines this.
 extern "C" const graphopt::runtime::Program graphopt_program;
@@ -18,47 +14,8 @@ namespace {
 
 const Program& program = graphopt_program;
 
-class PlanCache {
- public:
-  PlanCache() = default;
-  PlanCache(const PlanCache&) = delete;
-  PlanCache& operator=(const PlanCache&) = delete;
-  ~PlanCache() {
-    for (const Plan* plan : recent_) plan->release();
-  }
-
-  // `check` sees the sizes before anything is planned for them.
-  template <class Check>
-  const Plan* obtain(std::vector<i64> symbols, int threads, const Check& check) {
-    constexpr size_t kMostPlans = 64;
-    const std::scoped_lock lock(mutex_);
-    const auto found = std::ranges::find_if(recent_, [&](const Plan* plan) {
-      return plan->threads() == threads && plan->sizes().symbols == symbols;
-    });
-    if (found != recent_.end()) {
-      check((*found)->sizes());
-      recent_.splice(recent_.begin(), recent_, found);
-    } else {
-      Sizes sizes(program, std::move(symbols));
-      check(sizes);
-      check_symbols(program, sizes);
-      recent_.push_front(new Plan(program, std::move(sizes), threads));
-    }
-    if (recent_.size() > kMostPlans) {
-      recent_.back()->release();
-      recent_.pop_back();
-    }
-    recent_.front()->retain();
-    return recent_.front();
-  }
-
- private:
-  std::mutex mutex_;
-  std::list<const Plan*> recent_;
-};
-
 PlanCache& plans() {
-  static PlanCache cache;
+  static PlanCache cache(program);
   return cache;
 }
 
@@ -97,11 +54,7 @@ graphopt_status prepare(const DLTensor* inputs, const graphopt_plan** plan, grap
     require(plan != nullptr && (inputs != nullptr || program.inputs.count == 0),
             "prepare was given a null pointer");
     check_processor();
-    *plan = plans().obtain(read_symbols(program, inputs), omp_get_max_threads(),
-                           [&](const Sizes& sizes) {
-                             for (int i = 0; i < program.inputs.count; ++i)
-                               check_tensor(program, sizes, program.inputs[i], inputs[i], "input ");
-                           });
+    *plan = plans().for_inputs(inputs, omp_get_max_threads()).release();
   });
 }
 
@@ -111,8 +64,10 @@ graphopt_status resume(const void* arena, const graphopt_plan** plan, graphopt_e
     require(plan != nullptr && header != nullptr && header->identity == program.identity,
             "the arena was not filled by this library's forward");
     const auto* symbols = reinterpret_cast<const i64*>(header + 1);
-    *plan = plans().obtain({symbols, symbols + program.symbols.count},
-                           static_cast<int>(header->threads), [](const Sizes&) {});
+    *plan = plans()
+                .obtain({symbols, symbols + program.symbols.count}, static_cast<int>(header->stage),
+                        static_cast<int>(header->threads))
+                .release();
   });
 }
 
@@ -171,6 +126,7 @@ std::vector<graphopt_port> describe(Table<PortEntry> entries) {
       .forward = run<&Plan::forward>,
       .backward = run<&Plan::backward>,
       .freeze = run<&Plan::freeze>,
+      .has_late_sizes = program.late_steps.count > 0 ? 1 : 0,
   };
   return &library;
 }

@@ -36,9 +36,10 @@ std::string list(std::span<const i64> values) {
   return "[" + text + "]";
 }
 
-std::string symbol_values(const Program& program, const std::vector<i64>& symbols) {
+std::string symbol_values(const Program& program, const Sizes& sizes) {
+  const std::vector<i64>& symbols = sizes.symbols;
   std::string text;
-  for (int i = 0; i < std::ssize(symbols); ++i) {
+  for (int i = 0; i < program.observations.count + sizes.stage; ++i) {
     text += std::string(i == 0 ? "" : ", ") + program.symbols[i] + " = " + to_string(symbols[i]);
   }
   return text;
@@ -100,16 +101,17 @@ std::vector<i64> read_symbols(const Program& program, const DLTensor* inputs) {
                              : offset_or_value(program.inputs[input], inputs[input]));
     }
   }
-  std::vector<i64> symbols(observed.size());
+  std::vector<i64> symbols(program.symbols.count);
   program.bind(observed.data(), symbols.data());
   return symbols;
 }
 
 void check_symbols(const Program& program, const Sizes& sizes) {
-  const int failed = program.failed_guard(sizes.symbols.data());
+  const int failed = program.failed_guard(sizes.symbols.data(), sizes.stage);
   if (failed < 0) return;
-  throw Failure(GRAPHOPT_BAD_ARGUMENT, std::string(program.guards[failed]) + ", but found " +
-                                           symbol_values(program, sizes.symbols));
+  throw Failure(
+      sizes.stage == 0 ? GRAPHOPT_BAD_ARGUMENT : GRAPHOPT_FAILED,
+      std::string(program.guards[failed]) + ", but found " + symbol_values(program, sizes));
 }
 
 void check_tensor(const Program& program, const Sizes& sizes, const PortEntry& port,
@@ -117,7 +119,7 @@ void check_tensor(const Program& program, const Sizes& sizes, const PortEntry& p
   check_kind(port, tensor, role);
   const ConcreteType expected = sizes.of(port.tensor);
   const auto mismatch = [&](const std::string& wanted, const std::string& found) {
-    refuse(port, role, wanted, found, symbol_values(program, sizes.symbols));
+    refuse(port, role, wanted, found, symbol_values(program, sizes));
   };
   const std::span<const i64> shape(tensor.shape, expected.sizes.size());
   if (!std::ranges::equal(shape, expected.sizes))

@@ -8,6 +8,7 @@
 #include "runtime/arena.h"
 #include "runtime/failure.h"
 #include "runtime/guards.h"
+#include "runtime/plan_cache.h"
 #include "runtime/support/work.h"
 #include "runtime/trace.h"
 
@@ -50,14 +51,18 @@ Failure describe(const Fault& fault) {
 
 }  // namespace
 
-Plan::Plan(const Program& program, Sizes sizes, int threads)
+Plan::Plan(const Program& program, Sizes sizes, int threads, PlanCache& cache)
     : graphopt_plan{},
       program_(program),
+      cache_(cache),
       sizes_(std::move(sizes)),
       threads_(threads),
       steps_(program.steps.count) {
   const ThreadCount thread_count(threads);
-  for (int i = 0; i < program.steps.count; ++i) {
+  const int stage = sizes_.stage;
+  const int end =
+      stage < program.late_steps.count ? program.late_steps[stage] : program.steps.count;
+  for (int i = stage > 0 ? program.late_steps[stage - 1] + 1 : 0; i < end; ++i) {
     const StepEntry& entry = program.steps[i];
     most_tensors_ = std::max(most_tensors_, entry.tensors.count);
     if (entry.kernel != nullptr) {
@@ -89,13 +94,15 @@ void Plan::lay_out_memory() {
   }
   for (int i = 0; i < program_.steps.count; ++i) {
     Step& step = steps_[i];
-    if (!step.routine) {
-      const i64 each = sizes_.integers[program_.steps[i].integers.first + kScratchBytes];
-      blocks.push_back({each * step.threads, i, i});
-      continue;
-    }
-    blocks.push_back({static_cast<i64>(step.routine->scratch_bytes()), i, i});
-    if (const size_t bytes = step.routine->packed_bytes(); bytes > 0 && i >= program_.frozen_steps)
+    const StepEntry& entry = program_.steps[i];
+    i64 scratch = step.routine ? static_cast<i64>(step.routine->scratch_bytes()) : 0;
+    if (entry.kernel != nullptr)
+      scratch = sizes_.integers[entry.integers.first + kScratchBytes] * step.threads;
+    if (program_.late_steps.count > 0)
+      own_scratch_bytes_ = std::max(own_scratch_bytes_, std::exchange(scratch, 0));
+    blocks.push_back({scratch, i, i});
+    if (const size_t bytes = step.routine ? step.routine->packed_bytes() : 0;
+        bytes > 0 && i >= program_.frozen_steps)
       step.packed_offset = freeze_bytes(static_cast<i64>(bytes));
   }
   arena_bytes = start + place_blocks(blocks);
@@ -137,7 +144,8 @@ RoutinePointer Plan::make_routine(const StepEntry& entry) const {
       std::span(sizes_.integers).subspan(entry.integers.first, entry.integers.count);
   const auto reals = std::span(sizes_.reals).subspan(entry.reals.first, entry.reals.count);
   RoutineSpec spec{
-      {}, {integers.begin(), integers.end()}, {reals.begin(), reals.end()}, entry.text, threads_};
+      {},       {integers.begin(), integers.end()}, {reals.begin(), reals.end()}, entry.text,
+      threads_, program_.subprograms.data};
   for (int i = 0; i < entry.tensors.count; ++i) {
     const TensorEntry& tensor = program_.tensors[entry.tensors.first + i];
     Operand& operand = spec.operands.emplace_back();
@@ -195,14 +203,14 @@ void Plan::check(Table<PortEntry> ports, const DLTensor* tensors, const char* ro
 
 void Plan::start_header(void* memory) const {
   auto* header = static_cast<ArenaHeader*>(memory);
-  *header = {program_.identity, threads_, 0};
+  *header = {program_.identity, threads_, sizes_.stage, 0};
   std::ranges::copy(sizes_.symbols, reinterpret_cast<i64*>(header + 1));
 }
 
 bool Plan::is_filled(const void* memory) const {
   const auto* header = static_cast<const ArenaHeader*>(memory);
   return header != nullptr && header->identity == program_.identity &&
-         header->threads == threads_ && header->is_filled == 1 &&
+         header->threads == threads_ && header->stage == sizes_.stage && header->is_filled == 1 &&
          std::ranges::equal(sizes_.symbols, std::span(reinterpret_cast<const i64*>(header + 1),
                                                       sizes_.symbols.size()));
 }
@@ -284,15 +292,33 @@ void* Plan::address(const TensorEntry& tensor, const graphopt_call& call) const 
 }
 
 void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
+  PlanReference later;
+  for (int step = run_stage(first_step, end_step, call); step < end_step;) {
+    const Sizes& known = later ? later->sizes_ : sizes_;
+    const StepEntry& entry = program_.steps[step];
+    const void* value =
+        (later ? *later : *this).address(program_.tensors[entry.tensors.first], call);
+    std::vector<i64> symbols = known.symbols;
+    std::memcpy(&symbols[program_.observations.count + known.stage], value, sizeof(i64));
+    at_step(entry, [&] { later = cache_.obtain(std::move(symbols), known.stage + 1, threads_); });
+    later->start_header(call.arena);
+    step = later->run_stage(step + 1, end_step, call);
+  }
+}
+
+int Plan::run_stage(int first_step, int end_step, const graphopt_call& call) const {
   const ThreadCount thread_count(threads_);
+  const AlignedBytes own_scratch = allocate_aligned(own_scratch_bytes_);
   std::vector<void*> data(most_tensors_);
   Trace trace(program_);
   for (int i = first_step; i < end_step; ++i) {
     const StepEntry& entry = program_.steps[i];
     const Step& step = steps_[i];
+    if (entry.kernel == nullptr && entry.make_routine == nullptr) return i;
     for (int t = 0; t < entry.tensors.count; ++t)
       data[t] = address(program_.tensors[entry.tensors.first + t], call);
-    char* scratch = static_cast<char*>(call.arena) + step.scratch_offset;
+    char* scratch =
+        own_scratch ? own_scratch.get() : static_cast<char*>(call.arena) + step.scratch_offset;
     at_step(entry, [&] {
       if (step.packed_offset >= 0) {
         return step.routine->run_packed(
@@ -308,6 +334,7 @@ void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
     });
     trace.record(entry, sizes_);
   }
+  return end_step;
 }
 
 void Plan::run_kernel(const StepEntry& entry, const Step& step, const KernelCall& call,

@@ -15,14 +15,18 @@ namespace graphopt::runtime {
 struct ArenaHeader {
   u64 identity;
   i64 threads;
+  i64 stage;
   i64 is_filled;
 };
 
+class PlanCache;
+
 // A program made ready for one set of sizes and one thread count: its routines, and the place of
-// everything in the arena.
+// everything in the arena. With late symbols it runs only the steps of its stage, and hands over to
+// the next plan, which has everything in the same places.
 class Plan : public graphopt_plan {
  public:
-  Plan(const Program& program, Sizes sizes, int threads);
+  Plan(const Program& program, Sizes sizes, int threads, PlanCache& cache);
 
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
   [[nodiscard]] int threads() const { return threads_; }
@@ -58,16 +62,20 @@ class Plan : public graphopt_plan {
              unsigned flags) const;
   [[nodiscard]] void* address(const TensorEntry& tensor, const graphopt_call& call) const;
   void run(int first_step, int end_step, const graphopt_call& call) const;
+  // Returns the step at which it stopped: the last, or one that reads a late symbol.
+  int run_stage(int first_step, int end_step, const graphopt_call& call) const;
   void run_kernel(const StepEntry& entry, const Step& step, const KernelCall& call,
                   char* scratch) const;
 
   const Program& program_;
+  PlanCache& cache_;
   Sizes sizes_;
   int threads_;
   std::vector<Step> steps_;
   std::vector<Place> places_;  // of the allocations
   std::vector<i64> gradient_offsets_;
   int most_tensors_ = 0;
+  i64 own_scratch_bytes_ = 0;  // if its stages need different amounts, which the arena cannot hold
   std::vector<graphopt_layout> output_layouts_, tangent_layouts_, gradient_layouts_;
   mutable std::atomic<int> references_ = 1;
 };

@@ -59,7 +59,7 @@ struct AllocationEntry {
 enum KernelSetting : unsigned char { kRows, kRowsPerPart, kWork, kScratchBytes, kKernelSettings };
 
 struct StepEntry {
-  KernelFunction* kernel;  // one of these two is set
+  KernelFunction* kernel;  // one of these two is set, unless the step reads a late symbol
   RoutineFactory* make_routine;
   Range tensors;
   Range integers;
@@ -99,11 +99,13 @@ struct Program {
   Table<i64> integers;  // at the example sizes
   Table<Formula> formulas;
   int value_count, real_count;
-  Table<const char*> symbols;
+  Table<const char*> symbols;  // those that the inputs give, and then the late ones
   Table<Observation> observations;
+  Table<int> late_steps;  // for each late symbol, the step that reads it from its one tensor
   Table<const char*> guards;
+  Table<const Program*> subprograms;
   void (*bind)(const i64* observed, i64* symbols);
-  int (*failed_guard)(const i64* symbols);  // or -1
+  int (*failed_guard)(const i64* symbols, int stage);  // or -1; see Sizes::stage
   void (*evaluate)(const i64* symbols, i64* values, double* reals);
 };
 

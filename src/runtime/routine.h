@@ -10,6 +10,8 @@
 
 namespace graphopt::runtime {
 
+struct Program;
+
 // A tensor's type at the sizes of one plan. Strides count elements.
 struct Operand {
   bool present = false;
@@ -25,6 +27,7 @@ struct RoutineSpec {
   std::vector<double> reals;
   const char* text = "";
   int threads = 1;  // OpenMP's thread count whenever the routine is made or run
+  const Program* const* subprograms = nullptr;
 };
 
 // Made once per plan, then run many times, by several threads at once. Failures are exceptions.
@@ -102,6 +105,13 @@ RoutinePointer make_copy(const RoutineSpec& spec);
 // operands: partials [parts, n], out [n], both contiguous
 enum class Combiner : uint8_t { Sum, Product, Max, Min };
 RoutinePointer make_combine(const RoutineSpec& spec);
+
+// These two run subprograms, whose numbers are their integers. All tensors are contiguous.
+// integers: if true, if false. operands: the condition, the branches' inputs, their outputs
+RoutinePointer make_cond(const RoutineSpec& spec);
+// integers: the condition, the body. operands: the inputs of both, the first of which are carried;
+// and the last values of those
+RoutinePointer make_while_loop(const RoutineSpec& spec);
 
 // Calls an op through libtorch. text: a call as in bridge/bridge.h.
 // operands: its tensors, then its results

@@ -11,8 +11,9 @@ ConcreteType concrete_type(const TensorEntry& tensor, const i64* integers) {
           {numbers + 1 + rank, rank}};
 }
 
-Sizes::Sizes(const Program& program, std::vector<i64> symbol_values)
+Sizes::Sizes(const Program& program, std::vector<i64> symbol_values, int late_symbols_known)
     : symbols(std::move(symbol_values)),
+      stage(late_symbols_known),
       integers(program.integers.begin(), program.integers.end()),
       reals(program.real_count) {
   std::vector<i64> values(program.value_count);

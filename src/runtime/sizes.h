@@ -24,13 +24,14 @@ ConcreteType concrete_type(const TensorEntry& tensor, const i64* integers);
 
 // A program's numbers for given values of its symbols.
 struct Sizes {
-  Sizes(const Program& program, std::vector<i64> symbol_values);
+  Sizes(const Program& program, std::vector<i64> symbol_values, int late_symbols_known);
 
   [[nodiscard]] ConcreteType of(const TensorEntry& tensor) const {
     return concrete_type(tensor, integers.data());
   }
 
   std::vector<i64> symbols;
+  int stage;  // how many late symbols are known; the others have their least values
   std::vector<i64> integers;
   std::vector<double> reals;
 };

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -23,10 +24,15 @@ std::string describe(int error) { return std::generic_category().message(error);
 int read_all(const fs::path& path, std::string& bytes) {
   const int file = path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (file < 0) return errno;
+  constexpr off_t kLargestFile = off_t{2} << 30;
+  struct stat status{};
+  int error = fstat(file, &status) == 0 && status.st_size > kLargestFile ? EFBIG : 0;
   std::array<char, 1 << 16> chunk{};
-  ssize_t count = 0;
-  while ((count = read(file, chunk.data(), chunk.size())) > 0) bytes.append(chunk.data(), count);
-  const int error = count < 0 ? errno : 0;
+  for (ssize_t count = 0; error == 0 && (count = read(file, chunk.data(), chunk.size())) != 0;) {
+    if (count > 0) bytes.append(chunk.data(), count);
+    if (count < 0 && errno != EINTR) error = errno;
+    if (std::ssize(bytes) > kLargestFile) error = EFBIG;
+  }
   close(file);
   return error;
 }

@@ -105,7 +105,7 @@ def test_autocast_and_buffers():
 
 
 def branch(x):
-    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+    return torch.cond(x.sum() > 0, torch.sin, lambda x: x * torch.rand(()).floor(), (x.exp(),))
 
 
 def test_an_unsupported_graph_is_left_to_pytorch_with_one_warning():
@@ -116,7 +116,7 @@ def test_an_unsupported_graph_is_left_to_pytorch_with_one_warning():
 
 
 def test_without_fallback_an_unsupported_graph_is_an_error():
-    with pytest.raises(BackendCompilerFailed, match="cannot express 'cond'"):
+    with pytest.raises(BackendCompilerFailed, match="random numbers inside"):
         strictly(branch)(leaf(3))
 
 

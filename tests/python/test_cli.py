@@ -1,7 +1,10 @@
 """The command line: its outputs, and one clear message for each kind of bad input."""
 
 import json
+import math
 import os
+import resource
+import signal
 import subprocess
 
 import pytest
@@ -131,3 +134,63 @@ def test_the_same_input_gives_the_same_bytes(pair, tmp_path):
     for name in ("a.so", "b.so"):
         run(pair, "-o", tmp_path / name)
     assert (tmp_path / "a.so").read_bytes() == (tmp_path / "b.so").read_bytes()
+
+
+def test_nan_and_infinity_may_be_written_as_python_does(tmp_path):
+    def clipped(x):
+        return x.nan_to_num(math.inf, -math.inf, math.nan)
+
+    x = torch.tensor([math.nan, math.inf, -math.inf])
+    graphopt.export(clipped, (x,), tmp_path / "in.json")
+    document = json.loads((tmp_path / "in.json").read_text())
+    last_node(document)["args"][1:] = [math.inf, {"float": -math.inf}, math.nan]
+    assert run("-", "-o", tmp_path / "out.so", input=json.dumps(document)).returncode == 0
+    torch.testing.assert_close(graphopt.load(tmp_path / "out.so")(x), clipped(x), equal_nan=True)
+
+
+def test_names_stay_text(tmp_path):
+    name = 'é世 "); #error */ \\\n??/\n`touch injected` $(touch injected) %s {} \\'
+    graphopt.export(lambda x, at: x[at], (torch.ones(3), torch.tensor([0])), tmp_path / "in.json")
+    document = json.loads((tmp_path / "in.json").read_text())
+    document["forward"]["inputs"][0]["label"] = last_node(document)["source"] = name
+    graph, library = tmp_path / "$(touch injected) é.json", tmp_path / "; touch injected,.so"
+    graph.write_text(json.dumps(document))
+    assert run(graph, "-o", library, "--report", "r.json", cwd=tmp_path).returncode == 0
+    assert json.loads((tmp_path / "r.json").read_text())["forward_nodes"] == 1
+    assert not (tmp_path / "injected").exists()
+    with pytest.raises(IndexError) as error:
+        graphopt.load(library)(torch.ones(3), torch.tensor([3]))
+    assert name in str(error.value)
+
+
+def test_a_file_that_is_too_large_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.json").open("w") as sparse:
+        sparse.truncate(3 << 30)
+    result = run(tmp_path / "huge.json", "-o", tmp_path / "out.so")
+    assert (result.returncode, "too large" in result.stderr) == (2, True)
+
+
+def test_a_full_disk_spares_the_output(pair, tmp_path):
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    (tmp_path / "out.json").write_text("precious")
+    result = run(
+        pair,
+        "--emit=json",
+        "-o",
+        tmp_path / "out.json",
+        preexec_fn=limit_files,
+        restore_signals=False,
+    )
+    assert result.returncode == 4
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["precious"]
+
+
+def test_a_long_chain_needs_no_deep_stack(tmp_path):
+    lines = [f"%x{n + 1} = aten.{'neg' if n % 2 else 't'}(%x{n})" for n in range(50_000)]
+    text = "\n".join(["argument %x0: f32[4, 4]", *lines, "output %x50000"])
+    assert run("-", "-o", tmp_path / "out.so", input=text).returncode == 0
+    x = torch.randn(4, 4)
+    assert torch.equal(graphopt.load(tmp_path / "out.so")(x), x)

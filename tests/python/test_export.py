@@ -260,10 +260,8 @@ CLOSED_OVER = leaf(3)
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x[x > 0], "depends on the values"),
         (lambda x: x if x.sum() > 0 else -x, "depends on the values"),
         (lambda x: x * x.sum().item(), "depends on the values"),
-        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cannot express 'cond'"),
         (lambda x: x.unsqueeze_(0), "shape in place"),
         (lambda x: setattr(x, "data", x + 1), "assigns to a tensor's .data"),
         (lambda x: x * CLOSED_OVER, "neither an argument nor a parameter"),

@@ -41,48 +41,63 @@ std::string byte_literal(std::string_view bytes) {
 
 class TableWriter {
  public:
-  TableWriter(const Graph& graph, const LoopProgram& program, const MemoryPlan& memory)
+  TableWriter(const Graph& graph, const LoopProgram& program, const std::vector<Launch>& launches,
+              const MemoryPlan& memory)
       : graph_(graph),
         program_(program),
         memory_(memory),
-        bindings_(bind_symbols(graph)),
+        bindings_(graph, launches),
         flags_(program.buffers.size()) {}
 
-  Source run(const std::vector<Launch>& launches, const std::string& description) {
+  Source run(const std::vector<Launch>& launches, const std::string& description,
+             const std::vector<Source>& subgraphs) {
+    for (const Source& subgraph : subgraphs) add_subgraph(subgraph);
     for (const Launch& launch : launches) add_step(launch);
     for (const auto& [bytes, first, last] : memory_.allocations) {
-      allocations_.entries.push_back(fmt::format("{{{}, {}, {}}}", place({bytes}), first, last));
+      allocations_.entries.push_back(
+          fmt::format("{{{}, {}, {}}}", place({bindings_.room_for(bytes)}), first, last));
     }
     add_inputs();
     add_results();
     std::string text = functions();
     text += constants();
-    for (const Array* array :
-         {&inputs_, &outputs_, &tangents_, &gradients_, &steps_, &tensors_, &allocations_,
-          &constants_, &formulas_, &symbols_, &observations_, &guards_}) {
+    for (const Array* array : {&inputs_, &outputs_, &tangents_, &gradients_, &steps_, &tensors_,
+                               &allocations_, &constants_, &formulas_, &symbols_, &observations_,
+                               &late_steps_, &guards_, &subprograms_}) {
       text += array->definition();
     }
     text += integers_.definition(", ");
     const size_t identity = std::hash<std::string>()(text);
     const auto forward_steps = std::ranges::count(launches, Phase::Forward, &Launch::phase);
-    source_.tables =
-        declarations_ + "\n" + text +
-        fmt::format(
-            "extern \"C\" const Program graphopt_program = {{\n"
-            "  {}, {}U, GRAPHOPT_X86_LEVEL, {}, {}, {},\n  {}, {}, {}, {},\n  {}, {}, {}, {}, {}, "
-            "{}, "
-            "{}, {}, {}, {},\n"
-            "  {}, {}, {}, bind, failed_guard, evaluate}};\n\n",
-            quote(description), identity, graph_.has_backward, is_random_[0], is_random_[1],
-            inputs_.table(), outputs_.table(), tangents_.table(), gradients_.table(),
-            steps_.table(), std::ranges::count(launches, true, &Launch::is_frozen), forward_steps,
-            tensors_.table(), allocations_.table(), constants_.table(), integers_.table(),
-            formulas_.table(), values_.size(), reals_.size(), symbols_.table(),
-            observations_.table(), guards_.table());
+    source_.tables +=
+        text + fmt::format(
+                   "constexpr Program program = {{\n"
+                   "  {}, {}U, GRAPHOPT_X86_LEVEL, {}, {}, {},\n  {}, {}, {}, {},\n"
+                   "  {}, {}, {}, {}, {}, {}, {}, {}, {}, {},\n  {}, {}, {}, {}, {}, bind, "
+                   "failed_guard, evaluate}};\n\n",
+                   quote(description), identity, graph_.has_backward, is_random_[0], is_random_[1],
+                   inputs_.table(), outputs_.table(), tangents_.table(), gradients_.table(),
+                   steps_.table(), std::ranges::count(launches, true, &Launch::is_frozen),
+                   forward_steps, tensors_.table(), allocations_.table(), constants_.table(),
+                   integers_.table(), formulas_.table(), values_.size(), reals_.size(),
+                   symbols_.table(), observations_.table(), late_steps_.table(), guards_.table(),
+                   subprograms_.table());
     return std::move(source_);
   }
 
  private:
+  void add_subgraph(const Source& subgraph) {
+    const std::string name = fmt::format("subgraph_{}", subprograms_.entries.size());
+    subprograms_.entries.push_back(fmt::format("&{}::program", name));
+    source_.tables +=
+        fmt::format("namespace {0} {{\n\n{1}}}  // namespace {0}\n\n", name, subgraph.tables);
+    source_.routines.insert(subgraph.routines.begin(), subgraph.routines.end());
+    for (const KernelText& kernel : subgraph.kernels) {
+      if (kernel_numbers_.emplace(kernel.body, source_.kernels.size()).second)
+        source_.kernels.push_back(kernel);
+    }
+  }
+
   // Where in the integers these stand in a row.
   int place(const Shape& values) {
     const auto [entry, is_new] =
@@ -127,19 +142,10 @@ class TableWriter {
   size_t add_kernel(const std::string& body, const Launch& launch) {
     const auto [entry, is_new] = kernel_numbers_.emplace(body, kernel_numbers_.size());
     if (!is_new) return entry->second;
-    size_t hash = std::hash<std::string>()(body);
-    while (std::ranges::count(source_.kernels, hash, &KernelText::hash) > 0) ++hash;
-    declarations_ += fmt::format("KernelFunction {};\n", function_name(hash));
     source_.kernels.push_back(
-        {hash,
-         fmt::format("bool {}(const KernelCall& call, i64 begin, i64 end, i64 part, char* scratch, "
-                     "Fault* fault) {{\n{}}}\n\n",
-                     function_name(hash), body),
-         fmt::format("kernel_{}, first used for {}", entry->second, origin(launch))});
+        {body, fmt::format("kernel_{}, first used for {}", entry->second, origin(launch))});
     return entry->second;
   }
-
-  static std::string function_name(size_t hash) { return fmt::format("kernel_{:016x}", hash); }
 
   static std::string origin(const Launch& launch) {
     return quote(launch.node != nullptr ? describe(*launch.node) : to_string(launch.phase));
@@ -156,7 +162,7 @@ class TableWriter {
       const KernelSource emitted = emit_kernel(*kernel);
       const size_t number = add_kernel(emitted.body, launch);
       name = fmt::format("kernel_{}", number);
-      function = function_name(source_.kernels[number].hash) + ", nullptr";
+      function = source_.kernels[number].name() + ", nullptr";
       for (const int buffer : emitted.arguments.buffers) tensors_.entries.push_back(tensor(buffer));
       integers = {kernel->rows(), rows_per_part(*kernel), work(*kernel), emitted.scratch_bytes};
       integers.insert(integers.end(), emitted.arguments.integers.begin(),
@@ -168,7 +174,9 @@ class TableWriter {
       });
     } else {
       const auto& call = std::get<RoutineCall>(launch.work);
-      function = "nullptr, make_" + *source_.routines.insert(call.routine).first;
+      function = call.routine == kBindSize
+                     ? "nullptr, nullptr"
+                     : "nullptr, make_" + *source_.routines.insert(call.routine).first;
       for (const auto* list : {&call.reads, &call.writes}) {
         for (const auto& operand : *list)
           tensors_.entries.push_back(operand ? tensor(operand->buffer, &operand->type) : "{}");
@@ -198,7 +206,7 @@ class TableWriter {
     shown.offset = 0;
     return fmt::format("{{{}, {}, {}, {}, {}, {}{}}}", quote(name), quote(to_string(shown)),
                        tensor(view.buffer, &view.type), flags, of,
-                       place({program_.buffers[view.buffer].bytes()}), more);
+                       place({bindings_.room_for(program_.buffers[view.buffer].bytes())}), more);
   }
 
   // The inputs' buffers come first, in their order.
@@ -230,6 +238,11 @@ class TableWriter {
   void add_results() {
     for (const Strided& output : program_.outputs) {
       const Buffer& storage = program_.buffers[output.buffer];
+      if (storage.kind == Buffer::Kind::Output &&
+          bindings_.stage_of(equal(output.type.offset, 0)) > 0)
+        fail<UnsupportedError>(
+            "output {} is a view whose start depends on the data\n  help: return a clone of it",
+            outputs_.entries.size());
       const bool is_owner =
           storage.kind == Buffer::Kind::Output && storage.index == std::ssize(outputs_.entries);
       outputs_.entries.push_back(port(fmt::format("output {}", outputs_.entries.size()), output,
@@ -264,14 +277,10 @@ class TableWriter {
   std::string functions() {
     const AtomNamer name = [&](const Atom& atom) -> std::optional<std::string> {
       if (atom.kind != Atom::Kind::Symbol) return std::nullopt;
-      const auto bound = std::ranges::find_if(
-          bindings_, [&](const Binding& binding) { return *binding.symbol.atom() == atom; });
-      if (bound == bindings_.end())
-        fail("no input's sizes, strides or value determine the symbol '{}'", atom.name);
-      return fmt::format("s[{}]", bound - bindings_.begin());
+      return fmt::format("s[{}]", bindings_.position_of(atom));
     };
     std::string text = "static void bind(const i64* observed, i64* s) {\n";
-    for (const auto& [symbol, observation, form] : bindings_) {
+    for (const auto& [symbol, observation, form] : bindings_.early) {
       text += fmt::format("  s[{0}] = floor_quotient(observed[{0}] - ({1}), {2});\n",
                           symbols_.entries.size(), cxx(form.rest, name), cxx(form.slope, name));
       symbols_.entries.push_back(quote(to_string(symbol)));
@@ -279,10 +288,16 @@ class TableWriter {
           fmt::format("{{{}, Observation::Of({}), {}}}", observation.input,
                       static_cast<int>(observation.of), observation.dim));
     }
-    text += "}\n\nstatic int failed_guard(const i64* s) {\n";
-    for (const auto& [condition, message] : runtime_checks(graph_, bindings_)) {
-      text +=
-          fmt::format("  if (!({})) return {};\n", cxx(condition, name), guards_.entries.size());
+    for (const LateBinding& late : bindings_.late) {
+      text += fmt::format("  s[{}] = {};\n", symbols_.entries.size(),
+                          std::max<int64_t>(late.symbol.bounds().min, 0));
+      symbols_.entries.push_back(quote(to_string(late.symbol)));
+      late_steps_.entries.push_back(std::to_string(late.launch));
+    }
+    text += "}\n\nstatic int failed_guard(const i64* s, int stage) {\n";
+    for (const auto& [condition, message] : bindings_.checks) {
+      text += fmt::format("  if (stage == {} && !({})) return {};\n", bindings_.stage_of(condition),
+                          cxx(condition, name), guards_.entries.size());
       guards_.entries.push_back(quote(message));
     }
     text += "  return -1;\n}\n\nstatic void evaluate(const i64* s, i64* values, double* reals) {\n";
@@ -296,11 +311,11 @@ class TableWriter {
   const Graph& graph_;
   const LoopProgram& program_;
   const MemoryPlan& memory_;
-  std::vector<Binding> bindings_;
+  SymbolBindings bindings_;
   std::vector<unsigned> flags_;  // by buffer
   std::array<bool, 2> is_random_{};
   Source source_;
-  std::string declarations_;
+
   std::map<std::string, size_t> kernel_numbers_;
   std::map<Shape, int> places_;
   std::map<Sym, int> values_;
@@ -318,15 +333,17 @@ class TableWriter {
   Array formulas_{"Formula", "formulas"};
   Array symbols_{"const char*", "symbols"};
   Array observations_{"Observation", "observations"};
+  Array late_steps_{"int", "late_steps"};
   Array guards_{"const char*", "guards"};
+  Array subprograms_{"const Program*", "subprograms"};
 };
 
 }  // namespace
 
 Source emit_source(const Graph& graph, const LoopProgram& program,
                    const std::vector<Launch>& launches, const MemoryPlan& memory,
-                   const std::string& description) {
-  return TableWriter(graph, program, memory).run(launches, description);
+                   const std::string& description, const std::vector<Source>& subgraphs) {
+  return TableWriter(graph, program, launches, memory).run(launches, description, subgraphs);
 }
 
 }  // namespace graphopt::cpu

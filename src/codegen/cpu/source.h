@@ -11,21 +11,24 @@ namespace graphopt::cpu {
 
 // A function, which needs the prelude. It is the same text in any library that has it.
 struct KernelText {
-  size_t hash = 0;  // which its name is made of
-  std::string definition;
+  std::string body;
   std::string first_use;
+
+  [[nodiscard]] size_t hash() const { return std::hash<std::string>()(body); }
+  [[nodiscard]] std::string name() const;
 };
 
 struct Source {
   std::vector<KernelText> kernels;
-  std::string tables;              // defines graphopt_program, which needs program.h
+  std::string tables;              // defines `program`, which needs program.h
   std::set<std::string> routines;  // that the tables name; no other is linked in
 };
 
-// `description` is the JSON that the library gives about itself.
+// `description` is the JSON that the library gives about itself. `subgraphs` are the
+// program's, in their order.
 Source emit_source(const Graph& graph, const LoopProgram& program,
                    const std::vector<Launch>& launches, const MemoryPlan& memory,
-                   const std::string& description);
+                   const std::string& description, const std::vector<Source>& subgraphs);
 
 // Self-contained translation units: those of a few kernels each, and last the tables. Adding or
 // removing a kernel leaves most of them as they were.

@@ -23,7 +23,24 @@ std::string table_headers(const Source& source) {
   return text + "}  // namespace graphopt::runtime\n";
 }
 
+std::string definition(const KernelText& kernel) {
+  return fmt::format(
+      "bool {}(const KernelCall& call, i64 begin, i64 end, i64 part, char* scratch, Fault* fault) "
+      "{{\n{}}}\n\n",
+      kernel.name(), kernel.body);
+}
+
+std::string tables(const Source& source) {
+  std::string text;
+  for (const KernelText& kernel : source.kernels)
+    text += fmt::format("KernelFunction {};\n", kernel.name());
+  return fmt::format("{}\n{}extern \"C\" const Program graphopt_program = program;\n\n", text,
+                     source.tables);
+}
+
 }  // namespace
+
+std::string KernelText::name() const { return fmt::format("kernel_{:016x}", hash()); }
 
 // The kernels' own hashes order them and say where to cut, whatever else the library holds.
 std::vector<std::string> translation_units(const Source& source) {
@@ -36,21 +53,21 @@ std::vector<std::string> translation_units(const Source& source) {
   std::vector<std::string> units;
   std::string code;
   for (size_t count = 0; const KernelText& kernel : kernels) {
-    code += kernel.definition;
-    const bool ends = ++count == kMost || (count >= kFewest && kernel.hash % kOddsOfCut == 0);
+    code += definition(kernel);
+    const bool ends = ++count == kMost || (count >= kFewest && kernel.hash() % kOddsOfCut == 0);
     if (!ends && &kernel != &kernels.back()) continue;
     units.push_back(unit(std::exchange(code, ""), kKernelHeaders));
     count = 0;
   }
-  units.push_back(unit(source.tables, table_headers(source)));
+  units.push_back(unit(tables(source), table_headers(source)));
   return units;
 }
 
 std::string single_unit(const Source& source) {
   std::string code;
   for (const KernelText& kernel : source.kernels)
-    code += fmt::format("// {}\n{}", kernel.first_use, kernel.definition);
-  return unit(code + source.tables, kKernelHeaders, table_headers(source));
+    code += fmt::format("// {}\n{}", kernel.first_use, definition(kernel));
+  return unit(code + tables(source), kKernelHeaders, table_headers(source));
 }
 
 }  // namespace graphopt::cpu

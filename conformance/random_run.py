@@ -1,0 +1,112 @@
+"""Holds random programs against eager, and shrinks those that differ."""
+
+import contextlib
+import dataclasses
+import random
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+import graphopt
+from conformance import programs, with_graphopt
+from conformance.database import Case, Sample
+from conformance.observation import copy_of, observe
+from conformance.outcomes import FAULTS, Outcome, Status, failure
+from conformance.programs import Program
+from conformance.reference import Reference
+from graphopt._compiler import run_cli
+
+_ONE_SYMBOLIC_IN = 20
+# What a library says of sizes that the program was not captured for.
+_GUARD = re.compile(r"must hold|must be at (least|most)|expected (sizes|strides)")
+
+
+def run(cases: Sequence[Case]) -> dict[Case, Outcome]:
+    """A case's entry is a seed."""
+    found = {case: _runnable(int(case.entry)) for case in cases}
+    outcomes = dict(zip(found, _outcomes(list(found.values())), strict=True))
+    for case, outcome in outcomes.items():
+        if outcome.status in FAULTS:
+            small = _shrunk(found[case], outcome.status)
+            detail = "\n".join([outcome.detail, *map(str, small.inputs), small.source()])
+            outcomes[case] = dataclasses.replace(outcome, detail=detail)
+    return outcomes
+
+
+def _reference(program: Program, tensors: Sequence[Tensor]) -> Reference:
+    sample = Sample(Case(str(program.seed), "mixed"), 0, program.function(), tensors)
+    # An error in one value is passed on, and may be large beside a later one.
+    is_half = "float16" in str(program)
+    return Reference(sample, tolerance=5e-2 if is_half else 2e-4, checks_aliasing=True)
+
+
+def _runnable(seed: int) -> Program:
+    """Eager refuses some, such as those that overwrite what backward needs."""
+    program = programs.generate(seed)
+    while True:
+        with contextlib.suppress(RuntimeError, IndexError, SyntaxError):
+            _reference(program, program.tensors())
+            return program
+        program = (
+            program.without(-1)
+            if program.lines[1:]
+            else dataclasses.replace(programs.generate(program.seed + 2**32), seed=seed)
+        )
+
+
+def _outcomes(chosen: Sequence[Program]) -> Iterator[Outcome]:
+    static = {
+        n: _reference(p, p.tensors()) for n, p in enumerate(chosen) if p.seed % _ONE_SYMBOLIC_IN
+    }
+    together = dict(with_graphopt.run(list(static.values())))
+    for n, program in enumerate(chosen):
+        yield together[static[n]] if n in static else _with_symbolic_sizes(program)
+
+
+def _with_symbolic_sizes(program: Program) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="conformance-") as folder:
+        graph, library = Path(folder, "in.json"), Path(folder, "out.so")
+        try:
+            graphopt.export(
+                program.function(), [copy_of(x) for x in program.tensors()], graph, dynamic=True
+            )
+        except Exception as error:
+            return failure(Status.NOT_CAPTURABLE, error)
+        try:
+            run_cli([graph, "-o", library, "--quiet"])
+        except graphopt.Error as error:
+            return failure(
+                Status.REFUSED if isinstance(error, graphopt.UnsupportedError) else Status.CRASHED,
+                error,
+            )
+        loaded = graphopt.load(library)
+    chance = random.Random(program.seed)
+    sizes = sorted({size for each in program.inputs for size in each.sizes if size > 1})
+    compared = 0
+    for resized in [{}, *({s: max(s + chance.randint(-4, 8), 2) for s in sizes} for _ in range(2))]:
+        try:
+            reference = _reference(program, program.tensors(resized))
+        except (RuntimeError, IndexError):
+            continue
+        try:
+            found = observe(loaded, reference.sample.tensors)
+        except (RuntimeError, IndexError) as error:
+            if resized and _GUARD.search(str(error)):
+                continue
+            return failure(Status.CRASHED, error)
+        if fault := reference.type_fault(found) or reference.value_fault(found):
+            return Outcome(Status.WRONG, f"with the sizes {resized}: {fault}")
+        compared += 1
+    return Outcome(Status.GENERATED, compared=compared)
+
+
+def _shrunk(program: Program, status: Status) -> Program:
+    for line in reversed(range(len(program.lines))):
+        with contextlib.suppress(RuntimeError, IndexError, SyntaxError):
+            smaller = program.without(line)
+            if next(_outcomes([smaller])).status == status:
+                program = smaller
+    return program

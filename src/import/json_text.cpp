@@ -1,0 +1,52 @@
+#include "import/json_text.h"
+
+#include "support/format.h"
+
+namespace graphopt {
+namespace {
+
+constexpr int kDeepestNesting = 200;
+
+// Spells the numbers that JSON lacks as arguments are spelled. It also limits the depth, since the
+// library's own way to do that, a callback, takes time quadratic in an array's length.
+std::string standardized(std::string_view text) {
+  std::string result;
+  size_t copied = 0;
+  int depth = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char letter = text[at];
+    if (letter == '"') in_string = !in_string;
+    if (in_string) {
+      if (letter == '\\') ++at;
+    } else if (letter == ']' || letter == '}') {
+      --depth;
+    } else if ((letter == '[' || letter == '{') && ++depth > kDeepestNesting) {
+      fail("the JSON is nested more than {} deep", kDeepestNesting);
+    } else if (letter == 'N' || letter == 'I' || letter == '-') {
+      for (const auto& [word, name] : {std::pair<std::string_view, const char*>("NaN", "nan"),
+                                       {"Infinity", "inf"},
+                                       {"-Infinity", "-inf"}}) {
+        if (at < copied || !text.substr(at).starts_with(word)) continue;
+        result += fmt::format(R"({}{{"float":"{}"}})", text.substr(copied, at - copied), name);
+        copied = at + word.size();
+      }
+    }
+  }
+  return result.append(text.substr(copied));
+}
+
+}  // namespace
+
+Json parse_document(std::string_view text) {
+  try {
+    return Json::parse(standardized(text));
+  } catch (const Json::exception& error) {
+    // The library's message starts with its own error code in brackets.
+    const std::string_view message = error.what();
+    constexpr size_t kLongestMessage = 300;
+    fail("this is not valid JSON: {}", message.substr(message.find("] ") + 2, kLongestMessage));
+  }
+}
+
+}  // namespace graphopt

@@ -1,0 +1,38 @@
+#include "runtime/plan_cache.h"
+
+#include <algorithm>
+
+#include "runtime/guards.h"
+
+namespace graphopt::runtime {
+
+PlanReference PlanCache::for_inputs(const DLTensor* inputs, int threads) {
+  return obtain(read_symbols(program_, inputs), 0, threads, [&](const Sizes& sizes) {
+    for (int i = 0; i < program_.inputs.count; ++i)
+      check_tensor(program_, sizes, program_.inputs[i], inputs[i], "input ");
+  });
+}
+
+PlanReference PlanCache::obtain(std::vector<i64> symbols, int stage, int threads,
+                                const std::function<void(const Sizes&)>& check) {
+  constexpr size_t kMostPlans = 64;
+  const std::scoped_lock lock(mutex_);
+  const auto found = std::ranges::find_if(recent_, [&](const PlanReference& plan) {
+    return plan->threads() == threads && plan->sizes().stage == stage &&
+           plan->sizes().symbols == symbols;
+  });
+  if (found != recent_.end()) {
+    check((*found)->sizes());
+    recent_.splice(recent_.begin(), recent_, found);
+  } else {
+    Sizes sizes(program_, std::move(symbols), stage);
+    check(sizes);
+    check_symbols(program_, sizes);
+    recent_.emplace_front(new Plan(program_, std::move(sizes), threads, *this));
+  }
+  if (recent_.size() > kMostPlans) recent_.pop_back();
+  recent_.front()->retain();
+  return PlanReference(recent_.front().get());
+}
+
+}  // namespace graphopt::runtime

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "runtime/plan.h"
+
+namespace graphopt::runtime {
+
+struct ReleasePlan {
+  void operator()(const Plan* plan) const { plan->release(); }
+};
+using PlanReference = std::unique_ptr<const Plan, ReleasePlan>;
+
+// One program's most recently used plans. It must outlive their runs.
+class PlanCache {
+ public:
+  explicit PlanCache(const Program& program) : program_(program) {}
+
+  // Checks the inputs.
+  PlanReference for_inputs(const DLTensor* inputs, int threads);
+  // `check` sees the sizes before anything is planned for them.
+  PlanReference obtain(
+      std::vector<i64> symbols, int stage, int threads,
+      const std::function<void(const Sizes&)>& check = [](const Sizes&) {});
+
+ private:
+  const Program& program_;
+  std::mutex mutex_;
+  std::list<PlanReference> recent_;
+};
+
+}  // namespace graphopt::runtime
