@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import gc
+import logging
 import random
 import re
 import sys
@@ -66,6 +67,7 @@ def _chosen_cases(options: argparse.Namespace) -> list[Case]:
 def main() -> int:
     options = _parse_options()
     warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)  # PyTorch logs what it cannot trace.
     torch.set_num_threads(1)  # A forked process cannot use its parent's threads.
     cases = _chosen_cases(options)
     known = outcomes.read(options.results) if options.results else {}

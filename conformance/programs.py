@@ -28,15 +28,17 @@ _MOVES = (
     "{x}[..., ::{n}]", "{x}[{n}:]", "{x}[..., :-{n}]", "{x}.select({d}, -1)", "{x}.roll({n}, {d})",
     "{x}.narrow({d}, 1, {n})", "{x}.chunk(2, {d})[-1]", "{x}.unfold({d}, {n}, 2)", "{x}.clone()",
     "{x}.diagonal(1, {d}, {e})", "{x}.expand({n}, *{x}.shape)", "{x}.contiguous()", "{x}.tril({n})",
-    "torch.cat([{x}, {y}], {d})", "torch.cat([{x}, {x}.flip({e})], {d})", "{x}.repeat_interleave(2, {d})",
+    "torch.cat([{x}, {y}], {d})", "torch.cat([{x}, {x}.flip({e})], {d})",
     "torch.stack([{x}, {y}], {d})", "F.pad({x}, ({n}, 1), value=1)", "F.pad({x}, (-1, 0, 2, {n}))",
     "{x}.unflatten({d}, (2, -1))", "{x}.index_select({d}, torch.arange({n}).flip(0))",
+    "{x}.repeat_interleave(2, {d})",
 )  # fmt: skip
 _ARITHMETIC = (
     "{x} + {y}", "{x} - {y}", "{x} * {y}", "{x} * {n}", "{x} + 0.5", "{n} - {x}", "{x} + 0", "-{x}",
     "{x} * 1", "{x} * {x}.select({d}, 0).unsqueeze({d})", "{x} + {x}.transpose({d}, {e})",
     "{x}.sum({d})", "{x}.sum()", "{x}.sum(({d}, {e}), keepdim=True)", "{x}.cumsum({d})",
-    "{x} - {x}.sum({d}, keepdim=True)", "{x} @ {x}.mT", "{x}.mT @ {y}", "{x} + torch.arange({x}.shape[-1])",
+    "{x} - {x}.sum({d}, keepdim=True)", "{x} @ {x}.mT", "{x}.mT @ {y}",
+    "{x} + torch.arange({x}.shape[-1])",
     "{x}.index_add({d}, torch.zeros({x}.shape[{d}], dtype=torch.int64), {x})",
 )  # fmt: skip
 _STEPS = (
@@ -53,8 +55,9 @@ _SMOOTH = (
     "F.layer_norm({x}, {x}.shape[-1:], eps=0.1)", "{x}.logsumexp({d})",
 )  # fmt: skip
 _WRITES = (
-    "{x}.add_({y}.clone())", "{x}.mul_({n})", "{x}[..., ::2].zero_()", "{x}[1:].copy_({x}[:-1].clone())",
-    "{x}.copy_({x}.flip({d}))", "{x}.select({d}, 0).sub_({x}.sum({d}))",
+    "{x}.add_({y}.clone())", "{x}.mul_({n})", "{x}[..., ::2].zero_()",
+    "{x}[1:].copy_({x}[:-1].clone())", "{x}.copy_({x}.flip({d}))",
+    "{x}.select({d}, 0).sub_({x}.sum({d}))",
     "{x}.transpose({d}, {e})[..., :{n}].fill_({n})",
 )  # fmt: skip
 _KINDS = (_MOVES, _MOVES, _ARITHMETIC, _ARITHMETIC, _ARITHMETIC, _STEPS, _STEPS, _SMOOTH, _WRITES)

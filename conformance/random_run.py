@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 import graphopt
@@ -63,7 +64,22 @@ def _outcomes(chosen: Sequence[Program]) -> Iterator[Outcome]:
     }
     together = dict(with_graphopt.run(list(static.values())))
     for n, program in enumerate(chosen):
-        yield together[static[n]] if n in static else _with_symbolic_sizes(program)
+        outcome = together[static[n]] if n in static else _with_symbolic_sizes(program)
+        needs_backend = "use torch.compile" in outcome.detail
+        yield _through_backend(program) if needs_backend else outcome
+
+
+def _through_backend(program: Program) -> Outcome:
+    """Export cannot differentiate a write to an input."""
+    reference = _reference(program, program.tensors())
+    torch.compiler.reset()
+    compiled = torch.compile(program.function(), backend="graphopt")
+    try:
+        found = observe(compiled, reference.sample.tensors)
+    except Exception as error:
+        return failure(Status.CRASHED, error)
+    fault = reference.type_fault(found) or reference.value_fault(found)
+    return Outcome(Status.WRONG, fault) if fault else Outcome(Status.GENERATED, compared=1)
 
 
 def _with_symbolic_sizes(program: Program) -> Outcome:

@@ -16,7 +16,7 @@ _SLACK = 4
 
 class Reference:
     def __init__(self, sample: Sample, tolerance: float = 0, checks_aliasing: bool = False) -> None:
-        """Raises whatever eager does. `tolerance` is a share of a result's largest element, or of 1."""
+        """Raises whatever eager does. `tolerance` is a share of the largest element, or of 1."""
         self.sample, self._tolerance, self._checks_aliasing = sample, tolerance, checks_aliasing
         state = torch.get_rng_state()
         self.expected = observe(sample.function, sample.tensors)

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import sympy
+
 import graphopt
 from conformance.merging import Json, merged
 from conformance.observation import Observation, copy_of, observe, separate
@@ -38,7 +40,11 @@ def run(references: Sequence[Reference]) -> Results:
             except Exception as error:
                 yield reference, failure(Status.NOT_CAPTURABLE, error)
             else:
-                batch.append(_Captured(reference, json.loads(graph.read_text())))
+                captured = _Captured(reference, json.loads(graph.read_text()))
+                if "symbols" in captured.document:  # which merging does not rename
+                    yield from _run_together([captured], graph)
+                else:
+                    batch.append(captured)
         yield from _run_together(batch, graph)
 
 
@@ -94,8 +100,8 @@ def _verdict(captured: _Captured, found: Observation) -> tuple[Status | None, st
     if not fault and (wrong_values := reference.value_fault(found)):
         return Status.WRONG, wrong_values
     if fault := fault or reference.stride_fault(found):
-        is_ours = _traced_types(captured.document) == _types(reference.expected)
-        is_ours = is_ours or _traced_types(captured.document) != _types(found)
+        traced = _traced_types(captured.document, found)
+        is_ours = traced == _types(reference.expected) or traced != _types(found)
         return Status.WRONG if is_ours else Status.AS_TRACED, fault
     return None, ""
 
@@ -107,12 +113,24 @@ def _types(observation: Observation) -> list[object]:
     ]
 
 
-def _traced_types(document: Json) -> list[object]:
+def _traced_types(document: Json, found: Observation) -> list[object]:
+    """Sizes from the data are taken from `found`."""
     forward = document["forward"]
     values = [*document.get("constants", []), *forward["inputs"]]
     values += [result for node in forward["nodes"] for result in node["results"] if result]
     by_name = {value["name"]: value["type"] for value in values}
-    return [
-        (f"torch.{t['dtype']}", t["sizes"], strides_that_matter(t["sizes"], t["strides"]))
-        for t in (by_name[output["value"]] for output in forward["outputs"])
-    ]
+    types: list[object] = []
+    for output, y in zip(forward["outputs"], found.outputs, strict=True):
+        traced = by_name[output["value"]]
+        late = {
+            name: size
+            for name, size in zip(traced["sizes"], y.shape, strict=False)
+            if isinstance(name, str)
+        }
+        sizes, strides = (
+            [int(sympy.sympify(n).subs(late)) for n in traced[key]] for key in ("sizes", "strides")
+        )
+        types.append(
+            (f"torch.{traced['dtype']}", sizes, strides_that_matter(sizes, tuple(strides)))
+        )
+    return types

@@ -20,6 +20,7 @@ from torch._guards import TracingContext, detect_fake_mode
 
 import _graphopt
 from graphopt import _stand_ins, _writer
+from graphopt._checks import tracing_checks_plainly
 from graphopt._compiler import compile_text
 from graphopt._errors import UnsupportedError
 from graphopt._keep import checked_keep, tracing_whole
@@ -80,7 +81,8 @@ def compile_graph(
         inference_compiler=compilation.compile_inference,
         keep_inference_input_mutations=True,
     )
-    with tracing_whole([*settings.keep, *ops_to_trace_whole(target_file(settings.target))]):
+    whole = [*settings.keep, *ops_to_trace_whole(target_file(settings.target))]
+    with tracing_whole(whole), tracing_checks_plainly():
         wrapped: Callable[..., Any] = through_aot_autograd(module, example_inputs)
     return compilation.direct_call or wrapped
 

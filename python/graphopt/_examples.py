@@ -72,6 +72,9 @@ class Examples:
         strides = self._strides(tensor, sizes) if dims else tensor.stride()
         with self.mode:
             fake = torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=tensor.device)
+            if not dims and (offset := tensor.storage_offset()):  # which as_strided can see
+                storage = fake.new_empty(tensor.untyped_storage().nbytes() // tensor.itemsize)
+                fake = storage.as_strided(sizes, strides, offset).detach()
         return fake.requires_grad_(tensor.requires_grad)
 
     def unguarded_convolution_choice(self) -> AbstractContextManager[object]:

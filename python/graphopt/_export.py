@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from graphopt import _structure, _writer
+from graphopt._checks import tracing_checks_plainly
 from graphopt._errors import UnsupportedError
 from graphopt._examples import Examples, request_at, requested_dims
 from graphopt._files import write_atomically
@@ -61,7 +62,7 @@ def export(
         model = model._orig_mod
     call = _Call(model, (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}))
     examples = Examples()
-    with tracing_whole(kept):
+    with tracing_whole(kept), tracing_checks_plainly():
         pair = split(_trace(call, examples, dynamic))
     examples.check_names_stayed_symbolic()
     _check_is_self_contained(pair, call)

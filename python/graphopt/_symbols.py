@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from graphopt._errors import UnsupportedError
@@ -45,6 +45,8 @@ class Symbols:
     ) -> None:
         self._env = env
         self._late: list[sympy.Symbol] = []  # those that come from data
+        self._renamed: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._unbounded: set[sympy.Symbol] = set()
         chosen: dict[sympy.Expr, str] = {}
         for name, size in names.items():
             chosen.setdefault(size.node.expr, name)
@@ -57,9 +59,11 @@ class Symbols:
 
     def learn(self, value: object) -> str | None:
         """Names the symbol that a node's result is the first to have, if there is one."""
-        sizes = [*value.shape] if isinstance(value, torch.Tensor) else [value]
+        first = value[0] if isinstance(value, (tuple, list)) and value else value
+        sizes = [*first.shape] if isinstance(first, torch.Tensor) else [first]
         expressions = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
-        fresh = [x for x in expressions if x.is_Symbol and x not in self._names]
+        known = self._names.keys() | self._renamed.keys()
+        fresh = [x for x in expressions if x.is_Symbol and x not in known]
         if not fresh:
             return None
         taken = set(self._names.values())
@@ -67,6 +71,22 @@ class Symbols:
         self._names[fresh[0]] = name
         self._late.append(fresh[0])
         return name
+
+    def equate(self, tangent: torch.Tensor, output: torch.Tensor) -> None:
+        """A tangent's sizes from the data are the symbols of an earlier trace of its output."""
+        for ours, theirs in zip(tangent.shape, output.shape, strict=True):
+            if isinstance(ours, torch.SymInt) and isinstance(theirs, torch.SymInt):
+                stale, late = (
+                    sorted(free_unbacked_symbols(size), key=lambda s: int(s.name[1:]))
+                    for size in (ours, theirs)
+                )
+                self._renamed |= zip(stale, late, strict=False)
+
+    def lift_bound(self, size: torch.SymInt, bound: int | torch.SymInt) -> None:
+        """Leaves out the upper bound of a size from the data, if it is `bound`."""
+        assert self._env is not None
+        if isinstance(bound, int) and self._env.var_to_range[size.node.expr].upper == bound:
+            self._unbounded.add(size.node.expr)
 
     def is_late(self, value: torch.SymInt) -> bool:
         return value.node.expr in self._late
@@ -145,6 +165,8 @@ class Symbols:
         for key, bound in (("min", bounds.lower), ("max", bounds.upper)):
             if bound.is_Integer and abs(int(bound)) < _INT64_MAX - 1:
                 entry[key] = int(bound)
+        if symbol in self._unbounded:
+            del entry["max"]
         entry["example"] = examples[symbol]
         return entry
 
@@ -164,6 +186,7 @@ class Symbols:
         # Commutative operands are sorted, since sympy's order depends on PyTorch's symbol names.
         kind = type(expr).__name__
         if expr.is_Symbol:
+            expr = self._renamed.get(expr, expr)
             if expr not in self._names:
                 raise UnsupportedError("a size or number depends on the values in a tensor")
             return self._names[expr]

@@ -24,6 +24,7 @@ Json = dict[str, Any]
 
 _HIGHER_ORDER_OPS = ("auto_functionalized", "auto_functionalized_v2")
 _CONTROL_FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
+_UNIQUE_ALONG_DIM = (torch.ops.aten.unique_dim.default, torch.ops.aten.unique_consecutive.default)
 _ENUMERATIONS = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
 
 
@@ -168,10 +169,11 @@ class _Graph:
         self._shared = shared
         self._origin = origin
 
-    def define(self, node: fx.Node, name: str) -> Json:
+    def define(self, node: fx.Node, name: str, is_tangent: bool = False) -> Json:
         self.names[node] = name
         value = node.meta.get("val")
-        if isinstance(value, Tensor) and (value.is_conj() or value.is_neg()):
+        is_lazy = isinstance(value, Tensor) and (value.is_conj() or value.is_neg())
+        if is_lazy and not is_tangent:  # A tangent is copied if it is not plain.
             raise UnsupportedError(f"'{name}' is a lazily conjugated or negated view")
         return {"name": name, "type": self._shared.type_of(value)}
 
@@ -221,12 +223,21 @@ class _Graph:
             value = node.meta.get("val")
             if symbol := self._shared.symbols.learn(value):
                 entry["binds"] = symbol
+                self._correct_late_size(node)
             if not reads_integer(node):
                 self.nodes.append({**entry, "results": self._results(node), **self._origin(node)})
             elif symbol:
                 self.nodes.append({**entry, "results": [], **self._origin(node)})
             elif not self._shared.symbols.is_late(node.meta["val"]):
                 raise UnsupportedError("a number in a tensor is assumed to equal another size")
+
+    def _correct_late_size(self, node: fx.Node) -> None:
+        """Two of the fake kernels for sizes from the data are wrong."""
+        operand, result = node.all_input_nodes[0].meta["val"], node.meta["val"]
+        if node.target is torch.ops.aten.masked_select.default:  # The mask may be the larger.
+            self._shared.symbols.lift_bound(result.shape[0], operand.numel())
+        elif node.target in _UNIQUE_ALONG_DIM and result[0].ndim > max(operand.ndim, 1):
+            raise UnsupportedError("PyTorch traces a wrong shape for dim=-1; count from the front")
 
     def _add_control_flow(self, node: fx.Node) -> None:
         def operand(value: Any) -> Any:
@@ -390,8 +401,11 @@ def _write_backward(
     graph = _Graph(shared, shared.origins.of_backward)
     graph.names = dict.fromkeys(pair.saved)
     saved = [graph.define(node, forward[node]) for node in pair.saved if forward[node]]
+    for node, output in pair.tangents.items():
+        shared.symbols.equate(node.meta["val"], pair.outputs[output].meta["val"])
     tangents = [
-        {**graph.define(node, shared.fresh_name("tangent")), "output": results[output]["tensor"]}
+        graph.define(node, shared.fresh_name("tangent"), is_tangent=True)
+        | {"output": results[output]["tensor"]}
         for node, output in pair.tangents.items()
     ]
     graph.add_all(phase)

@@ -161,7 +161,8 @@ struct BelowAutograd {
   c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
 };
 
-void deliver(const std::vector<at::Tensor>& results, std::span<const DLTensor> destinations) {
+void deliver(const GraphoptTorchCall& call, const std::vector<at::Tensor>& results,
+             std::span<const DLTensor> destinations) {
   TORCH_CHECK(results.size() == destinations.size(), "expected ", destinations.size(),
               " results, found ", results.size());
   for (size_t i = 0; i < results.size(); ++i) {
@@ -169,7 +170,11 @@ void deliver(const std::vector<at::Tensor>& results, std::span<const DLTensor> d
     if (!destination.defined()) continue;
     const at::Tensor& result = results[i];
     TORCH_CHECK(result.defined(), "result ", i, " is undefined");
-    TORCH_CHECK(result.dtype() == destination.dtype() && result.sizes() == destination.sizes(),
+    // ATen's Meta kernels give some statistics another precision than its CPU kernels do.
+    const bool may_convert = call.name.starts_with("aten.") && result.is_floating_point() &&
+                             destination.is_floating_point();
+    TORCH_CHECK((may_convert || result.dtype() == destination.dtype()) &&
+                    result.sizes() == destination.sizes(),
                 "result ", i, " should be ", destination.scalar_type(), destination.sizes(),
                 ", but is ", result.scalar_type(), result.sizes());
     destination.copy_(result);
@@ -183,7 +188,7 @@ void run(const GraphoptTorchCall& call, std::span<const DLTensor> tensors, const
   const BelowAutograd below_autograd;
   const auto borrowed = borrow_all(tensors.first(call.tensor_count), c10::kCPU);
   try {
-    deliver(awaited(call, dispatch(call, stack_of(call, {borrowed, integers, reals}))),
+    deliver(call, awaited(call, dispatch(call, stack_of(call, {borrowed, integers, reals}))),
             tensors.subspan(call.tensor_count));
   } catch (...) {
     give_back(borrowed);

@@ -215,7 +215,7 @@ class Reader {
                                const Types& types, const Origin& origin) {
     Builder builder(graph_, nullptr, phase_, origin);
     if (const Json* symbol = optional_member(entry, "binds"))
-      late_sizes_.bind(builder, {graph_, op, args}, read_sym(*symbol, symbols_));
+      late_sizes_.bind(builder, {graph_, op, args}, read_sym(*symbol, symbols_), phase_);
     if (auto values = late_sizes_.without_masks(builder, {graph_, op, args}, types))
       return *std::move(values);
     Node* node = add_recorded(graph_, op, std::move(args), types, phase_).first;

@@ -17,9 +17,30 @@ Value* as_recorded(Builder& builder, Value* value, const Types& recorded) {
   return value->type() == *recorded[0] ? value : builder.copy_as(value, *recorded[0]);
 }
 
+// Runs one of the unique ops a first time, for each element's place among the distinct ones.
+void count_distinct(Builder& builder, const Call& call, const Sym& symbol, Phase phase) {
+  const TensorType& self = call.type("self");
+  const Shape sizes = call.has("dim") && self.rank() > 0
+                          ? Shape{self.sizes[call.dim("dim", self.rank())]}
+                          : self.sizes;
+  std::vector<Arg> args(call.args().begin(), call.args().end());
+  const std::vector<Parameter>& parameters = call.op().schema.parameters;
+  args.at(std::ranges::find(parameters, "return_inverse", &Parameter::name) - parameters.begin()) =
+      true;
+  Types types(call.op().schema.results.size());
+  types.at(1) = contiguous_type(DType::I64, sizes);
+  Value* places =
+      add_recorded(call.graph(), call.op(), std::move(args), types, phase).first->result(1);
+  Value* padded = builder.call("aten.constant_pad_nd",
+                               {builder.reshape(places, {product(sizes)}), Shape{1, 0}, -1});
+  builder.add("graphopt.bind_size",
+              {builder.call("aten.add.Scalar", {builder.call("aten.amax", {padded}), 1}), symbol,
+               product(sizes)});
+}
+
 }  // namespace
 
-void LateSizes::bind(Builder& builder, const Call& call, const Sym& symbol) {
+void LateSizes::bind(Builder& builder, const Call& call, const Sym& symbol, Phase phase) {
   const std::string& name = call.op().name();
   const auto unlimited = [&](Value* value) {
     builder.add(
@@ -32,6 +53,8 @@ void LateSizes::bind(Builder& builder, const Call& call, const Sym& symbol) {
     return unlimited(builder.call("aten.sum", {call.arg("repeats")}));
   if (name == "aten.nonzero.default")
     return count(builder, call.value("self"), call.type("self").sizes, symbol);
+  if (name.starts_with("aten._unique") || name.starts_with("aten.unique_"))
+    return count_distinct(builder, call, symbol, phase);
   if (name == "aten.masked_select.default") {
     const std::vector<Arg> operands = {call.arg("self"), call.arg("mask")};
     const Types both = infer({call.graph(), call.graph().ops().get("aten.eq.Tensor"), operands});

@@ -1,6 +1,7 @@
 // The buffers that the caller owns: inputs, tangents, outputs and gradients.
 #include <algorithm>
 
+#include "loops/access.h"
 #include "loops/lowering.h"
 #include "support/format.h"
 
@@ -16,11 +17,19 @@ TensorType densified(const TensorType& type) {
   return is_dense(type) ? at_start(type) : contiguous_type(type.dtype, type.sizes);
 }
 
+// Elements may share a place only if they are all the same.
+bool can_be_stored_as_declared(const Value& value) {
+  return !may_overlap(value.type()) ||
+         (value.producer() != nullptr && value.producer()->op().name() == "graphopt.full.default");
+}
+
 }  // namespace
 
 Strided Lowering::new_result(Buffer::Kind kind, size_t index, const TensorType& type,
                              const std::string& name) {
-  program_.buffers.push_back({kind, static_cast<int>(index), type.dtype, type.numel(), name});
+  program_.buffers.push_back({kind, static_cast<int>(index), type.dtype,
+                              kind == Buffer::Kind::Output ? storage_span(type) : type.numel(),
+                              name});
   return {static_cast<int>(program_.buffers.size()) - 1, type};
 }
 
@@ -82,7 +91,7 @@ void Lowering::plan_outputs() {
     Strided view{0, type};
     if (const auto alias = as_view_of_input(output)) {
       view = *alias;
-    } else if (is_dense(base->type()) && type.numel() != 0) {
+    } else if (can_be_stored_as_declared(*base) && type.numel() != 0) {
       auto& storage = state(base).destination;
       if (!storage)
         storage = new_result(Buffer::Kind::Output, index, at_start(base->type()), base->name());

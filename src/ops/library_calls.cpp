@@ -38,22 +38,40 @@ Types infer_fourier_transform(const Call& call) {
   fail<UnsupportedError>("a transform of {}", self.dtype);
 }
 
+bool is_plain_sum(const Call& call) {
+  return call.integer("mode") == 0 && call.integer("padding_idx") < 0;
+}
+
 // After the sums come each index's bag, which a plain sum does without, and two numbers for each
 // bag.
 Types infer_embedding_bag(const Call& call) {
-  constexpr int64_t kSum = 0;
   constexpr int64_t kMax = 2;
   const TensorType& weight = call.type("weight");
   require_rank(weight, 2, 2);
   const Sym bags = call.type("offsets").numel() - (call.flag("include_last_offset") ? 1 : 0);
   const Shape sizes = {bags, weight.sizes[1]};
   const bool is_plain =
-      call.integer("mode") == kSum && call.integer("padding_idx") < 0 && weight.dtype != DType::F64;
+      is_plain_sum(call) && (weight.dtype == DType::F32 || weight.dtype == DType::F16);
   const DType index = call.type("indices").dtype;
   return {contiguous_type(weight.dtype, sizes),
           contiguous_type(index, {is_plain ? 0 : call.type("indices").numel()}),
           contiguous_type(index, {bags}),
           contiguous_type(index, call.integer("mode") == kMax ? sizes : Shape{bags})};
+}
+
+// Tracing expects each index's bag in bf16 too. A padding index that none equals brings them back.
+Op embedding_bag() {
+  return {.infer = infer_embedding_bag,
+          .covers =
+              [](const Call& call) {
+                return is_plain_sum(call) && call.type("weight").dtype == DType::BF16;
+              },
+          .decompose =
+              [](Builder& builder, const Call& call) {
+                std::vector<Arg> args(call.args().begin(), call.args().end());
+                args.back() = INT64_MAX;
+                return builder.add(call.op(), std::move(args))->results();
+              }};
 }
 
 }  // namespace
@@ -86,7 +104,7 @@ void define_library_calls(OpTable& table) {
       {"_embedding_bag(Tensor weight, Tensor indices, Tensor offsets, bool "
        "scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, "
        "bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)"},
-      typed(infer_embedding_bag));
+      embedding_bag());
 }
 
 }  // namespace graphopt::ops

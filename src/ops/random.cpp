@@ -106,7 +106,8 @@ void define_random(OpTable& table) {
           .decompose = decompose_dropout});
   // A product, not a choice: a dropped NaN stays NaN in eager.
   define(table, {"native_dropout_backward(Tensor grad_output, Tensor mask, float scale)"},
-         pointwise({.formula =
+         pointwise({.result = Result::Float,
+                    .formula =
                         [](const Elements& x) {
                           return x[0] *
                                  choose(x[1], constant(x.call.real("scale"), x[0]->dtype), 0.0);

@@ -8,9 +8,9 @@ using X = const Operands&;
 
 void define_view_copies(OpTable& table) {
   for (const char* name :
-       {"alias", "detach", "diagonal", "expand", "permute", "select.int", "slice.Tensor",
-        "split.Tensor", "split_with_sizes", "squeeze", "squeeze.dim", "squeeze.dims", "t",
-        "transpose.int", "unbind.int", "unfold", "unsqueeze"}) {
+       {"alias", "as_strided", "detach", "diagonal", "expand", "permute", "select.int",
+        "slice.Tensor", "split.Tensor", "split_with_sizes", "squeeze", "squeeze.dim",
+        "squeeze.dims", "t", "transpose.int", "unbind.int", "unfold", "unsqueeze"}) {
     const Op* view = table.find(fmt::format("aten.{}", name));
     std::string schema = view->schema.text;
     schema.insert(schema.find_first_of(".("), "_copy");

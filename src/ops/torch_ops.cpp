@@ -162,6 +162,11 @@ std::optional<Op> resolve_in_torch(const std::string& name, std::optional<Schema
 }
 
 void lower_in_torch(Lowering& lowering, const Node& node) {
+  // libtorch is lent each operand's elements, but not the storage around them.
+  if (node.op().name().starts_with("aten.as_strided"))
+    fail<UnsupportedError>(
+        "{} is supported only within the tensor that it is given, and cannot be kept",
+        short_op_name(node.op()));
   TorchCall call(node.call());
   RoutineCall routine{
       .routine = "torch_call", .integers = call.integers, .reals = call.reals, .text = call.text};

@@ -170,12 +170,13 @@ void diagonal(const Call& call, const TensorType& source, Window& window) {
 }
 
 void unfold(const Call& call, const TensorType& source, Window& window) {
-  if (source.rank() == 0) fail<UnsupportedError>("unfold of a 0-dim tensor");
   const int dim = call.dim("dimension", source.rank());
   const Sym& size = call.sym("size");
   const Sym& step = call.sym("step");
-  call.require(less_equal(0, size) && less_equal(size, source.sizes[dim]) && less(0, step),
+  call.require(less_equal(0, size) &&
+                   less_equal(size, source.rank() == 0 ? 1 : source.sizes[dim]) && less(0, step),
                "a window that fits");
+  if (source.rank() == 0) return window.append_along({}, size);
   window.append_along({dim}, size);
   window.narrow(dim, 0, floordiv(source.sizes[dim] - size, step) + 1, step);
 }

@@ -194,7 +194,7 @@ void Plan::check(Table<PortEntry> ports, const DLTensor* tensors, const char* ro
     if ((port.flags & flags) != flags || port.tensor.storage != own || port.tensor.index != i)
       continue;
     if (tensors == nullptr ||
-        (tensors[i].data == nullptr && sizes_.integers[port.storage_bytes] > 0)) {
+        (tensors[i].data == nullptr && std::ranges::count(sizes_.of(port.tensor).sizes, 0) == 0)) {
       throw Failure(GRAPHOPT_BAD_ARGUMENT, std::string(role) + "'" + port.name + "' has no memory");
     }
     check_tensor(program_, sizes_, port, tensors[i], role);
@@ -293,16 +293,24 @@ void* Plan::address(const TensorEntry& tensor, const graphopt_call& call) const 
 
 void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
   PlanReference later;
+  graphopt_call moved = call;
+  std::vector<DLTensor> moved_outputs;
   for (int step = run_stage(first_step, end_step, call); step < end_step;) {
     const Sizes& known = later ? later->sizes_ : sizes_;
     const StepEntry& entry = program_.steps[step];
     const void* value =
-        (later ? *later : *this).address(program_.tensors[entry.tensors.first], call);
+        (later ? *later : *this).address(program_.tensors[entry.tensors.first], moved);
     std::vector<i64> symbols = known.symbols;
     std::memcpy(&symbols[program_.observations.count + known.stage], value, sizeof(i64));
     at_step(entry, [&] { later = cache_.obtain(std::move(symbols), known.stage + 1, threads_); });
     later->start_header(call.arena);
-    step = later->run_stage(step + 1, end_step, call);
+    // Where an output starts in its storage may depend on the size.
+    moved_outputs.assign(call.outputs, call.outputs + program_.outputs.count);
+    for (size_t i = 0; i < moved_outputs.size(); ++i)
+      moved_outputs[i].byte_offset +=
+          later->outputs[i].tensor.byte_offset - outputs[i].tensor.byte_offset;
+    moved.outputs = moved_outputs.data();
+    step = later->run_stage(step + 1, end_step, moved);
   }
 }
 

@@ -32,6 +32,8 @@ SELECTIONS = {
     "nonzero": lambda x: (x > 0).nonzero(),
     "twice": lambda x: (y := x[x > 0])[y > 0.5].sin(),
     "item": leading_rows,
+    "where": lambda x: torch.where(x > 0),
+    "last_indices": lambda x: torch.where(x > 0)[1],
 }
 
 
@@ -41,6 +43,17 @@ def test_one_library_serves_every_count(compiled, name):
     run = graphopt.load(compiled(function, samples()[:1], "--no-fallback"))
     for x in samples():
         torch.testing.assert_close(observe(run, [x])[0], observe(function, [x])[0])
+
+
+@pytest.mark.parametrize("dim", [None, 0])
+@pytest.mark.parametrize("op", [torch.unique, torch.unique_consecutive])
+def test_distinct_elements(compiled, op, dim):
+    def function(x):
+        return op(x, return_inverse=True, return_counts=True, dim=dim)
+
+    run = graphopt.load(compiled(function, (torch.ones(9, 2).long(),)))
+    for x in (torch.randint(2, (9, 2)), torch.arange(18).view(9, 2), torch.ones(9, 2).long()):
+        torch.testing.assert_close(run(x), function(x))
 
 
 def test_a_count_within_a_symbolic_size(compiled):
@@ -81,7 +94,7 @@ def branch(x, table, index):
     def look_up(x):
         return table[index] * x
 
-    return torch.cond(x.sum() > 0, look_up, lambda x: x.cos(), (x.T,))
+    return torch.cond(x.sum() > 0, look_up, lambda x: x.cos().contiguous(), (x.T,))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

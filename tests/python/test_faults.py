@@ -206,3 +206,26 @@ def test_a_write_out_of_range_is_an_error(compiled, write):
         at[4321] = outside
         with pytest.raises(IndexError, match=str(outside)):
             run(x, at)
+
+
+def test_as_strided_counts_from_the_start_of_the_storage():
+    x = torch.arange(20.0)[5:15]
+
+    def inside(x):
+        return x.as_strided((2, 2), (1, 2), 6) * 2, torch.as_strided_copy(
+            (x + 1)[3:], (2,), (2,), 4
+        )
+
+    def outside(x):
+        return x.as_strided((2, 2), (1, 2), 0) * 2
+
+    torch.testing.assert_close(strictly(inside)(x), inside(x))
+    with pytest.warns(UserWarning, match="only within the tensor"):
+        torch.testing.assert_close(torch.compile(outside, backend="graphopt")(x), outside(x))
+
+
+def test_a_failed_factorization_is_an_error():
+    run = torch.compile(torch.linalg.cholesky, backend="graphopt")
+    assert_same(torch.linalg.cholesky, 4 * torch.eye(3), run=run)
+    with pytest.raises(RuntimeError, match="not positive-definite"):
+        run(-torch.eye(3))

@@ -101,7 +101,8 @@ Sym rows_per_part(const Kernel& kernel) {
   constexpr int64_t kFewestElements = 1 << 14;
   if (std::ranges::none_of(kernel.members, reduces_columns)) return 0;
   const int64_t fewest =
-      std::max(kFewestRows, kFewestElements / std::max<int64_t>(kernel.row_length().example(), 1));
+      std::clamp(kFewestElements / std::max<int64_t>(kernel.row_length().example(), 1), kFewestRows,
+                 kMostRows / 4);
   return min(max(ceildiv(kernel.rows(), kParts), fewest), kMostRows);
 }
 

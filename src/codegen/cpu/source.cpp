@@ -238,11 +238,7 @@ class TableWriter {
   void add_results() {
     for (const Strided& output : program_.outputs) {
       const Buffer& storage = program_.buffers[output.buffer];
-      if (storage.kind == Buffer::Kind::Output &&
-          bindings_.stage_of(equal(output.type.offset, 0)) > 0)
-        fail<UnsupportedError>(
-            "output {} is a view whose start depends on the data\n  help: return a clone of it",
-            outputs_.entries.size());
+
       const bool is_owner =
           storage.kind == Buffer::Kind::Output && storage.index == std::ssize(outputs_.entries);
       outputs_.entries.push_back(port(fmt::format("output {}", outputs_.entries.size()), output,

@@ -38,8 +38,9 @@ class AttentionGradient final : public Routine {
   using Tiling = AttentionTiling<T, 8 * tile_height>;
 
  public:
-  explicit AttentionGradient(const RoutineSpec& spec)
-      : tiling_(spec, spec.operands.at(Query), spec.operands.at(Key), spec.operands.at(Value),
+  AttentionGradient(const RoutineSpec& spec, bool is_out_rounded)
+      : is_out_rounded_(is_out_rounded),
+        tiling_(spec, spec.operands.at(Query), spec.operands.at(Key), spec.operands.at(Value),
                 spec.operands.at(Logsumexp)),
         tasks_(divide_key_head()),
         grad_out_(spec, GradOut),
@@ -213,9 +214,11 @@ class AttentionGradient final : public Routine {
     t.multiply_by_keys(query, rows, t.depth, block.key_columns, first_key, visible, probabilities);
     t.multiply_by_keys(grad_out, rows, t.value_depth, block.value_columns, first_key, visible,
                        gradients);
-    t.kernels.softmax_gradient(t.scores(probabilities, rows, visible, mask_.of(c.data, head),
-                                        c.memory(mask_tile_), t.dropout(c.data[Seed], head)),
-                               maximum.data(), log_sum.data(), out_dot_grad.data(),
+    Scores<T> scores = t.scores(probabilities, rows, visible, mask_.of(c.data, head),
+                                c.memory(mask_tile_), t.dropout(c.data[Seed], head));
+    scores.corrects_mean =
+        is_out_rounded_ && block.keys.size() == t.keys && t.dropout_probability == 0;
+    t.kernels.softmax_gradient(scores, maximum.data(), log_sum.data(), out_dot_grad.data(),
                                {gradients, t.tile_stride()});
 
     if (c.task.for_queries) {
@@ -237,6 +240,7 @@ class AttentionGradient final : public Routine {
     }
   }
 
+  bool is_out_rounded_;
   Tiling tiling_;
   std::vector<Task> tasks_;  // for each key head
   HeadMatrices<T> grad_out_, query_, key_, value_, mask_, out_, logsumexp_;
@@ -246,15 +250,16 @@ class AttentionGradient final : public Routine {
   ScratchArray<T> query_rows_, grad_out_rows_, probabilities_, gradients_, mask_tile_;
 };
 
-template <typename T>
+template <typename T, bool IsOutRounded = false>
 RoutinePointer make_in(const RoutineSpec& spec) {
-  return std::make_unique<AttentionGradient<T>>(spec);
+  return std::make_unique<AttentionGradient<T>>(spec, IsOutRounded);
 }
 
 }  // namespace
 
 RoutinePointer make_attention_gradient(const RoutineSpec& spec) {
-  return make_widened(spec, 3, make_in<float>, make_in<double>);
+  const bool is_half = spec.operands.at(Out).dtype.bits == 16;
+  return make_widened(spec, 3, is_half ? make_in<float, true> : make_in<float>, make_in<double>);
 }
 
 }  // namespace graphopt::runtime

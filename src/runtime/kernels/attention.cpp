@@ -118,6 +118,22 @@ void advance_softmax(const Scores<T>& scores, RunningSoftmax<T> softmax, T* corr
   advance(scores, softmax, correction);
 }
 
+// A row's gradients sum to zero. What they do sum to is the error of the mean that they subtracted.
+template <typename T>
+void correct_mean(const T* probabilities, T* gradient, int64_t keys) {
+  Vector<T> errors{};
+  Vector<T> weights{};
+  for (int64_t key = 0; key < keys; key += lanes<T>) {
+    const FirstLanes<T> part(keys - key);
+    errors += part.load(gradient + key);
+    weights += part.load(probabilities + key);
+  }
+  const T weight = sum_lanes<T>(weights);
+  const T error = weight > 0 ? sum_lanes<T>(errors) / weight : 0;
+  for (int64_t key = 0; key < keys; key += lanes<T>)
+    store(gradient + key, load(gradient + key) - (load(probabilities + key) * error));
+}
+
 template <typename T, typename Factors>
 void softmax_gradient_with(const Scores<T>& scores, const T* maximum, const T* log_sum,
                            const T* out_dot_grad, Rows<T> gradients) {
@@ -135,6 +151,7 @@ void softmax_gradient_with(const Scores<T>& scores, const T* maximum, const T* l
       store(row + key, probabilities * factor);
       store(gradient + key, probabilities * (((load(gradient + key) * factor) - mean) * scale));
     });
+    if (scores.corrects_mean) correct_mean(row, gradient, scores.keys);
     for (int64_t key = 0; scores.mask_fills && key < scores.keys; key += lanes<T>) {
       const Vector<T> entries = FirstLanes<T>(scores.keys - key).load(scores.mask[query] + key);
       store(gradient + key, entries != 0 ? Vector<T>{} : load(gradient + key));

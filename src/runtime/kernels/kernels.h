@@ -166,6 +166,7 @@ struct Scores {
   int64_t first_query_sees = 0;  // how many keys; each later query sees one more
   bool mask_fills = false;       // the mask's nonzero entries are the logits instead
   Dropout<T> dropout;
+  bool corrects_mean = false;  // the rows are whole, and the output was rounded to half precision
 };
 
 // A softmax over the keys seen so far.
