@@ -9,7 +9,7 @@ from torch import Tensor
 
 from conformance.database import Function
 
-_WIDE = {torch.bfloat16: torch.float64, torch.float32: torch.float64}
+_WIDE = dict.fromkeys((torch.bfloat16, torch.float16, torch.float32), torch.float64)
 _WIDE[torch.complex64] = torch.complex128
 
 
@@ -40,10 +40,10 @@ def _tangent(output: Tensor) -> Tensor:
 
 def observe(function: Function, tensors: Sequence[Tensor], widened: bool = False) -> Observation:
     inputs = [copy_of(tensor, widened) for tensor in tensors]
+    wanted = [n for n, x in enumerate(inputs) if x.requires_grad]
     outputs = function(*inputs)
     gradients: list[Tensor | None] = [None] * len(inputs)
     if roots := [y for y in outputs if y.requires_grad]:
-        wanted = [n for n, x in enumerate(inputs) if x.requires_grad]
         tangents = [_tangent(y) for y in roots]
         found = torch.autograd.grad(roots, [inputs[n] for n in wanted], tangents, allow_unused=True)
         for n, gradient in zip(wanted, found, strict=True):

@@ -31,14 +31,21 @@ _MOVES = (
     "torch.cat([{x}, {y}], {d})", "torch.cat([{x}, {x}.flip({e})], {d})",
     "torch.stack([{x}, {y}], {d})", "F.pad({x}, ({n}, 1), value=1)", "F.pad({x}, (-1, 0, 2, {n}))",
     "{x}.unflatten({d}, (2, -1))", "{x}.index_select({d}, torch.arange({n}).flip(0))",
-    "{x}.repeat_interleave(2, {d})",
+    "{x}.repeat_interleave(2, {d})", "{x}.repeat(*[{n}] * {x}.ndim)", "{x}.unbind({d})[0]",
+    "F.pad({x}, (1, {n}), mode='reflect')", "F.pad({x}, ({n}, 0), mode='circular')",
+    "F.interpolate({x}, scale_factor={n})", "{x}[..., [0, -1, 0]]", "{x}.triu(-{n})",
+    "{x}.slice_scatter({x}.narrow({d}, 0, 1), {d}, -1)", "{x}.detach()",
+    "torch.cat([{x}, {y}] * 3, {d})", "torch.stack([{x} * k for k in range(5)], {d})",
 )  # fmt: skip
 _ARITHMETIC = (
     "{x} + {y}", "{x} - {y}", "{x} * {y}", "{x} * {n}", "{x} + 0.5", "{n} - {x}", "{x} + 0", "-{x}",
     "{x} * 1", "{x} * {x}.select({d}, 0).unsqueeze({d})", "{x} + {x}.transpose({d}, {e})",
     "{x}.sum({d})", "{x}.sum()", "{x}.sum(({d}, {e}), keepdim=True)", "{x}.cumsum({d})",
     "{x} - {x}.sum({d}, keepdim=True)", "{x} @ {x}.mT", "{x}.mT @ {y}",
-    "{x} + torch.arange({x}.shape[-1])",
+    "{x} + torch.arange({x}.shape[-1])", "{x}.diff(dim={d})", "{x} * {x}.narrow({d}, -1, 1)",
+    "F.conv1d({x}, {x}.new_ones(3, {x}.shape[-2], {n}), padding=1, stride={n})",
+    "F.conv2d({x}, {x}.new_ones({x}.shape[-3], 1, 3, 3), padding=1, groups={x}.shape[-3])",
+    "F.conv2d({x}, {x}[..., :2, :{n}], padding=1)", "F.linear({x}, {x}.flatten(0, -2)[:{n}])",
     "{x}.index_add({d}, torch.zeros({x}.shape[{d}], dtype=torch.int64), {x})",
 )  # fmt: skip
 _STEPS = (
@@ -48,16 +55,24 @@ _STEPS = (
     "{x}.max({d}).values", "{x}.any({d})", "{x}.masked_fill({y} < 0, {n})", "{x}.to(torch.{dtype})",
     "{x}.abs().to(torch.uint8)", "{x}.gather({d}, {x}.long() % {x}.shape[{d}])",
     "{x}.scatter_add({d}, {x}.long() % {x}.shape[{d}], {x})", "{x}.long() & {y}.long()",
+    "F.max_pool1d({x}, 2, {n})", "F.max_pool2d({x}, 3, 2, 1)", "{x}.sign()", "{x}.round()",
+    "F.embedding({y}.long() % len({x}), {x})", "{x}.sort(dim={d}, stable=True).values",
 )  # fmt: skip
 _SMOOTH = (
     "{x}.tanh()", "{x}.sigmoid()", "{x}.sin()", "F.gelu({x})", "{x} / 3", "{x} / ({y} * {y} + 1)",
     "{x}.softmax({d})", "{x}.log_softmax({d})", "{x}.mean({d})", "{x}.var({d}, correction=0)",
     "F.layer_norm({x}, {x}.shape[-1:], eps=0.1)", "{x}.logsumexp({d})",
+    "F.batch_norm({x}, None, None, training=True, eps=0.1)", "F.group_norm({x}, 1, eps=0.1)",
+    "F.rms_norm({x}, {x}.shape[-1:], eps=0.1)", "F.silu({x}) * {y}", "F.avg_pool1d({x}, 3, {n}, 1)",
+    "F.adaptive_avg_pool2d({x}, {n})", "F.interpolate({x}, scale_factor=1.5, mode='linear')",
+    "F.scaled_dot_product_attention({x}, {x}, {x}, is_causal={n} == 1, scale=0.1)",
+    "F.cross_entropy({x}, torch.arange(len({x})) % {x}.shape[1])",
 )  # fmt: skip
 _WRITES = (
     "{x}.add_({y}.clone())", "{x}.mul_({n})", "{x}[..., ::2].zero_()",
     "{x}[1:].copy_({x}[:-1].clone())", "{x}.copy_({x}.flip({d}))",
-    "{x}.select({d}, 0).sub_({x}.sum({d}))",
+    "{x}.select({d}, 0).sub_({x}.sum({d}))", "{x}.clamp_(-1, {n})", "{x}.masked_fill_({y} > 0, 1)",
+    "{x}.index_fill_({d}, torch.tensor([0]), {n})", "{x}.diagonal(0, {d}, {e}).add_(1)",
     "{x}.transpose({d}, {e})[..., :{n}].fill_({n})",
 )  # fmt: skip
 _KINDS = (_MOVES, _MOVES, _ARITHMETIC, _ARITHMETIC, _ARITHMETIC, _STEPS, _STEPS, _SMOOTH, _WRITES)
@@ -170,10 +185,13 @@ def generate(seed: int) -> Program:
         ):
             continue
         try:
-            if "@" in expression and values[x].shape[-2:].numel() > 2000:
+            if (
+                re.search("@|attention|linear|embedding", expression)
+                and values[x].shape[-2:].numel() > 2000
+            ):
                 continue
             value = eval(expression, _scope(), values)
-        except (RuntimeError, IndexError, ValueError):
+        except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
             continue
         if value.numel() > _MOST_ELEMENTS or value.ndim > 6:
             continue
@@ -182,7 +200,7 @@ def generate(seed: int) -> Program:
         lines.append(f"{name} = {expression}")
         if has_exact_operands and kind is not _SMOOTH:
             exact.add(name)
-        exact = {each for each in exact if _is_exact(values[each])}
+        exact = {each for each in exact if _is_exact(values[each].detach())}
         if len(lines) == length:
             break
     return dataclasses.replace(program, lines=lines)

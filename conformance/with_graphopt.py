@@ -101,8 +101,9 @@ def _verdict(captured: _Captured, found: Observation) -> tuple[Status | None, st
         return Status.WRONG, wrong_values
     if fault := fault or reference.stride_fault(found):
         traced = _traced_types(captured.document, found)
-        is_ours = traced == _types(reference.expected) or traced != _types(found)
-        return Status.WRONG if is_ours else Status.AS_TRACED, fault
+        types = zip(_types(found), _types(reference.expected), traced, strict=False)
+        as_traced = [ours == recorded for ours, eager, recorded in types if ours != eager]
+        return Status.AS_TRACED if as_traced and all(as_traced) else Status.WRONG, fault
     return None, ""
 
 

@@ -22,7 +22,7 @@ import _graphopt
 from graphopt import _stand_ins, _writer
 from graphopt._checks import tracing_checks_plainly
 from graphopt._compiler import compile_text
-from graphopt._errors import UnsupportedError
+from graphopt._errors import MistracedError, UnsupportedError
 from graphopt._keep import checked_keep, tracing_whole
 from graphopt._load import open_library
 from graphopt._objects import Objects
@@ -82,9 +82,20 @@ def compile_graph(
         keep_inference_input_mutations=True,
     )
     whole = [*settings.keep, *ops_to_trace_whole(target_file(settings.target))]
-    with tracing_whole(whole), tracing_checks_plainly():
-        wrapped: Callable[..., Any] = through_aot_autograd(module, example_inputs)
+    try:
+        with tracing_whole(whole), tracing_checks_plainly():
+            wrapped: Callable[..., Any] = through_aot_autograd(module, example_inputs)
+    except MistracedError as error:
+        _leave_to_pytorch(error, settings)
+        return module.forward
     return compilation.direct_call or wrapped
+
+
+def _leave_to_pytorch(error: UnsupportedError, options: _Options) -> None:
+    # PyTorch knows nothing of a target's kernels, or of what it forbids.
+    if not options.fallback or target_file(options.target):
+        raise error
+    warnings.warn(f"graphopt leaves a graph to PyTorch: {error}", stacklevel=1)
 
 
 def _fix_float_attributes(module: fx.GraphModule) -> None:
@@ -178,11 +189,10 @@ class _Compilation:
                 files,
                 flags if options.fallback else [*flags, "--no-fallback"],
             )
+        except MistracedError:
+            raise
         except UnsupportedError as error:
-            # PyTorch knows nothing of a target's kernels, or of what it forbids.
-            if not options.fallback or target_file(options.target):
-                raise
-            warnings.warn(f"graphopt leaves a graph to PyTorch: {error}", stacklevel=1)
+            _leave_to_pytorch(error, options)
             return None
         if options.on_report:
             options.on_report(compiled.report)

@@ -11,3 +11,7 @@ class UnsupportedError(Error):
     """The program is valid, but graphopt cannot express or compile it."""
 
     __module__ = "graphopt"
+
+
+class MistracedError(UnsupportedError):
+    """AOTAutograd's graph does not do what the program does, so nothing may run it."""

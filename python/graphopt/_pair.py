@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch._aot_autograd import descriptors
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
-from graphopt._errors import UnsupportedError
+from graphopt._errors import MistracedError, UnsupportedError
 from graphopt._symbols import SYMBOLIC
 
 aten = torch.ops.aten
@@ -80,6 +81,13 @@ def _has_effect(node: fx.Node) -> bool:
     return op.namespace != "profiler" and (op._schema.is_mutable or not op._schema.returns)
 
 
+def _zeroes_between_windows(node: fx.Node) -> bool:
+    if node.target is not aten.unfold_backward.default:
+        return False
+    windows, whole = node.all_input_nodes[0].meta["val"], node.meta["val"]
+    return not statically_known_true(windows.numel() >= whole.numel())
+
+
 def _ancestors(roots: Iterable[object], known: set[fx.Node]) -> set[fx.Node]:
     """The nodes that compute `roots`, down to and including those of `known`."""
     found: set[fx.Node] = set()
@@ -143,6 +151,11 @@ def split(module: fx.GraphModule) -> Pair:
     saved = {node for node in backward & early if node.op != "get_attr"}
     forward |= _ancestors(saved, set())
     backward -= saved
+    if any(map(_zeroes_between_windows, forward)):
+        raise MistracedError(
+            "PyTorch traces a write through unfold wrongly, unless the windows cover the dim; "
+            "write through slices, or use torch.compile, which runs it eagerly"
+        )
 
     return Pair(
         module=module,

@@ -71,6 +71,7 @@ class Lowering {
     std::function<Index(const Index&)> position;
     Body value;
     std::optional<Combiner> combiner;
+    bool rounds_once = false;  // and not after each term, in half precision
   };
   // Into a copy of `initial`, or with null into zeros.
   void scatter(const Value* result, const Value* initial, const Scatter& scatter);

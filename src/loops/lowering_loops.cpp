@@ -285,13 +285,22 @@ void Lowering::scatter(const Value* result, const Value* initial, const Scatter&
   if (!is_empty) loops = preferred_order(scatter.value(axes(scatter.sizes)), scatter.sizes, loops);
   const bool follows_source = rank == result->type().rank() && !state(result).destination;
   Strided buffer;
-  if (initial != nullptr && (has_memory(initial) || !follows_source)) {
+  const TensorType& type = result->type();
+  const auto start = [&](const Index& index) {
+    return cast(initial != nullptr ? read(initial, index) : constant(0, type.dtype),
+                buffer.type.dtype);
+  };
+  if (scatter.rounds_once && is_float(type.dtype) && compute_dtype(type.dtype) != type.dtype) {
+    buffer = new_temporary(contiguous_type(DType::F32, type.sizes), result->name());
+    store(buffer, start);
+    define(result, [this, buffer, dtype = type.dtype](const Index& index) {
+      return cast(load(buffer, index), dtype);
+    });
+  } else if (initial != nullptr && (has_memory(initial) || !follows_source)) {
     buffer = copy_for_update(result, initial);
   } else {
     buffer = follows_source ? allocate(result, loops) : allocate(result);
-    store(buffer, [&](const Index& index) {
-      return initial != nullptr ? read(initial, index) : constant(0, buffer.type.dtype);
-    });
+    store(buffer, start);
   }
   if (is_empty) return;
 

@@ -139,9 +139,9 @@ Op scatter_along_dim(std::optional<Combiner> combiner, bool is_listed) {
                        : walked_position(lowering, node, index);
     };
     const int dim = call.dim("dim", call.type("self").rank());
-    lowering.scatter(
-        node.result(), call.value("self"),
-        {sizes, sizes.empty() ? std::vector<int>() : std::vector{dim}, position, value, combiner});
+    lowering.scatter(node.result(), call.value("self"),
+                     {sizes, sizes.empty() ? std::vector<int>() : std::vector{dim}, position, value,
+                      combiner, combiner.has_value()});
   };
   return {.traits = {.reduction = true}, .infer = infer, .lower = lower};
 }

@@ -229,3 +229,39 @@ def test_a_failed_factorization_is_an_error():
     assert_same(torch.linalg.cholesky, 4 * torch.eye(3), run=run)
     with pytest.raises(RuntimeError, match="not positive-definite"):
         run(-torch.eye(3))
+
+
+def test_a_later_stage_reads_one_element_of_what_an_earlier_one_wrote():
+    def scaled_by_first(x):
+        y = x * x[:, :1].squeeze(1).unsqueeze(1)
+        z = x * x.select(1, 0).unsqueeze(1)
+        return y.relu(), y.abs(), z.sin(), z.cos()
+
+    assert_same(scaled_by_first, leaf(2, 5))
+
+
+def test_scattered_sums_in_half_precision_round_once():
+    def counts(ones, index):
+        return ones.scatter_add(0, index, ones)
+
+    assert_same(counts, torch.ones(2000).bfloat16(), torch.zeros(2000).long(), **EXACT)
+
+
+def test_a_write_through_unfold_leaves_the_gaps_alone(tmp_path):
+    def triple_even_places(x):
+        x.unfold(0, 1, 2).mul_(3)
+        return x + 1
+
+    run = torch.compile(triple_even_places, backend="graphopt")
+    with pytest.warns(UserWarning, match="write through unfold"):
+        assert_same(triple_even_places, torch.ones(7), run=run)
+    with pytest.raises(graphopt.UnsupportedError, match="write through unfold"):
+        graphopt.export(triple_even_places, torch.ones(7), tmp_path / "in.json")
+
+
+def test_the_first_of_many_pieces_does_not_lend_its_memory_to_the_whole():
+    def joined(x, index):
+        first = torch.zeros_like(x).scatter(0, index, x)
+        return torch.cat([first, *(x + k for k in range(6))]).cumsum(0) * 2
+
+    assert_same(joined, torch.arange(3000.0) % 4, torch.randperm(3000), **EXACT)

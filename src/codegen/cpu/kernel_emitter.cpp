@@ -167,9 +167,8 @@ class KernelEmitter {
   }
 
   void prepare_target(const Computation& computation) {
-    if (computation.kind == Kind::Scatter) out_.mark_changing(computation.buffer());
-    if (computation.kind != Kind::ColumnReduce) return;
     out_.mark_changing(computation.buffer());
+    if (computation.kind != Kind::ColumnReduce) return;
     const DType dtype = computation.target->dtype;
     const std::string base = out_.pointer(computation.buffer(), dtype);
     const std::string length = out_.text(kernel_.row_length());
