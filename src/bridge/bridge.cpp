@@ -171,8 +171,8 @@ void deliver(const GraphoptTorchCall& call, const std::vector<at::Tensor>& resul
     const at::Tensor& result = results[i];
     TORCH_CHECK(result.defined(), "result ", i, " is undefined");
     // ATen's Meta kernels give some statistics another precision than its CPU kernels do.
-    const bool may_convert = call.name.starts_with("aten.") && result.is_floating_point() &&
-                             destination.is_floating_point();
+    const bool may_convert = i > 0 && call.name.starts_with("aten.") &&
+                             result.is_floating_point() && destination.is_floating_point();
     TORCH_CHECK((may_convert || result.dtype() == destination.dtype()) &&
                     result.sizes() == destination.sizes(),
                 "result ", i, " should be ", destination.scalar_type(), destination.sizes(),

@@ -11,9 +11,9 @@ namespace graphopt {
 
 // Keys stay in the order in which they were written. The library's map copies its values, deeply,
 // whenever it grows, so this one starts with room for a node's keys.
-template <class... Parameters>
-struct RoomyMap : nlohmann::ordered_map<Parameters...> {
-  using nlohmann::ordered_map<Parameters...>::ordered_map;
+template <class Key, class Mapped, class... Rest>
+struct RoomyMap : nlohmann::ordered_map<Key, Mapped, Rest...> {
+  using nlohmann::ordered_map<Key, Mapped, Rest...>::ordered_map;
   RoomyMap() { this->reserve(8); }
 };
 using Json = nlohmann::basic_json<RoomyMap>;

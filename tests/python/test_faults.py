@@ -259,9 +259,9 @@ def test_a_write_through_unfold_leaves_the_gaps_alone(tmp_path):
         graphopt.export(triple_even_places, torch.ones(7), tmp_path / "in.json")
 
 
-def test_the_first_of_many_pieces_does_not_lend_its_memory_to_the_whole():
-    def joined(x, index):
-        first = torch.zeros_like(x).scatter(0, index, x)
-        return torch.cat([first, *(x + k for k in range(6))]).cumsum(0) * 2
+def test_the_first_of_many_pieces_does_not_lend_its_memory_to_the_whole(compiled):
+    def sorted_first_row(x):
+        return (x * 2).unbind(0)[0].sort(stable=True).values
 
-    assert_same(joined, torch.arange(3000.0) % 4, torch.randperm(3000), **EXACT)
+    run = graphopt.load(compiled(sorted_first_row, (leaf(17, 8200),)))
+    assert_same(sorted_first_row, leaf(17, 8200), run=run)

@@ -39,9 +39,10 @@ class AttentionGradient final : public Routine {
 
  public:
   AttentionGradient(const RoutineSpec& spec, bool is_out_rounded)
-      : is_out_rounded_(is_out_rounded),
-        tiling_(spec, spec.operands.at(Query), spec.operands.at(Key), spec.operands.at(Value),
+      : tiling_(spec, spec.operands.at(Query), spec.operands.at(Key), spec.operands.at(Value),
                 spec.operands.at(Logsumexp)),
+        corrects_mean_(is_out_rounded && tiling_.keys <= tiling_.tile_keys &&
+                       tiling_.dropout_probability == 0),
         tasks_(divide_key_head()),
         grad_out_(spec, GradOut),
         query_(spec, Query),
@@ -114,11 +115,12 @@ class AttentionGradient final : public Routine {
 
     const int64_t parts = ceil_div(int64_t{2} * tiling_.threads, heads);
     std::vector<Task> tasks;
+    if (corrects_mean_) tasks.push_back({queries, keys, false, true});  // which takes whole rows
     for (int64_t part = 0; part < parts; ++part) {
       const Interval some_keys = share(keys.end, part, parts, tiling_.matrices.panel_width);
       const Interval some_queries =
           share(queries.end, parts - 1 - part, parts, Tiling::tile_queries);
-      if (!some_keys.empty()) tasks.push_back({queries, some_keys, false, true});
+      if (!some_keys.empty() && !corrects_mean_) tasks.push_back({queries, some_keys, false, true});
       if (!some_queries.empty()) tasks.push_back({some_queries, keys, true, false});
     }
     if (tasks.empty()) tasks.push_back({queries, keys, true, true});
@@ -216,8 +218,7 @@ class AttentionGradient final : public Routine {
                        gradients);
     Scores<T> scores = t.scores(probabilities, rows, visible, mask_.of(c.data, head),
                                 c.memory(mask_tile_), t.dropout(c.data[Seed], head));
-    scores.corrects_mean =
-        is_out_rounded_ && block.keys.size() == t.keys && t.dropout_probability == 0;
+    scores.corrects_mean = corrects_mean_;
     t.kernels.softmax_gradient(scores, maximum.data(), log_sum.data(), out_dot_grad.data(),
                                {gradients, t.tile_stride()});
 
@@ -240,8 +241,8 @@ class AttentionGradient final : public Routine {
     }
   }
 
-  bool is_out_rounded_;
   Tiling tiling_;
+  bool corrects_mean_;
   std::vector<Task> tasks_;  // for each key head
   HeadMatrices<T> grad_out_, query_, key_, value_, mask_, out_, logsumexp_;
   HeadMatrices<T> grad_query_, grad_key_, grad_value_;
