@@ -24,15 +24,10 @@ void require(bool holds, const char* message) {
 }
 
 void check_processor() {
-#ifdef __x86_64__
-  const int level = program.x86_level;
-  if ((level >= 4 && __builtin_cpu_supports("x86-64-v4") == 0) ||
-      (level >= 3 && __builtin_cpu_supports("x86-64-v3") == 0) ||
-      (level >= 2 && __builtin_cpu_supports("x86-64-v2") == 0)) {
-    throw Failure(GRAPHOPT_FAILED, "this library needs a CPU of level x86-64-v" +
-                                       std::to_string(level) + "; compile it with another --arch");
+  if (const char* name = program.missing_extension()) {
+    throw Failure(GRAPHOPT_FAILED, std::string("this library needs ") + name +
+                                       ", which this CPU lacks; compile it with another --arch");
   }
-#endif
 }
 
 template <class Action>
@@ -51,9 +46,9 @@ graphopt_status reporting_to(graphopt_error* error, const Action& action) noexce
 
 graphopt_status prepare(const DLTensor* inputs, const graphopt_plan** plan, graphopt_error* error) {
   return reporting_to(error, [&] {
+    check_processor();
     require(plan != nullptr && (inputs != nullptr || program.inputs.count == 0),
             "prepare was given a null pointer");
-    check_processor();
     *plan = plans().for_inputs(inputs, omp_get_max_threads()).release();
   });
 }

@@ -87,7 +87,7 @@ struct Formula {
 struct Program {
   const char* description;
   u64 identity;
-  int x86_level;  // that the kernels need; 0 elsewhere
+  const char* (*missing_extension)();
   bool has_backward, forward_is_random, backward_is_random;
   Table<PortEntry> inputs, outputs, tangents, gradients;
   Table<StepEntry> steps;
@@ -109,14 +109,37 @@ struct Program {
   void (*evaluate)(const i64* symbols, i64* values, double* reals);
 };
 
-}  // namespace graphopt::runtime
-
-#if defined(__AVX512F__)
-#define GRAPHOPT_X86_LEVEL 4
-#elif defined(__AVX2__)
-#define GRAPHOPT_X86_LEVEL 3
-#elif defined(__SSE4_2__)
-#define GRAPHOPT_X86_LEVEL 2
-#else
-#define GRAPHOPT_X86_LEVEL 0
+// An extension that the including file is compiled for and that this CPU lacks, or null.
+static inline const char* missing_extension() {
+#ifdef __x86_64__
+// The compiler defines the macro as 1 if it may use the extension.
+#define GRAPHOPT_QUOTED(text) #text
+#define GRAPHOPT_CHECK(macro, name) \
+  if (GRAPHOPT_QUOTED(macro)[0] == '1' && __builtin_cpu_supports(name) == 0) return name
+  GRAPHOPT_CHECK(__SSE4_2__, "sse4.2");
+  GRAPHOPT_CHECK(__SSE4A__, "sse4a");
+  GRAPHOPT_CHECK(__AVX__, "avx");
+  GRAPHOPT_CHECK(__AVX2__, "avx2");
+  GRAPHOPT_CHECK(__FMA__, "fma");
+  GRAPHOPT_CHECK(__F16C__, "f16c");
+  GRAPHOPT_CHECK(__BMI2__, "bmi2");
+  GRAPHOPT_CHECK(__FMA4__, "fma4");
+  GRAPHOPT_CHECK(__XOP__, "xop");
+  GRAPHOPT_CHECK(__AVXVNNI__, "avxvnni");
+  GRAPHOPT_CHECK(__GFNI__, "gfni");
+  GRAPHOPT_CHECK(__AVX512F__, "avx512f");
+  GRAPHOPT_CHECK(__AVX512BW__, "avx512bw");
+  GRAPHOPT_CHECK(__AVX512DQ__, "avx512dq");
+  GRAPHOPT_CHECK(__AVX512VL__, "avx512vl");
+  GRAPHOPT_CHECK(__AVX512VBMI__, "avx512vbmi");
+  GRAPHOPT_CHECK(__AVX512VBMI2__, "avx512vbmi2");
+  GRAPHOPT_CHECK(__AVX512VNNI__, "avx512vnni");
+  GRAPHOPT_CHECK(__AVX512BITALG__, "avx512bitalg");
+  GRAPHOPT_CHECK(__AVX512VPOPCNTDQ__, "avx512vpopcntdq");
+  GRAPHOPT_CHECK(__AVX512BF16__, "avx512bf16");
+  GRAPHOPT_CHECK(__AVX512FP16__, "avx512fp16");
 #endif
+  return nullptr;
+}
+
+}  // namespace graphopt::runtime

@@ -1,5 +1,6 @@
 """The CLI's cache of compiled kernels."""
 
+import contextlib
 import os
 import subprocess
 
@@ -63,3 +64,21 @@ def test_the_cache_is_bounded_and_private(build, tmp_path):
     before = entries(tmp_path)
     build(["cos"])
     assert entries(tmp_path) == before
+
+
+def test_parallel_and_killed_builds_leave_whole_files(build, tmp_path):
+    ops = ["sin", "exp", "tanh"] * 4
+    expected = build(ops)
+    command = ["graphopt", tmp_path / "in.ir", "-o", tmp_path / "out.so", "--quiet"]
+    environment = {
+        **os.environ,
+        "GRAPHOPT_CACHE_DIR": str(tmp_path / "shared"),
+        "TMPDIR": str(tmp_path),
+    }
+    for seconds in (0.02, 0.1, 0.3):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run(command, env=environment, timeout=seconds, check=True)
+        assert (tmp_path / "out.so").read_bytes() == expected
+    builds = [subprocess.Popen(command, env=environment) for _ in range(4)]
+    assert [each.wait() for each in builds] == [0] * 4
+    assert (tmp_path / "out.so").read_bytes() == expected

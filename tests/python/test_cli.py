@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -194,3 +195,11 @@ def test_a_long_chain_needs_no_deep_stack(tmp_path):
     assert run("-", "-o", tmp_path / "out.so", input=text).returncode == 0
     x = torch.randn(4, 4)
     assert torch.equal(graphopt.load(tmp_path / "out.so")(x), x)
+
+
+@pytest.mark.skipif(" xop " in Path("/proc/cpuinfo").read_text(), reason="this CPU has XOP")
+def test_a_library_for_another_cpu_says_so_when_loaded(pair, tmp_path):
+    library = tmp_path / "out.so"
+    subprocess.run(["graphopt", pair, "-o", library, "--arch=bdver2", "--quiet"], check=True)
+    with pytest.raises(graphopt.Error, match="which this CPU lacks"):
+        graphopt.load(library)

@@ -72,7 +72,7 @@ class TableWriter {
     source_.tables +=
         text + fmt::format(
                    "constexpr Program program = {{\n"
-                   "  {}, {}U, GRAPHOPT_X86_LEVEL, {}, {}, {},\n  {}, {}, {}, {},\n"
+                   "  {}, {}U, missing_extension, {}, {}, {},\n  {}, {}, {}, {},\n"
                    "  {}, {}, {}, {}, {}, {}, {}, {}, {}, {},\n  {}, {}, {}, {}, {}, bind, "
                    "failed_guard, evaluate}};\n\n",
                    quote(description), identity, graph_.has_backward, is_random_[0], is_random_[1],
