@@ -31,7 +31,7 @@ std::string setting(const char* name) {
 
 // As in python/graphopt/_compiler.py.
 fs::path cache_root() {
-  if (const std::string chosen = setting("GRAPHOPT_CACHE_DIR"); !chosen.empty()) return chosen;
+  if (std::string chosen = setting("GRAPHOPT_CACHE_DIR"); !chosen.empty()) return chosen;
   if (const std::string caches = setting("XDG_CACHE_HOME"); !caches.empty())
     return fs::path(caches) / "graphopt";
   const std::string home = setting("HOME");

@@ -54,7 +54,8 @@ std::vector<std::string> translation_units(const Source& source) {
   std::string code;
   for (size_t count = 0; const KernelText& kernel : kernels) {
     code += definition(kernel);
-    const bool ends = ++count == kMost || (count >= kFewest && kernel.hash() % kOddsOfCut == 0);
+    ++count;
+    const bool ends = count == kMost || (count >= kFewest && kernel.hash() % kOddsOfCut == 0);
     if (!ends && &kernel != &kernels.back()) continue;
     units.push_back(unit(std::exchange(code, ""), kKernelHeaders));
     count = 0;
