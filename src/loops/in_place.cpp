@@ -128,7 +128,7 @@ class InPlace {
     if (updates.empty() || program_.buffers[copy].kind != Buffer::Kind::Temporary ||
         *users_[copy].begin() != step ||
         product(copying.extents) != program_.buffers[original].elements ||
-        program_.buffers[copy].elements != program_.buffers[original].elements ||
+        product(copying.extents) + program_.buffers[copy].gaps != program_.buffers[copy].elements ||
         !may_be_overwritten(step, original, copy)) {
       return;
     }

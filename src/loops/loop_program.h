@@ -20,6 +20,7 @@ struct Buffer {
   Sym elements;
   std::string name;
   bool is_frozen = false;  // it holds the same on every call; see freezing.h
+  Sym gaps;                // how many of a temporary's elements its strides step over
 
   [[nodiscard]] Sym bytes() const { return elements * byte_size(dtype); }
 };

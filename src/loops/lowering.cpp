@@ -203,6 +203,7 @@ Strided Lowering::copy_for_update(const Value* result, const Value* source) {
   } else {
     updated.memory = new_temporary(type, result->name());
     program_.buffers.back().elements = storage_span(type);
+    program_.buffers.back().gaps = storage_span(type) - type.numel();
   }
   updated.is_being_updated = is_being_updated(source);
   copy(source, *updated.memory);

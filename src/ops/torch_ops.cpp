@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "bridge/bridge.h"
+#include "graphopt/builder.h"
 #include "import/json_args.h"
 #include "ir/dlpack_types.h"
 #include "ir/writes.h"
@@ -138,6 +139,13 @@ bool may_be_random(const Op& op) {
       [&](const char* word) { return op.name().find(word) != std::string::npos; });
 }
 
+// The dispatcher has no control flow, so what is not generated cannot run at all.
+[[noreturn]] void refuse_control_flow(const Node& node) {
+  static_cast<void>(infer(node.call()));  // It says what is wrong with the branches, if anything.
+  fail<UnsupportedError>("{} cannot be left to libtorch, or take or give a tensor of a rare dtype",
+                         short_op_name(node.op()));
+}
+
 }  // namespace
 
 bool is_torch_builtin(const Op& op) {
@@ -162,6 +170,7 @@ std::optional<Op> resolve_in_torch(const std::string& name, std::optional<Schema
 }
 
 void lower_in_torch(Lowering& lowering, const Node& node) {
+  if (node.op().name().starts_with("higher_order.")) refuse_control_flow(node);
   // libtorch is lent each operand's elements, but not the storage around them.
   if (node.op().name().starts_with("aten.as_strided"))
     fail<UnsupportedError>(

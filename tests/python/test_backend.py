@@ -120,6 +120,15 @@ def test_without_fallback_an_unsupported_graph_is_an_error():
         strictly(branch)(leaf(3))
 
 
+def test_control_flow_is_never_handed_to_the_dispatcher():
+    def function(x):
+        return torch.cond(x.abs().sum() > 1, torch.sin, torch.cos, (x,))
+
+    x = torch.randn(3, dtype=torch.complex64)
+    with pytest.warns(UserWarning, match="leaves a graph to PyTorch.*rare dtype"):
+        assert_agrees(function, torch.compile(function, backend="graphopt"), x)
+
+
 def test_an_op_left_to_libtorch():
     def function(x):
         return torch.linalg.matrix_exp(x + 1)
