@@ -13,8 +13,9 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from conformance.reference import SLACK
+
 _STEPS = 20
-_SLACK = 4  # times as far from the answer in float64 as eager is
 _TEXT = """A compiler reads a program, and writes another that does the same in less time. It may
 reorder a sum, or keep a value in a register, but the answer must be the one that was asked for. """
 
@@ -96,7 +97,7 @@ def main() -> int:
             pairs = zip(_run(model, call, batches), exact, strict=True)
             errors[name] = torch.stack([(x - y).abs().max() / y.abs().max() for x, y in pairs])
             print("  {}: logits off by {:.1e}, losses by {:.1e}".format(name, *errors[name]))
-        agrees = agrees and bool((errors["graphopt"] <= _SLACK * errors["eager"]).all())
+        agrees = agrees and bool((errors["graphopt"] <= SLACK * errors["eager"]).all())
     return int(not agrees)
 
 

@@ -11,7 +11,7 @@ from conformance.observation import Observation, observe
 
 # Where an answer is not close to eager's, it may be this many times as far from the answer in
 # float64 as eager's is, or as the largest element's rounding is.
-_SLACK = 4
+SLACK = 4
 
 
 class Reference:
@@ -97,7 +97,7 @@ def _is_as_accurate(ours: Tensor, theirs: Tensor, exact: Tensor, tolerance: floa
     def largest_finite(tensor: Tensor) -> float:
         return tensor.abs().nan_to_num(0, 0, 0).max().item()
 
-    bound = _SLACK * max(largest_finite(theirs - exact), precision * largest_finite(exact))
+    bound = SLACK * max(largest_finite(theirs - exact), precision * largest_finite(exact))
     bound += tolerance * max(largest_finite(exact), 1)
     is_close = torch.isclose(ours, exact, rtol=0, atol=bound, equal_nan=True)
     return bool((is_close | (ours == theirs) | (ours.isnan() & theirs.isnan())).all())

@@ -200,6 +200,6 @@ def test_a_long_chain_needs_no_deep_stack(tmp_path):
 @pytest.mark.skipif(" xop " in Path("/proc/cpuinfo").read_text(), reason="this CPU has XOP")
 def test_a_library_for_another_cpu_says_so_when_loaded(pair, tmp_path):
     library = tmp_path / "out.so"
-    subprocess.run(["graphopt", pair, "-o", library, "--arch=bdver2", "--quiet"], check=True)
+    assert run(pair, "-o", library, "--arch=bdver2").returncode == 0
     with pytest.raises(graphopt.Error, match="which this CPU lacks"):
         graphopt.load(library)

@@ -87,13 +87,13 @@ class Reference {
       const std::vector<double>& out, const std::vector<double>& logsumexp) const {
     // Short rows make up for the rounding of a half-precision output.
     const bool is_corrected = c_.dtype.bits == 16 && c_.keys <= 512;
-    const std::vector<double> exact_out = forward()[0];
+    const std::vector<double> used_out = is_corrected ? forward()[0] : out;
     std::vector<double> grad_query(query_.size());
     std::vector<double> grad_key(key_.size());
     std::vector<double> grad_value(value_.size());
     for (int64_t row = 0; row < rows_; ++row) {
       const std::vector<double> logits = logits_of(row);
-      const double mean = dot(is_corrected ? exact_out : out, row, grad_out_, row, c_.value_depth);
+      const double mean = dot(used_out, row, grad_out_, row, c_.value_depth);
       for (int64_t k = 0; k < std::ssize(logits); ++k) {
         const int64_t key = key_row(row, k);
         const double probability = std::exp(logits[k] - logsumexp[row]);
