@@ -26,6 +26,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_subdirectory(src/bridge)
 add_subdirectory(src)
+add_subdirectory(src/readers)
 add_subdirectory(tools)
 add_subdirectory(src/runtime)
 
@@ -35,6 +36,7 @@ endif()
 
 if(GRAPHOPT_BUILD_TESTS)
   enable_testing()
+  add_subdirectory(examples/import_in_cpp)
   add_subdirectory(examples/merge_products)
   add_subdirectory(examples/train_in_c)
   add_subdirectory(tests/cpp)

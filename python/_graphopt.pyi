@@ -2,6 +2,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+def allow_fake_cuda_tensors() -> None:
+    """Lets autograd trace them, even if PyTorch was built without CUDA."""
+
 def trim_pool() -> None:
     """Returns the memory that is kept for later steps to the system."""
 
@@ -19,6 +22,9 @@ class Library:
     gradients: list[Port]
 
     def __init__(self, path: str) -> None: ...
+    def stored_weight(self, input: int) -> Tensor | None:
+        """A copy of the value that the library holds for this input."""
+
     def call(self, *inputs: Tensor | int) -> tuple[Tensor, ...]:
         """Returns the outputs, with history."""
 

@@ -14,12 +14,15 @@ namespace {
 
 using graphopt::Emit;
 using graphopt::ErrorKind;
+using graphopt::Opset;
 
 struct Command {
   std::string input;
   std::string output;
   std::string report;
+  std::string opset;
   std::string target = "cpu";
+  std::vector<std::string> shapes;
   std::vector<std::string> rule_files;
   std::vector<std::string> plugins;
   std::vector<std::string> expectations;
@@ -39,7 +42,8 @@ void declare_options(CLI::App& app, Command& command) {
   static const std::map<std::string, Emit> kinds = {
       {"so", Emit::Library}, {"json", Emit::Json}, {"ir", Emit::Ir}, {"source", Emit::Source}};
   app.set_version_flag("--version", fmt::format("graphopt {}", graphopt::version()));
-  app.add_option("INPUT", command.input, "A graph as JSON or text; - is standard input")
+  app.add_option("INPUT", command.input,
+                 "A graph as JSON or text, a .pt2 file or TorchScript; - is standard input")
       ->required();
   app.add_option("-o,--output", command.output, "The file to write; - is standard output")
       ->required()
@@ -49,6 +53,8 @@ void declare_options(CLI::App& app, Command& command) {
         ->type_name(value)
         ->allow_extra_args(false);
   };
+  repeatable("--shape", "INPUT=SIZES", command.shapes,
+             "Fix or name an input's sizes, as in 0=Nx3x224x224 or ids=8xS:i64");
   repeatable("--rules", "FILE", command.rule_files, "Apply the rules in FILE");
   repeatable("--plugin", "LIB.so", command.plugins, "Load ops, rules and passes");
   repeatable("--expect", "RULE=N", command.expectations, "Fail unless RULE applies N times");
@@ -77,6 +83,13 @@ void declare_options(CLI::App& app, Command& command) {
          "--emit", [&](const std::string& kind) { command.options.emit = kinds.at(kind); },
          "What to write; by default so")
       ->check(CLI::IsMember(kinds));
+  static const std::map<std::string, Opset> opsets = {{"whole", Opset::Whole},
+                                                      {"aten", Opset::Aten},
+                                                      {"core", Opset::Core},
+                                                      {"lowered", Opset::Lowered}};
+  app.add_option("--opset", command.opset, "The ops of an emitted graph; by default aten")
+      ->check(CLI::IsMember(opsets))
+      ->each([&](const std::string& name) { command.options.opset = opsets.at(name); });
   app.add_flag("--freeze", command.options.freeze,
                "For inference: fold and pack the weights once, not on each call");
   app.add_flag("--no-fallback", command.no_fallback, "Refuse to leave an ATen op to libtorch");
@@ -118,6 +131,11 @@ void run(Command& command) {
     graphopt::fail("{} is both the target and the output", command.target);
   }
   const auto start = std::chrono::steady_clock::now();
+  const bool emits_graph = command.options.emit == Emit::Json || command.options.emit == Emit::Ir;
+  if (!command.opset.empty() && !emits_graph)
+    graphopt::fail("--opset goes with --emit json or --emit ir");
+  for (const std::string& shape : command.shapes)
+    command.options.shapes.push_back(graphopt::ShapeHint::parse(shape));
   load_rules(command);
   command.options.target = find_target(command.target);
   command.options.allow_fallback = !command.no_fallback;

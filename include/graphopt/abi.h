@@ -124,6 +124,9 @@ typedef struct {
   /* Whether some sizes come from the data. The plan from `prepare` then has room for the largest,
    * and after forward, `resume` gives the one with the outputs' and the tangents' real sizes. */
   int32_t has_late_sizes;
+  /* Null, or for each input either null or the value that came with the model's file, laid out as
+   * its port's example. These are read-only, so a MUTATED input is passed as a copy. */
+  const void* const* weights;
 } graphopt_library;
 
 typedef const graphopt_library* (*graphopt_entry_function)(void);

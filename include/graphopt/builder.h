@@ -15,15 +15,17 @@ class Builder {
  public:
   /// Adds to the end.
   Builder(Graph& graph, Phase phase) : graph_(&graph), phase_(phase) {}
-  /// Adds before `node`, with its phase and origin.
-  explicit Builder(Node& node)
-      : graph_(&node.call().graph()), before_(&node), phase_(node.phase), origin_(node.origin) {}
+  /// Adds before `node`, with its phase, origin and device.
+  explicit Builder(Node& node);
   Builder(Graph& graph, Node* before, Phase phase, Origin origin)
       : graph_(&graph), before_(before), phase_(phase), origin_(std::move(origin)) {}
 
   [[nodiscard]] Graph& graph() const { return *graph_; }
   /// The node that new ones go before; in a decomposition, the one that is being replaced.
   [[nodiscard]] Node* position() const { return before_; }
+
+  /// Where ops without operands make their tensors, unless they are told.
+  void set_device(std::string device) { device_ = std::move(device); }
 
   Node* add(const Op& op, std::vector<Arg> args, Keywords keywords = {});
   Node* add(std::string_view op, std::vector<Arg> args, Keywords keywords = {});
@@ -43,6 +45,7 @@ class Builder {
   Node* before_ = nullptr;
   Phase phase_;
   Origin origin_;
+  std::string device_ = "cpu";
   std::vector<Node*> added_;
 };
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "graphopt/graph.h"
+#include "graphopt/read.h"
 #include "graphopt/rules.h"
 #include "graphopt/target.h"
 
@@ -19,6 +20,15 @@ namespace graphopt {
 const char* version();
 
 enum class Emit : uint8_t { Library, Json, Ir, Source };
+
+/// The ops of a graph that is emitted as JSON or text, unless a target other than the CPU says.
+enum class Opset : uint8_t {
+  Whole,    ///< the model's own and the rules'; nothing is decomposed
+  Aten,     ///< decomposed as for the CPU, as far as that gives ATen ops
+  Core,     ///< Core ATen
+  Lowered,  ///< what the code generator gets, with graphopt's internal ops
+};
+std::string to_string(Opset opset);
 
 struct CompileOptions {
   std::vector<std::string> keep;  ///< ops that are not decomposed, such as "aten.native_layer_norm"
@@ -37,6 +47,8 @@ struct CompileOptions {
   /// The share of the usual saved bytes that forward may save. Backward recomputes the rest.
   double memory_budget = 1;
   std::shared_ptr<const Target> target = cpu_target();
+  Opset opset = Opset::Aten;
+  std::vector<ShapeHint> shapes;  ///< for compile_file, which reads the graph
 };
 
 struct RuleReport {
@@ -66,7 +78,8 @@ struct Report {
   int64_t forward_kernels = 0;
   int64_t backward_kernels = 0;
   int64_t distinct_kernels = 0;
-  int64_t arena_bytes = 0;  ///< without the scratch memory, which depends on the thread count
+  int64_t weight_bytes = 0;  ///< of the stored weights
+  int64_t arena_bytes = 0;   ///< without the scratch memory, which depends on the thread count
   std::vector<std::pair<std::string, double>> stage_seconds;
 };
 
@@ -84,8 +97,8 @@ struct Compilation {
 /// Rewrites `graph` in place, and compiles it.
 Compilation compile(Graph& graph, const CompileOptions& options = {});
 
-/// Reads a graph, as JSON or as text, from a file or with "-" from standard input. `output` is
-/// replaced whole, or on an error left as it was.
+/// Compiles what read_graph reads. `output` is replaced whole, or on an error left as it was.
+/// Stored weights go into a library, and beside anything else as safetensors.
 Report compile_file(const std::filesystem::path& input, const std::filesystem::path& output,
                     const CompileOptions& options = {});
 

@@ -127,6 +127,8 @@ struct Input {
   Role role = Role::Argument;
   std::optional<Sym> integer;  ///< set for an integer input, whose value is a 0-dim i64 tensor
   int aliases = -1;            ///< an earlier input that shares its storage
+  /// The storage of a parameter or buffer whose value came with the model's file.
+  std::shared_ptr<const std::string> weight;
 };
 std::string to_string(Input::Role role);
 Input::Role parse_role(std::string_view name);
@@ -157,19 +159,24 @@ struct Guard {
   std::string reason;
 };
 
-/// Nodes stand in one order in which each follows its operands' producers; the phases may
-/// interleave. Nodes and values keep their addresses, after they are erased too.
-class Graph {
- public:
-  explicit Graph(std::shared_ptr<OpTable> ops) : ops_(std::move(ops)) {}
-  Graph(const Graph&) = delete;
-  Graph& operator=(const Graph&) = delete;
-
+/// What a graph says about itself.
+struct Declarations {
   std::vector<Sym> symbols;
   std::vector<Module> modules;
   bool has_backward = false;
   std::vector<std::string> keep;  ///< ops that must not be decomposed
   std::string metadata;           ///< JSON that is passed through, or empty
+  std::string weights_id;         ///< ties a graph's file to that of its stored weights, if any
+  std::string opset;              ///< as --opset names it, once the graph has been optimized
+};
+
+/// Nodes stand in one order in which each follows its operands' producers; the phases may
+/// interleave. Nodes and values keep their addresses, after they are erased too.
+class Graph : public Declarations {
+ public:
+  explicit Graph(std::shared_ptr<OpTable> ops) : ops_(std::move(ops)) {}
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
 
   [[nodiscard]] OpTable& ops() const { return *ops_; }
   /// A deep copy that shares the op table.
@@ -177,6 +184,7 @@ class Graph {
 
   /// `input.value` is ignored.
   Value* add_input(std::string name, TensorType type, Input input = {});
+  void set_weight(int input, std::shared_ptr<const std::string> storage);
   Value* add_tangent(std::string name, TensorType type, int output);
   Value* add_constant(std::string name, TensorType type, std::string bytes);
   void add_exit(Exit exit);

@@ -107,6 +107,8 @@ struct Op {
   /// Builds the results from simpler ops. An empty answer leaves the node to `lower`.
   std::function<std::vector<Value*>(Builder&, const Call&)> decompose;
   std::function<void(Lowering&, const Node&)> lower;
+  /// The only result from more basic ATen ops, for a target that lacks this one; or null.
+  std::function<Value*(Builder&, const Call&)> expand;
   /// An existing value that equals the only result, or null.
   std::function<Value*(const Node&)> simplify;
 

@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from graphopt import _structure, _writer
+from graphopt._absent_devices import tracing_without_devices
 from graphopt._checks import tracing_checks_plainly
 from graphopt._errors import UnsupportedError
 from graphopt._examples import Examples, request_at, requested_dims
@@ -62,7 +63,7 @@ def export(
         model = model._orig_mod
     call = _Call(model, (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}))
     examples = Examples()
-    with tracing_whole(kept), tracing_checks_plainly():
+    with tracing_whole(kept), tracing_checks_plainly(), tracing_without_devices(call.tensors):
         pair = split(_trace(call, examples, dynamic))
     examples.check_names_stayed_symbolic()
     _check_is_self_contained(pair, call)

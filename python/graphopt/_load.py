@@ -24,6 +24,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> Callab
 
     It takes the parameters, the buffers and then the model's own arguments, by position or by
     name. Given `model`, it takes the parameters and buffers from that module at each call.
+    Weights that are stored in the library need not be passed, and are its `weights` dict.
     """
     return _Loaded(open_library(Path(path).read_bytes(), os.fspath(path)), model)
 
@@ -46,14 +47,16 @@ def open_library(image: bytes, name: str) -> _graphopt.Library:
             raise Error(f"cannot load {name}: {reason}") from None
 
 
-def _slot(model: nn.Module, name: str) -> tuple[dict[str, Any], str]:
+def _slot(model: nn.Module | None, name: str, stored: dict[str, Tensor]) -> tuple[Any, str]:
     """Where a module keeps a parameter or buffer, which `to` and others may replace."""
     prefix, _, key = name.rpartition(".")
     with contextlib.suppress(AttributeError):
-        module = model.get_submodule(prefix)
+        module = model.get_submodule(prefix) if model is not None else nn.Module()
         for table in (module._parameters, module._buffers):
             if table.get(key) is not None:
                 return table, key
+    if name in stored:
+        return stored, name
     raise Error(f"the library needs '{name}', but the model has no such parameter or buffer")
 
 
@@ -78,20 +81,26 @@ class _Loaded:
         self._model = model
         self._training: bool | None = None if model is None else convention.get("training")
 
+        copies = {name: library.stored_weight(n) for n, name in enumerate(self._names)}
+        self.weights = {name: copy for name, copy in copies.items() if copy is not None}
+
         ports = enumerate(library.inputs)
         state: list[Description] = [{"name": p.name, "tensor": n} for n, p in ports if p.is_state]
-        bound = [] if model is None else [_slot(model, entry["name"]) for entry in state]
-        self._tables = [table for table, _ in bound]
-        self._keys = [key for _, key in bound]
-        self._bound_indices = [entry["tensor"] for entry in state[: len(bound)]]
+        bound = state if model is not None or self.weights else []
+        slots = [_slot(model, entry["name"], self.weights) for entry in bound]
+        self._tables = [table for table, _ in slots]
+        self._keys = [key for _, key in slots]
+        self._bound_indices = [entry["tensor"] for entry in bound]
         self._parameters: list[Description] = state[len(bound) :] + convention["arguments"]
         indices = self._bound_indices + [entry.get("tensor") for entry in self._parameters]
-        self._is_flat = indices == list(range(len(self._names)))
+        is_flat = None not in indices and len(indices) == len(self._names)
+        # For each input, its place among the state and the arguments, unless those are nested.
+        self._places = sorted(range(len(indices)), key=indices.__getitem__) if is_flat else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         state = map(operator.getitem, self._tables, self._keys)
-        if self._is_flat and not kwargs and len(args) == len(self._parameters):
-            inputs = [*state, *args]
+        if self._places is not None and not kwargs and len(args) == len(self._parameters):
+            inputs = [*map([*state, *args].__getitem__, self._places)]
         else:
             found = dict(zip(self._bound_indices, state, strict=True)) | self._bind(args, kwargs)
             inputs = [found[index] for index in range(len(self._names))]

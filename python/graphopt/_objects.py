@@ -1,6 +1,6 @@
 """Takes past a library the Python objects that a graph only hands on, such as a DTensor's mesh."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -30,13 +30,16 @@ class Objects:
         dropped = {*self._outputs, *(count + at for at in self._gradients)}
         self.rest = _without(module, objects, dropped) if objects else module
 
+    def rest_of(self, inputs: Sequence[Any]) -> list[Any]:
+        return [value for at, value in enumerate(inputs) if at not in self._inputs]
+
     def around_inference(self, function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
         if not self._inputs:
             return function
 
         def forward(*inputs: Any) -> list[Any]:
             given = {node: inputs[at] for at, node in self._inputs.items()}
-            results = function(*(x for at, x in enumerate(inputs) if at not in self._inputs))
+            results = function(*self.rest_of(inputs))
             for at, node in self._outputs.items():
                 results.insert(at, given[node])
             return results

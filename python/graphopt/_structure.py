@@ -6,6 +6,8 @@ A description is one of
     {"type": "module:name", "context": ..., "items": [...]}        a container that pytree knows
 """
 
+import collections
+import functools
 import json
 import math
 import sys
@@ -118,6 +120,11 @@ def collect(description: Description, value: Any, path: str, tensors: dict[int, 
         collect(item_description, item, item_path, tensors)
 
 
+@functools.cache
+def _named_tuple(fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Result", fields)  # type: ignore[misc]
+
+
 def build(description: Description, outputs: Sequence[torch.Tensor]) -> Any:
     if "tensor" in description:
         return outputs[description["tensor"]]
@@ -132,6 +139,8 @@ def build(description: Description, outputs: Sequence[torch.Tensor]) -> Any:
     kind: Any = sys.modules.get(module)
     for part in name.split("."):
         kind = getattr(kind, part, None)
+    if kind is collections.namedtuple:
+        kind = _named_tuple(tuple(context))
     if kind is torch.Size:
         return kind(items)
     if pytree.is_namedtuple_class(kind):

@@ -88,6 +88,9 @@ class Symbols:
         if isinstance(bound, int) and self._env.var_to_range[size.node.expr].upper == bound:
             self._unbounded.add(size.node.expr)
 
+    def by_name(self) -> dict[str, sympy.Symbol]:
+        return {name: symbol for symbol, name in self._names.items()}
+
     def is_late(self, value: torch.SymInt) -> bool:
         return value.node.expr in self._late
 

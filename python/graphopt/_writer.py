@@ -43,6 +43,7 @@ class Written:
     # For each output of the pair: {"tensor": i}, {"number": i} or {"constant": value}, where i
     # counts the document's outputs.
     results: list[Json]
+    symbols: dict[str, Any]  # the sympy symbol behind each name
 
 
 def write(
@@ -89,7 +90,9 @@ def _write_pair(
         "forward": forward,
         "backward": backward,
     }
-    return Written({key: value for key, value in document.items() if value}, results)
+    return Written(
+        {key: value for key, value in document.items() if value}, results, shared.symbols.by_name()
+    )
 
 
 def to_text(document: Json) -> str:

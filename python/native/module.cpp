@@ -1,14 +1,18 @@
 // The Python face of call.h. Its types are declared in _graphopt.pyi.
+#include <ATen/EmptyTensor.h>
 #include <ATen/ScalarOps.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <cstring>
 #include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "bridge/dtypes.h"
 #include "call.h"
 #include "pool.h"
 
@@ -79,6 +83,28 @@ py::tuple backward(const Library& library, const Tensors& saved,
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+// A copy, since the library's own is read-only.
+std::optional<at::Tensor> stored_weight(const Library& library, size_t input) {
+  HANDLE_TH_ERRORS
+  const void* const* weights = library.abi().weights;
+  if (weights == nullptr || input >= library.inputs().size() || weights[input] == nullptr)
+    return std::nullopt;
+  const graphopt_port& port = library.inputs()[input];
+  const auto rank = static_cast<size_t>(port.rank);
+  at::Tensor copy = at::detail::empty_strided_cpu(
+      {port.example_shape, rank}, {port.example_strides, rank}, bridge::to_torch(port.dtype));
+  if (copy.nbytes() > 0) std::memcpy(copy.mutable_data_ptr(), weights[input], copy.nbytes());
+  return copy;
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+// Autograd aborts without a device guard, which a PyTorch that is built for CPUs lacks.
+void allow_fake_cuda_tensors() {
+  static const c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> guard;
+  if (!c10::impl::hasDeviceGuardImpl(c10::kCUDA))
+    c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, &guard);
+}
+
 // What Python needs of a graphopt_port. It is a copy, so it may outlive the library.
 struct Port {
   std::string name;
@@ -97,6 +123,7 @@ std::vector<Port> ports(const Library& library) {
 
 PYBIND11_MODULE(_graphopt, module) {
   py::module_::import("torch");
+  module.def("allow_fake_cuda_tensors", &allow_fake_cuda_tensors);
   module.def("trim_pool", &trim_pool);
   py::class_<Port>(module, "Port")
       .def_readonly("name", &Port::name)
@@ -113,6 +140,7 @@ PYBIND11_MODULE(_graphopt, module) {
       .def_property_readonly("outputs", &ports<&Library::outputs>)
       .def_property_readonly("tangents", &ports<&Library::tangents>)
       .def_property_readonly("gradients", &ports<&Library::gradients>)
+      .def("stored_weight", &stored_weight)
       .def("call", &call_with_autograd)
       .def("forward", &forward)
       .def("backward", &backward);

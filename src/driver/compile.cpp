@@ -9,10 +9,12 @@
 #include "codegen/fusion.h"
 #include "driver/program_survey.h"
 #include "driver/verification.h"
+#include "driver/weight_files.h"
 #include "graphopt/builder.h"
 #include "graphopt/json.h"
 #include "graphopt/passes.h"
 #include "graphopt/text.h"
+#include "import/weights.h"
 #include "ir/consumers.h"
 #include "loops/freezing.h"
 #include "loops/lowering.h"
@@ -24,6 +26,7 @@
 #include "rules/recomposition.h"
 #include "support/files.h"
 #include "support/format.h"
+#include "targets/opsets.h"
 #include "targets/queries.h"
 
 namespace graphopt {
@@ -50,6 +53,8 @@ void survey_input(const Graph& graph, Report& report) {
     ++(node->phase == Phase::Forward ? report.forward_nodes : report.backward_nodes);
     if (node->has_recorded_types) report.recorded_types.push_back(describe(*node));
   }
+  for (const Input& input : graph.inputs())
+    report.weight_bytes += input.weight ? std::ssize(*input.weight) : 0;
 }
 
 bool is_fallback(const Node& node, const Target& target) {
@@ -84,13 +89,18 @@ void refuse_fallbacks(const Graph& graph, const Target& target) {
       fmt::join(std::views::values(first_uses), "\n  "));
 }
 
-std::unique_ptr<Graph> read_graph(const std::filesystem::path& path, std::shared_ptr<OpTable> ops) {
-  const std::string text = read_text_file(path);
-  const std::string name = path == "-" ? "<stdin>" : path.string();
-  const size_t start = text.find_first_not_of(" \t\r\n");
-  if (start == std::string::npos) fail("{}: the file is empty", name);
-  const bool is_json = text[start] == '{' || text[start] == '[' || path.extension() == ".json";
-  return is_json ? parse_json(text, std::move(ops), name) : parse_text(text, std::move(ops), name);
+Opset opset_of(const CompileOptions& options) {
+  const bool emits_graph = options.emit == Emit::Json || options.emit == Emit::Ir;
+  return emits_graph ? options.opset : Opset::Lowered;
+}
+
+std::shared_ptr<const Target> target_of(const CompileOptions& options) {
+  const Opset opset = opset_of(options);
+  if (opset == Opset::Lowered) return options.target;
+  if (opset != Opset::Aten && options.target != cpu_target())
+    fail("the opset '{}' cannot go with target '{}', which chooses the ops itself", opset,
+         options.target->name);
+  return opset == Opset::Core ? targets::core_aten() : targets::over_aten(*options.target);
 }
 
 rules::Engine start_engine(Graph& graph, const CompileOptions& options, size_t most_steps) {
@@ -127,28 +137,42 @@ void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options
       return true;
     });
   };
-  const Target& target = *options.target;
+  const Opset opset = opset_of(options);
+  const std::shared_ptr<const Target> chosen = target_of(options);
+  const Target& target = *chosen;
   survey_input(graph, report);
 
   const auto wanted =
-      ops::joined(ops::joined(graph.keep, options.keep), targets::wanted_ops(target));
-  const bool fuses = options.target == cpu_target() && graph.keep.empty() && options.keep.empty();
-  pass("rewrite", [&](Graph&) { engine.rewrite(fuses); });
-  if (!fuses) {
+      ops::joined(ops::joined(graph.keep, options.keep), targets::wanted_ops(*options.target));
+  const bool is_plain =
+      options.target == cpu_target() && graph.keep.empty() && options.keep.empty();
+  pass("rewrite", [&](Graph&) { engine.rewrite(is_plain && opset == Opset::Lowered); });
+  if (!is_plain) {
     pass("recompose", [&](Graph&) {
       rules::recompose(graph, wanted, !options.rules);
       rules::keep_whole(graph, options.keep);
     });
   }
-  pass("simplify", clean_up);
-  if (!graph.constants().empty()) pass("fold", fold_constants);
-  pass("decompose", [&](Graph&) { decompose_for(graph, target); });
-  pass("simplify", clean_up);
-  pass("partition", [&](Graph&) { partition(graph, options.memory_budget); });
+  // Simplifying would undo what backward recomputes, which an earlier run has chosen already.
+  const bool is_settled = graph.opset == to_string(opset) && options.emit != Emit::Library &&
+                          options.emit != Emit::Source && !options.rules && options.keep.empty() &&
+                          options.memory_budget == 1;
+  if (!is_settled) pass("simplify", clean_up);
+  if (!is_settled && !graph.constants().empty()) pass("fold", fold_constants);
+  if (opset == Opset::Whole) {
+    leave_whole(graph);
+  } else {
+    pass("decompose", [&](Graph&) { decompose_for(graph, target); });
+    if (!is_settled) pass("simplify", clean_up);
+  }
+  if (!is_settled) pass("partition", [&](Graph&) { partition(graph, options.memory_budget); });
   const std::vector<Node*> partitioned = graph.nodes();
   if (options.rules) pass("pack", [&](Graph&) { engine.pack_saved(); });
-  if (options.rules || options.target != cpu_target())
+  if (opset != Opset::Whole && (options.rules || chosen != cpu_target()))
     pass("decompose", [&](Graph&) { decompose_additions(graph, target, partitioned); });
+  if (opset == Opset::Whole || opset == Opset::Aten)
+    pass("expand", [&](Graph&) { expand_internal_ops(graph, target); });
+  graph.opset = to_string(opset);
   survey_rules(engine, options, report);
   survey_result(graph, target, report);
   if (!options.allow_fallback) refuse_fallbacks(graph, target);
@@ -176,7 +200,7 @@ cpu::Source generate(const Graph& graph, const CompileOptions& options, Report& 
   require_cpu(graph);
   LoopProgram loops =
       timed(report, "lower", [&] { return Lowering::run(graph, ops::lower_in_torch); });
-  if (options.freeze && !graph.has_backward) freeze_weights(loops, graph);
+  if ((options.freeze || has_weights(graph)) && !graph.has_backward) freeze_weights(loops, graph);
   const std::vector<Launch> launches =
       timed(report, "fuse", [&] { return cpu::schedule(fuse(loops), loops.buffers); });
   const MemoryPlan memory =
@@ -200,14 +224,18 @@ Compilation run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
   if (options.emit == Emit::Ir) return {to_text(graph), report};
   const cpu::Source source = generate(graph, options, report);
   if (options.emit == Emit::Source) return {cpu::single_unit(source), report};
-  std::string library =
-      timed(report, "build", [&] { return cpu::build_library(source, options.arch); });
+  std::string library = timed(
+      report, "build", [&] { return cpu::build_library(source, graph.inputs(), options.arch); });
   return {std::move(library), report};
 }
 
 }  // namespace
 
 const char* version() { return GRAPHOPT_VERSION; }
+
+std::string to_string(Opset opset) {
+  return std::array{"whole", "aten", "core", "lowered"}.at(static_cast<size_t>(opset));
+}
 
 Compilation compile(Graph& graph, const CompileOptions& options) {
   if (!options.target) fail("there is no target\n  help: cpu_target() is the default");
@@ -240,11 +268,17 @@ Compilation compile(Graph& graph, const CompileOptions& options) {
 
 Report compile_file(const std::filesystem::path& input, const std::filesystem::path& output,
                     const CompileOptions& options) {
+  if (!options.target) fail("there is no target\n  help: cpu_target() is the default");
   Report reading;
   const std::unique_ptr<Graph> graph = timed(reading, "read", [&] {
-    return read_graph(input, options.rules ? options.rules->ops() : standard_ops());
+    const auto keep = ops::joined(options.keep, targets::wanted_ops(*options.target));
+    return read_graph(input, {options.shapes, keep},
+                      options.rules ? options.rules->ops() : standard_ops());
   });
+  if (!has_room_beside(output)) graph->weights_id.clear();
   auto [artifact, report] = compile(*graph, options);
+  if (options.emit != Emit::Library && !graph->weights_id.empty())
+    write_weights_beside(*graph, output);
   report.stage_seconds.insert(report.stage_seconds.begin(), reading.stage_seconds.begin(),
                               reading.stage_seconds.end());
   replace_file(output, artifact, options.emit == Emit::Library);

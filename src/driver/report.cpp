@@ -58,6 +58,7 @@ std::string to_json(const Report& report) {
       {"forward_kernels", report.forward_kernels},
       {"backward_kernels", report.backward_kernels},
       {"distinct_kernels", report.distinct_kernels},
+      {"weight_bytes", report.weight_bytes},
       {"arena_bytes", report.arena_bytes},
       {"stage_seconds", stages}};
   return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
@@ -80,6 +81,7 @@ std::string summarize(const Report& report) {
     row("rule", outcome(rule));
     for (const std::string& miss : rule.misses) row("  missed", miss);
   }
+  if (report.weight_bytes > 0) row("weights", size(report.weight_bytes));
   if (report.backward_nodes > 0)
     row("saved", fmt::format("{} tensors, {}", report.saved_tensors, size(report.saved_bytes)));
   if (report.distinct_kernels > 0 || !report.routines.empty()) {

@@ -1,8 +1,5 @@
 #include <dlfcn.h>
 
-#include <array>
-#include <fstream>
-
 #include "graphopt/target.h"
 #include "support/files.h"
 #include "support/format.h"
@@ -10,15 +7,6 @@
 
 namespace graphopt {
 namespace {
-
-// A pipe is not looked into, since that would take its first bytes.
-bool is_shared_library(const std::filesystem::path& path) {
-  std::error_code missing;
-  if (!std::filesystem::is_regular_file(path, missing)) return false;
-  std::array<char, 4> magic{};
-  std::ifstream(path, std::ios::binary).read(magic.data(), magic.size());
-  return magic == std::array{'\x7f', 'E', 'L', 'F'};
-}
 
 std::shared_ptr<const Target> load_plugin(const std::filesystem::path& path) {
   // Without a slash, dlopen would search the system's folders.
@@ -39,7 +27,7 @@ std::shared_ptr<const Target> load_plugin(const std::filesystem::path& path) {
 }  // namespace
 
 std::shared_ptr<const Target> load_target(const std::filesystem::path& path) {
-  if (!is_shared_library(path))
+  if (!file_starts_with(path, kElfMagic))
     return parse_target(read_text_file(path), path == "-" ? "<stdin>" : path.string());
   return in_context([&] { return path.string(); }, [&] { return load_plugin(path); });
 }

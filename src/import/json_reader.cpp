@@ -150,6 +150,8 @@ class Reader {
       define(name,
              graph_.add_constant(name, type_of(constant), decode_base64(text(constant, "data"))));
     });
+    graph_.opset = optional_text(root, "opset");
+    graph_.weights_id = optional_text(root, "weights");
     if (const Json* metadata = optional_member(root, "metadata"))
       graph_.metadata = metadata->dump();
   }

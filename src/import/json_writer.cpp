@@ -1,6 +1,7 @@
 #include "graphopt/json.h"
 #include "import/json_text.h"
 #include "ir/interval.h"
+#include "ir/subgraphs.h"
 #include "ir/value_names.h"
 #include "ir/writes.h"
 #include "support/encoding.h"
@@ -56,6 +57,8 @@ class Writer {
       if (graph_.ops().own().contains(node->op().name()))
         root["schemas"][node->op().name()] = node->op().schema.text;
     }
+    if (!graph_.opset.empty()) root["opset"] = graph_.opset;
+    if (!graph_.weights_id.empty()) root["weights"] = graph_.weights_id;
     if (!graph_.keep.empty()) root["keep"] = graph_.keep;
     for (const auto& [value, bytes] : graph_.constants()) {
       if (value->is_used())
@@ -84,7 +87,7 @@ class Writer {
       const Parameter& parameter = node.op().schema.parameters[i];
       if (parameter.default_value == node.args()[i]) continue;
       Json arg = write_arg(node.args()[i], [&](const Arg& element) {
-        if (parameter.name.ends_with("_graph") && node.op().name().starts_with("higher_order."))
+        if (is_subgraph(node.op(), i))
           return Json{{"graph", parse_document(element.as<std::string>())}};
         return element.is<Value*>() ? Json("%" + name(element.as<Value*>())) : Json();
       });

@@ -13,6 +13,7 @@ bool is_mask(const Arg& index) {
 }
 
 Value* as_recorded(Builder& builder, Value* value, const Types& recorded) {
+  if (recorded.empty()) return value;
   if (recorded.size() != 1 || !recorded[0]) fail("it has one result");
   return value->type() == *recorded[0] ? value : builder.copy_as(value, *recorded[0]);
 }

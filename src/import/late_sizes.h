@@ -14,6 +14,7 @@ class LateSizes {
   // Adds the binding of `symbol`, which the call is the first to determine.
   void bind(Builder& builder, const Call& call, const Sym& symbol, Phase phase);
   // The call's results, computed from the positions in a mask that has been counted; or nothing.
+  // Without `recorded`, they have the strides that they come with.
   std::optional<std::vector<Value*>> without_masks(Builder& builder, const Call& call,
                                                    const Types& recorded);
 

@@ -26,6 +26,7 @@ Value* write_through(Builder& builder, Value* base, const Value* view, Value* va
                      bool is_only_write) {
   const TensorType& place = view->type();
   if (is_only_write && place == base->type()) return value;
+  if (place.numel() == 0) return base;
   return builder.call("aten.as_strided_scatter",
                       {base, value, place.sizes, place.strides, place.offset});
 }
@@ -96,13 +97,19 @@ class ViewRecipes {
 // "aten.add.Tensor" for "aten.add_.Tensor", if it is built in and takes the same arguments.
 const Op* functional_twin(const OpTable& ops, const Op& op) {
   const size_t mark = op.name().rfind("_.");
-  const Op* twin =
-      mark == std::string::npos ? nullptr : ops.find(std::string(op.name()).erase(mark, 1));
-  const bool fits = twin != nullptr && (twin->lower || twin->decompose) &&
-                    twin->schema.results.size() == 1 &&
-                    std::ranges::equal(twin->schema.parameters, op.schema.parameters, {},
-                                       &Parameter::name, &Parameter::name);
-  return fits ? twin : nullptr;
+  if (mark == std::string::npos) return nullptr;
+  std::string family = op.name().substr(0, mark);
+  if (family.starts_with("aten.__i")) family = "aten.__" + family.substr(8) + "_";
+  if (family == "aten.normal") family += "_functional";
+  const auto same = [](const Parameter& a, const Parameter& b) {
+    return a.type == b.type && a.is_list == b.is_list;
+  };
+  for (const Op* twin : ops.overloads(family)) {
+    if ((twin->lower || twin->decompose) && twin->schema.results.size() == 1 &&
+        std::ranges::equal(twin->schema.parameters, op.schema.parameters, same))
+      return twin;
+  }
+  return nullptr;
 }
 
 bool is_argument(const Node& node, size_t result) {
@@ -172,7 +179,7 @@ class Functionalizer {
       const bool is_only_write = std::ranges::count(written, base, &Value::base) == 1;
       Value* value = write_through(builder, current(base, &node, node.phase), written[i],
                                    results[results.size() - written.size() + i], is_only_write);
-      value->set_name(base->name());
+      if (value->producer() != nullptr) value->set_name(base->name());
       versions_[base] = {{base, value}};
       if (base->kind() == Value::Kind::Input) written_inputs_[base->index()] = node.phase;
     }
@@ -191,10 +198,20 @@ class Functionalizer {
     if (const Op* twin = own.empty() && written.size() == 1
                              ? functional_twin(graph_.ops(), node.op())
                              : nullptr) {
-      Value* value =
-          builder.copy_as(builder.add(*twin, std::move(args))->result(), written[0]->type());
-      value->producer()->has_recorded_types = value->type() != written[0]->type();
-      value->set_type(written[0]->type());
+      Value* value = builder.add(*twin, std::move(args))->result();
+      const TensorType& type = written[0]->type();
+      if (!std::ranges::equal(value->type().sizes, type.sizes, {}, &Sym::example, &Sym::example))
+        fail("its result {} does not fit {}", value->type(), type);
+      // Only a whole tensor's new value stands in for it, and so needs its strides.
+      if (type != written[0]->base()->type()) {
+        return {value->type().dtype == type.dtype
+                    ? value
+                    : builder.copy_as(value, contiguous_type(type.dtype, type.sizes))};
+      }
+      if (value->type() == type) return {value};
+      value = builder.copy_as(value, type);
+      value->producer()->has_recorded_types = value->type() != type;
+      value->set_type(type);
       return {value};
     }
     const Node* writer =

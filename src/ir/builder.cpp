@@ -43,8 +43,18 @@ Types infer(const Call& call) {
   return types;
 }
 
+Builder::Builder(Node& node) : Builder(node.call().graph(), &node, node.phase, node.origin) {
+  for (const Value* result : node.results()) {
+    if (result != nullptr && device_ == "cpu") device_ = result->type().device;
+  }
+}
+
 Node* Builder::add(const Op& op, std::vector<Arg> args, Keywords keywords) {
   args = op.schema.bind(std::move(args), std::move(keywords));
+  if (device_ != "cpu" && std::ranges::none_of(args, &Arg::is<Value*>)) {
+    if (const auto device = op.schema.find("device"); device && args[*device].is_none())
+      args[*device] = Tag{Tag::Kind::Device, device_};
+  }
   const Types types = infer({*graph_, op, args});
   Node* node = graph_->insert(before_, op, std::move(args), types, phase_);
   node->origin = origin_;

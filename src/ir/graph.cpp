@@ -78,11 +78,7 @@ std::string describe(const Node& node) {
 
 std::unique_ptr<Graph> Graph::clone() const {
   auto copy = std::make_unique<Graph>(ops_);
-  copy->symbols = symbols;
-  copy->modules = modules;
-  copy->has_backward = has_backward;
-  copy->keep = keep;
-  copy->metadata = metadata;
+  static_cast<Declarations&>(*copy) = *this;
   copy->guards_ = guards_;
   std::vector<Value*> copies(values_.size());
   for (const Input& input : inputs_) {
@@ -131,6 +127,10 @@ Value* Graph::add_input(std::string name, TensorType type, Input input) {
   if (input.label.empty()) input.label = name;
   input.value = new_value(Value::Kind::Input, std::move(name), std::move(type), inputs_.size());
   return inputs_.emplace_back(std::move(input)).value;
+}
+
+void Graph::set_weight(int input, std::shared_ptr<const std::string> storage) {
+  inputs_.at(input).weight = std::move(storage);
 }
 
 Value* Graph::add_tangent(std::string name, TensorType type, int output) {

@@ -85,6 +85,10 @@ class Parser {
       here([&] { graph_.ops().declare(Schema::parse(schema)); });
     } else if (lexer_.accept("keep")) {
       graph_.keep.push_back(string());
+    } else if (lexer_.accept("opset")) {
+      graph_.opset = string();
+    } else if (lexer_.accept("weights")) {
+      graph_.weights_id = string();
     } else if (lexer_.accept("metadata")) {
       graph_.metadata = string();
     } else if (lexer_.accept("module")) {

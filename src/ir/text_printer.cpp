@@ -59,7 +59,9 @@ class Printer {
     }
     for (const std::string& schema : schemas) line("op {}", quote(schema));
     for (const std::string& op : graph_.keep) line("keep {}", quote(op));
+    if (!graph_.weights_id.empty()) line("weights {}", quote(graph_.weights_id));
     if (!options_.origins) return;
+    if (!graph_.opset.empty()) line("opset {}", quote(graph_.opset));
     if (!graph_.metadata.empty()) line("metadata {}", quote(graph_.metadata));
     for (size_t i = 0; i < graph_.modules.size(); ++i) {
       const Module& module = graph_.modules[i];

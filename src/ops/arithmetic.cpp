@@ -44,8 +44,9 @@ Expr divide(X x, Primitive division) {
     return division == P::TruncDivide ? apply(P::Trunc, {x[0] / x[1]})
                                       : apply(division, {x[0], x[1]});
   }
+  if (x.lowering == nullptr) return apply(division, {x[0], x[1]});
   return apply(division,
-               {x[0], x.lowering.required(x[1], x[1] != 0.0, "integer division by zero")});
+               {x[0], x.lowering->required(x[1], x[1] != 0.0, "integer division by zero")});
 }
 
 void define_division(OpTable& table) {

@@ -90,7 +90,8 @@ void define_factories(OpTable& table) {
     return fmt::format("{}, *, {}, MemoryFormat? memory_format=None)", head, kTensorOptions);
   };
   define(table,
-         {"graphopt::full(SymInt[] size, SymInt[] stride, Scalar fill_value, ScalarType dtype)"},
+         {"graphopt::full(SymInt[] size, SymInt[] stride, Scalar fill_value, ScalarType dtype, "
+          "Device? device=None)"},
          {.traits = {.pointwise = true},
           .infer = [](const Call& call) { return Types{factory_type(call, DType::F32)}; },
           .lower =

@@ -232,7 +232,8 @@ void define_losses(OpTable& table) {
     const std::string parameters =
         fmt::format("Tensor self, Tensor target, int reduction=Mean, float {}=1.0", width);
     define(table, {fmt::format("{}({})", name, parameters)}, elementwise_loss(smooth_distance));
-    define(table, {fmt::format("{}_backward(Tensor grad_output, {})", name, parameters)},
+    define(table,
+           {fmt::format("{}_backward(Tensor grad_output, {})", name, without_defaults(parameters))},
            elementwise_loss_backward(smooth_distance_slope));
   }
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "ops/formula_expansion.h"
+
 namespace graphopt::ops {
 namespace {
 
@@ -52,33 +54,56 @@ Types infer_pointwise(const Call& call, Result result) {
   return {elementwise_type(result == Result::Bool ? DType::Bool : dtype, sizes, operands)};
 }
 
-void lower_pointwise(Lowering& lowering, const Node& node, const Pointwise& definition) {
-  const DType common = common_dtype(node.call(), definition.result);
+// `read` gives an element of a tensor argument.
+Expr element_of_result(const Call& call, const Pointwise& definition, Lowering* lowering,
+                       const std::function<Expr(const Arg&)>& read) {
+  const DType common = common_dtype(call, definition.result);
   const DType wide = compute_dtype(common);
-  lowering.define(node.result(), [&lowering, &node, &definition, common, wide](const Index& index) {
-    const Call call = node.call();
-    const TensorType& type = node.result()->type();
-    Elements elements{lowering, call, {}};
-    for (size_t i = 0; i < call.args().size(); ++i) {
-      const Parameter& parameter = node.op().schema.parameters[i];
-      const Arg& arg = call.args()[i];
-      if (!is_operand(parameter)) continue;
-      Expr& element = elements.values.emplace_back();
-      if (arg.is_none()) continue;
-      const bool is_scalar = !arg.is<Value*>() || arg.as<Value*>()->type().rank() == 0;
-      const bool is_exact = is_scalar && (definition.exact_numbers || !promotes(parameter));
-      const DType dtype = is_exact ? wide : common;
-      if (is_condition(parameter)) {
-        element = cast(lowering.read_broadcast(arg, type.sizes, index), DType::Bool);
-      } else if (arg.is<Value*>()) {
-        element = cast(cast(lowering.read_broadcast(arg, type.sizes, index), dtype), wide);
-      } else {
-        element = cast(
-            arg.is<Sym>() ? integer(arg.as<Sym>(), dtype) : constant(arg.to_real(), dtype), wide);
-      }
+  Elements elements{lowering, call, {}};
+  for (size_t i = 0; i < call.args().size(); ++i) {
+    const Parameter& parameter = call.op().schema.parameters[i];
+    const Arg& arg = call.args()[i];
+    if (!is_operand(parameter)) continue;
+    Expr& element = elements.values.emplace_back();
+    if (arg.is_none()) continue;
+    const bool is_scalar = !arg.is<Value*>() || arg.as<Value*>()->type().rank() == 0;
+    const bool is_exact = is_scalar && (definition.exact_numbers || !promotes(parameter));
+    const DType dtype = is_exact ? wide : common;
+    if (is_condition(parameter)) {
+      element = cast(read(arg), DType::Bool);
+    } else if (arg.is<Value*>()) {
+      element = cast(cast(read(arg), dtype), wide);
+    } else {
+      element = cast(arg.is<Sym>() ? integer(arg.as<Sym>(), dtype) : constant(arg.to_real(), dtype),
+                     wide);
     }
-    return cast(definition.formula(elements), type.dtype);
+  }
+  return definition.formula(elements);
+}
+
+void lower_pointwise(Lowering& lowering, const Node& node, const Pointwise& definition) {
+  lowering.define(node.result(), [&lowering, &node, &definition](const Index& index) {
+    const TensorType& type = node.result()->type();
+    const auto read = [&](const Arg& arg) {
+      return lowering.read_broadcast(arg, type.sizes, index);
+    };
+    return cast(element_of_result(node.call(), definition, &lowering, read), type.dtype);
   });
+}
+
+Value* expand_pointwise(Builder& builder, const Call& call, const Pointwise& definition) {
+  std::vector<Value*> operands;
+  const Expr formula = element_of_result(call, definition, nullptr, [&](const Arg& arg) {
+    operands.push_back(arg.as<Value*>());
+    return Expr({.kind = ExprNode::Kind::Load,
+                 .dtype = operands.back()->type().dtype,
+                 .id = static_cast<int>(operands.size()) - 1});
+  });
+  Value* result = build_formula(builder, formula, operands);
+  const auto is_itself = [&](const Node* node) { return &node->op() == &call.op(); };
+  if (result == nullptr || std::ranges::any_of(builder.added(), is_itself)) return nullptr;
+  const Shape sizes = infer(call).at(0).value().sizes;
+  return result->type().sizes == sizes ? result : builder.call("aten.expand", {result, sizes});
 }
 
 }  // namespace
@@ -91,6 +116,9 @@ Op pointwise(Pointwise definition) {
   if (const auto accepts = definition.accepts) {
     op.covers = [=](const Call& call) { return accepts(common_dtype(call, result)); };
   }
+  op.expand = [definition](Builder& builder, const Call& call) {
+    return expand_pointwise(builder, call, definition);
+  };
   op.lower = [definition = std::move(definition)](Lowering& lowering, const Node& node) {
     lower_pointwise(lowering, node, definition);
   };

@@ -8,7 +8,7 @@ namespace graphopt::ops {
 // One element of each Tensor and Scalar argument, in the schema's order and the dtype that the op
 // computes in. A "condition" or a "mask" stays bool, and None is null.
 struct Elements {
-  Lowering& lowering;
+  Lowering* lowering;  // null when the formula becomes ATen ops, which do their own checks
   const Call& call;
   std::vector<Expr> values;
 

@@ -258,13 +258,14 @@ void define_pooling(OpTable& table) {
     define(table,
            {fmt::format("max_pool{}d_with_indices_backward(Tensor grad_output, Tensor self, {}, "
                         "Tensor indices)",
-                        d, dilated)},
+                        d, without_defaults(dilated))},
            {.infer = infer_pool_backward,
             .covers = first_is_float,
             .decompose = decompose_max_pool_backward});
     define(table, {fmt::format("avg_pool{}d(Tensor self, {})", d, averaged)}, average_pool);
     define(table,
-           {fmt::format("avg_pool{}d_backward(Tensor grad_output, Tensor self, {})", d, averaged)},
+           {fmt::format("avg_pool{}d_backward(Tensor grad_output, Tensor self, {})", d,
+                        without_defaults(averaged))},
            average_pool_backward);
   }
 }

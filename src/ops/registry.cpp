@@ -16,6 +16,12 @@ void define(OpTable& table, std::initializer_list<std::string_view> schemas, con
   }
 }
 
+std::string without_defaults(std::string parameters) {
+  for (size_t at = 0; (at = parameters.find('=')) != std::string::npos;)
+    parameters.erase(at, parameters.find(", ", at) - at);
+  return parameters;
+}
+
 }  // namespace ops
 
 std::shared_ptr<OpTable> standard_ops() {

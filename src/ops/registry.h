@@ -16,6 +16,9 @@ namespace graphopt::ops {
 // returns a tensor.
 void define(OpTable& table, std::initializer_list<std::string_view> schemas, const Op& op);
 
+// For a gradient, whose schema has the parameters of its op but none of their defaults.
+std::string without_defaults(std::string parameters);
+
 void define_activations(OpTable& table);
 void define_arithmetic(OpTable& table);
 void define_attention(OpTable& table);

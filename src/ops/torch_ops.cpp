@@ -10,6 +10,7 @@
 #include "graphopt/builder.h"
 #include "import/json_args.h"
 #include "ir/dlpack_types.h"
+#include "ir/subgraphs.h"
 #include "ir/writes.h"
 #include "loops/lowering.h"
 #include "ops/collectives.h"
@@ -21,13 +22,7 @@ namespace graphopt::ops {
 namespace {
 
 void* bridge_symbol(const char* name) {
-  static void* const library = [] {
-    const auto path = library_directory() / "libgraphopt_torch.so";
-    void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message per thread.
-    if (handle == nullptr) fail<SystemError>("cannot load libtorch: {}", dlerror());
-    return handle;
-  }();
+  static void* const library = load_companion("libgraphopt_torch.so");
   return dlsym(library, name);
 }
 
@@ -170,7 +165,7 @@ std::optional<Op> resolve_in_torch(const std::string& name, std::optional<Schema
 }
 
 void lower_in_torch(Lowering& lowering, const Node& node) {
-  if (node.op().name().starts_with("higher_order.")) refuse_control_flow(node);
+  if (is_control_flow(node.op())) refuse_control_flow(node);
   // libtorch is lent each operand's elements, but not the storage around them.
   if (node.op().name().starts_with("aten.as_strided"))
     fail<UnsupportedError>(

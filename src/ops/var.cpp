@@ -63,6 +63,14 @@ Var Var::times_optional(const Var& factor) const {
 }
 Var Var::plus_optional(const Var& term) const { return term.is_present() ? *this + term : *this; }
 
+Var equals(const Var& a, const Arg& b) {
+  return a(b.is<Value*>() ? "aten.eq.Tensor" : "aten.eq.Scalar", {b});
+}
+
+Var differs(const Var& a, const Arg& b) {
+  return a(b.is<Value*>() ? "aten.ne.Tensor" : "aten.ne.Scalar", {b});
+}
+
 std::vector<int> dim_range(int begin, int end) {
   std::vector<int> dims(std::max(end - begin, 0));
   std::iota(dims.begin(), dims.end(), begin);

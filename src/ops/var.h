@@ -61,8 +61,8 @@ inline Var operator+(const Var& a, double b) { return a + Arg(b); }
 inline Var operator-(const Var& a, double b) { return a - Arg(b); }
 inline Var operator-(const Var& a) { return a("aten.neg"); }
 inline Var square(const Var& a) { return a * a; }
-inline Var equals(const Var& a, const Arg& b) { return a("aten.eq.Tensor", {b}); }
-inline Var differs(const Var& a, const Arg& b) { return a("aten.ne.Tensor", {b}); }
+Var equals(const Var& a, const Arg& b);
+Var differs(const Var& a, const Arg& b);
 
 // Dims [begin, end).
 std::vector<int> dim_range(int begin, int end);

@@ -15,6 +15,7 @@
 #include "targets/descent.h"
 #include "targets/expansions.h"
 #include "targets/kernels.h"
+#include "targets/opsets.h"
 #include "targets/queries.h"
 
 namespace graphopt {
@@ -153,11 +154,14 @@ class Decomposer {
 
   bool expand(Node& node) {
     const targets::Expansion* expansion = targets::find_expansion(node.op());
-    if (expansion == nullptr || descent_.has_taken(node, expansion)) return false;
+    if (expansion == nullptr) return false;
+    // Each op has a formula of its own, whose pieces may use theirs.
+    const void* way = node.op().expand ? static_cast<const void*>(&node.op().expand) : expansion;
+    if (descent_.has_taken(node, way)) return false;
     Builder builder(node);
-    Value* replacement = expansion->build(builder, node.call());
-    if (replacement == nullptr) return false;
-    replace(builder, node, {replacement}, expansion, expansion->is_exact);
+    const std::vector<Value*> replacements = expansion->build(builder, node.call());
+    if (replacements.empty()) return false;
+    replace(builder, node, replacements, way, expansion->is_exact);
     return true;
   }
 
@@ -200,6 +204,18 @@ void decompose_additions(Graph& graph, const Target& target,
   std::erase_if(nodes,
                 [&](const Node* node) { return settled.contains(node) && !is_copy(node->op()); });
   Decomposer(graph, target, std::move(nodes)).run();
+}
+
+void expand_internal_ops(Graph& graph, const Target& target) {
+  const std::shared_ptr<const Target> strict = targets::without_internal_ops(target);
+  std::vector<Node*> nodes = graph.nodes();
+  std::erase_if(nodes,
+                [&](const Node* node) { return !node->op().name().starts_with("graphopt."); });
+  Decomposer(graph, *strict, std::move(nodes)).run();
+}
+
+void leave_whole(Graph& graph) {
+  for (Node* node : graph.nodes()) node->is_opaque = node->is_opaque || !is_covered(*node);
 }
 
 void decompose(Graph& graph) { decompose_for(graph, *cpu_target()); }

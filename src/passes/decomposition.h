@@ -10,4 +10,10 @@ namespace graphopt {
 // `partitioned`, and the copies that partitioning saves. The rest must not get a kernel twice.
 void decompose_additions(Graph& graph, const Target& target, const std::vector<Node*>& partitioned);
 
+// Spells copies, filled tensors and the like as ATen ops.
+void expand_internal_ops(Graph& graph, const Target& target);
+
+// Decomposes nothing, and only marks the nodes that graphopt knows no more of than their types.
+void leave_whole(Graph& graph);
+
 }  // namespace graphopt

@@ -82,6 +82,7 @@ class Replacer {
 
     Builder builder(graph_, graph_.next(*latest(graph_, all_taps)), Phase::Backward,
                     site_.outputs[0]->producer()->origin);
+    builder.set_device(site_.outputs[0]->type().device);
     std::vector<std::vector<Node*>> readers;
     for (size_t i = 0; i < taps.size(); ++i) {
       readers.push_back(taps[i].empty() ? taps[i] : users_of(*taps[i][0]->result()));

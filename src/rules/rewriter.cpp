@@ -103,6 +103,7 @@ Rewrite Rewriter::apply(Site site) {
   std::vector<Node*> garbage = site.nodes;
   in_context(context, [&] {
     Builder builder(graph_, graph_.next(*last_needed(graph_, site)), root.phase, root.origin);
+    builder.set_device(site.outputs[0]->type().device);
     Evaluator evaluator(site.bindings, &builder);
     evaluator.run(rule.steps);
     rewrite.replacements = build_replacements(evaluator, site);

@@ -8,6 +8,8 @@
 
 // Generated source defines this.
 extern "C" const graphopt::runtime::Program graphopt_program;
+// Only a library with stored weights defines this.
+extern "C" [[gnu::weak, gnu::visibility("hidden")]] const void* const graphopt_weights[];
 
 namespace graphopt::runtime {
 namespace {
@@ -122,6 +124,7 @@ std::vector<graphopt_port> describe(Table<PortEntry> entries) {
       .backward = run<&Plan::backward>,
       .freeze = run<&Plan::freeze>,
       .has_late_sizes = program.late_steps.count > 0 ? 1 : 0,
+      .weights = graphopt_weights,
   };
   return &library;
 }

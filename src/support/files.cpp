@@ -8,6 +8,8 @@
 #include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <fstream>
+#include <limits>
 #include <random>
 #include <system_error>
 
@@ -21,17 +23,17 @@ namespace {
 std::string describe(int error) { return std::generic_category().message(error); }
 
 // These two return errno, or 0.
-int read_all(const fs::path& path, std::string& bytes) {
+int read_all(const fs::path& path, off_t most_bytes, std::string& bytes) {
   const int file = path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (file < 0) return errno;
-  constexpr off_t kLargestFile = off_t{2} << 30;
   struct stat status{};
-  int error = fstat(file, &status) == 0 && status.st_size > kLargestFile ? EFBIG : 0;
+  int error = fstat(file, &status) == 0 && status.st_size > most_bytes ? EFBIG : 0;
+  if (error == 0) bytes.reserve(status.st_size);
   std::array<char, 1 << 16> chunk{};
   for (ssize_t count = 0; error == 0 && (count = read(file, chunk.data(), chunk.size())) != 0;) {
     if (count > 0) bytes.append(chunk.data(), count);
     if (count < 0 && errno != EINTR) error = errno;
-    if (std::ssize(bytes) > kLargestFile) error = EFBIG;
+    if (std::ssize(bytes) > most_bytes) error = EFBIG;
   }
   close(file);
   return error;
@@ -54,9 +56,9 @@ int write_all(const fs::path& path, std::string_view bytes, mode_t mode) {
 }
 
 template <class E>
-std::string read_or_fail(const fs::path& path) {
+std::string read_or_fail(const fs::path& path, off_t most_bytes) {
   std::string bytes;
-  if (const int error = read_all(path, bytes)) {
+  if (const int error = read_all(path, most_bytes, bytes)) {
     fail<E>("cannot read {}: {}", path.string(), describe(error));
   }
   return bytes;
@@ -64,11 +66,23 @@ std::string read_or_fail(const fs::path& path) {
 
 }  // namespace
 
-std::string read_text_file(const fs::path& path) {
-  return decode_text(read_or_fail<InputError>(path));
+std::string read_text_file(const fs::path& path) { return decode_text(read_user_file(path)); }
+
+std::string read_user_file(const fs::path& path) {
+  return read_or_fail<InputError>(path, off_t{2} << 30);
 }
 
-std::string read_file(const fs::path& path) { return read_or_fail<SystemError>(path); }
+bool file_starts_with(const fs::path& path, std::string_view magic) {
+  std::error_code missing;
+  if (!fs::is_regular_file(path, missing)) return false;
+  std::string start(magic.size(), '\0');
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  return start == magic;
+}
+
+std::string read_file(const fs::path& path) {
+  return read_or_fail<SystemError>(path, std::numeric_limits<off_t>::max());
+}
 
 void write_file(const fs::path& path, std::string_view bytes) {
   if (const int error = write_all(path, bytes, 0666)) {
@@ -99,6 +113,13 @@ fs::path library_directory() {
   Dl_info info{};
   invariant(dladdr(&anchor, &info) != 0, "that libgraphopt is loaded");
   return fs::weakly_canonical(info.dli_fname).parent_path();
+}
+
+void* load_companion(const char* file) {
+  void* handle = dlopen((library_directory() / file).c_str(), RTLD_NOW | RTLD_LOCAL);
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message per thread.
+  if (handle == nullptr) fail<SystemError>("cannot load libtorch: {}", dlerror());
+  return handle;
 }
 
 TemporaryDirectory::TemporaryDirectory() {

@@ -6,8 +6,15 @@
 
 namespace graphopt {
 
+inline constexpr std::string_view kElfMagic = "\177ELF";
+
 // Reads a file that the user named, as UTF-8. "-" is standard input.
 std::string read_text_file(const std::filesystem::path& path);
+
+// The same as it is.
+std::string read_user_file(const std::filesystem::path& path);
+// False for a pipe, since a look into it would take its first bytes.
+bool file_starts_with(const std::filesystem::path& path, std::string_view magic);
 
 std::string read_file(const std::filesystem::path& path);
 void write_file(const std::filesystem::path& path, std::string_view bytes);
@@ -18,6 +25,9 @@ void replace_file(const std::filesystem::path& path, std::string_view bytes,
 
 // The folder that holds libgraphopt, and with it the runtime and the libtorch bridge.
 std::filesystem::path library_directory();
+
+// Loads for good one of the libraries there, which bring in libtorch.
+void* load_companion(const char* file);
 
 // A private folder that goes with this object.
 class TemporaryDirectory {

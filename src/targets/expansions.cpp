@@ -1,8 +1,8 @@
 #include "targets/expansions.h"
 
 #include <algorithm>
-#include <numbers>
 
+#include "loops/lowering.h"
 #include "ops/shapes.h"
 #include "ops/var.h"
 
@@ -28,9 +28,17 @@ DimOrder plainest_order(const TensorType& type) {
                                                 : memory_order(type.sizes, type.strides);
 }
 
+Value* with_gaps(Builder& builder, const TensorType& type, Value* elements) {
+  if (may_overlap(type)) return nullptr;
+  Value* storage =
+      builder.call("aten.empty_strided", {type.sizes, type.strides}, {{"dtype", type.dtype}});
+  return builder.call("aten.as_strided_scatter", {storage, Var(builder, elements).to(type.dtype),
+                                                  type.sizes, type.strides, 0});
+}
+
 Value* copy(Builder& builder, const Call& call) {
   const TensorType type = result_type(call);
-  if (!is_dense(type)) return nullptr;
+  if (!is_dense(type)) return with_gaps(builder, type, call.value("self"));
   const auto copied = [&](const Var& source, const char* format) {
     if (source.dtype() == type.dtype)
       return source("aten.clone", {}, {{"memory_format", memory_format(format)}});
@@ -47,13 +55,18 @@ Value* copy(Builder& builder, const Call& call) {
 
 Value* full(Builder& builder, const Call& call) {
   const TensorType type = result_type(call);
-  if (!is_dense(type)) return nullptr;
+  const Keywords options = {{"dtype", type.dtype}};
+  if (!is_dense(type)) {
+    return builder.call(
+        "aten.as_strided",
+        {builder.call("aten.full", {Shape{storage_span(type)}, call.arg("fill_value")}, options),
+         type.sizes, type.strides});
+  }
   const DimOrder order = plainest_order(type);
   Shape sizes;
   for (const int dim : order) sizes.push_back(type.sizes[dim]);
-  return unpermuted(
-      builder, builder.call("aten.full", {sizes, call.arg("fill_value")}, {{"dtype", type.dtype}}),
-      order);
+  return unpermuted(builder, builder.call("aten.full", {sizes, call.arg("fill_value")}, options),
+                    order);
 }
 
 Value* matmul(Builder& builder, const Call& call) {
@@ -90,90 +103,50 @@ Value* masked_fill(Builder& builder, const Call& call) {
   return fill.where(self.with(call.value("mask")), self);
 }
 
-// Its operands are those of an activation: the input or the output, and in backward a gradient.
-using Formula = Var (*)(const Var& x, const Var& gradient, const Call&);
+Var relu(const Var& x) { return x("aten.clamp", {0}); }
+Var sigmoid(const Var& x) { return ((-x)("aten.exp") + Arg(1))("aten.reciprocal"); }
+Var silu(const Var& x) { return x * x("aten.sigmoid"); }
 
-template <Formula kFormula>
+// For those whose own formula has rarer ops than it needs to.
+template <Var (*kFormula)(const Var&)>
 Value* activation(Builder& builder, const Call& call) {
-  const char* name = call.has("self") ? "self" : "output";
-  if (!is_float(call.type(name).dtype)) return nullptr;
-  const Var x = Var::widened(builder, call, name);
-  return kFormula(x, Var::widened(builder, call, "grad_output"), call).to(result_type(call).dtype);
+  if (!is_float(call.type("self").dtype)) return nullptr;
+  return kFormula(Var::widened(builder, call, "self")).to(result_type(call).dtype);
 }
 
-Var one_plus(const Var& x) { return x + Arg(1); }
-Var one_minus(const Var& x) { return one_plus(-x); }
-
-Var relu(const Var& x, const Var& /*gradient*/, const Call& /*call*/) {
-  return x("aten.clamp", {0});
+Expansion of(Value* (*build)(Builder&, const Call&), bool is_exact = false) {
+  return {[=](Builder& builder, const Call& call) {
+            Value* result = build(builder, call);
+            return result != nullptr ? std::vector{result} : std::vector<Value*>();
+          },
+          is_exact};
 }
 
-Var threshold_backward(const Var& x, const Var& gradient, const Call& call) {
-  return gradient.scalar(0).where(x("aten.le.Scalar", {call.arg("threshold")}), gradient);
-}
-
-Var leaky_relu(const Var& x, const Var& gradient, const Call& call) {
-  const Var passed = gradient.is_present() ? gradient : x;
-  return passed.where(x("aten.gt.Scalar", {0}), passed * call.arg("negative_slope"));
-}
-
-Var sigmoid(const Var& x, const Var& gradient, const Call& /*call*/) {
-  if (gradient.is_present()) return gradient * one_minus(x) * x;
-  return one_plus((-x)("aten.exp"))("aten.reciprocal");
-}
-
-Var tanh_backward(const Var& x, const Var& gradient, const Call& /*call*/) {
-  return gradient * one_minus(square(x));
-}
-
-Var silu(const Var& x, const Var& gradient, const Call& /*call*/) {
-  const Var gate = x("aten.sigmoid");
-  return gradient.is_present() ? gradient * gate * one_plus(x * one_minus(gate)) : x * gate;
-}
-
-Var gelu(const Var& x, const Var& gradient, const Call& call) {
-  constexpr double kScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  constexpr double kCubic = 0.044715;
-  const bool approximates = call.arg("approximate").as<std::string>() == "tanh";
-  const Var curve = approximates ? ((x + square(x) * x * kCubic) * kScale)("aten.tanh")
-                                 : (x * (std::numbers::sqrt2 / 2))("aten.erf");
-  const Var gate = one_plus(curve) * 0.5;
-  if (!gradient.is_present()) return x * gate;
-  const Var slope = approximates ? one_minus(square(curve)) * one_plus(square(x) * (3 * kCubic))
-                                 : (square(x) * -0.5)("aten.exp");
-  return gradient * (gate + x * slope * (kScale / 2));
+Expansions all_expansions() {
+  Expansions table = {
+      {"graphopt.copy", of(copy, true)},         {"graphopt.full", of(full, true)},
+      {"graphopt.matmul", of(matmul)},           {"graphopt.one_hot", of(one_hot)},
+      {"aten._unsafe_view", of(as_view, true)},  {"aten.alias", of(as_view, true)},
+      {"aten.detach", of(as_view, true)},        {"aten.lift_fresh", of(as_view, true)},
+      {"aten.squeeze", of(as_view, true)},       {"aten.unsqueeze", of(as_view, true)},
+      {"aten.t", of(as_permutation, true)},      {"aten.transpose", of(as_permutation, true)},
+      {"aten.masked_fill", of(masked_fill)},     {"aten.relu", of(activation<relu>)},
+      {"aten.sigmoid", of(activation<sigmoid>)}, {"aten.silu", of(activation<silu>)},
+  };
+  add_movement_expansions(table);
+  return table;
 }
 
 }  // namespace
 
 const Expansion* find_expansion(const Op& op) {
-  static const std::map<std::string_view, Expansion> expansions = {
-      {"graphopt.copy", {copy, true}},
-      {"graphopt.full", {full, true}},
-      {"graphopt.matmul", {matmul}},
-      {"graphopt.one_hot", {one_hot}},
-      {"aten._unsafe_view", {as_view, true}},
-      {"aten.alias", {as_view, true}},
-      {"aten.detach", {as_view, true}},
-      {"aten.squeeze", {as_view, true}},
-      {"aten.unsqueeze", {as_view, true}},
-      {"aten.t", {as_permutation, true}},
-      {"aten.transpose", {as_permutation, true}},
-      {"aten.masked_fill", {masked_fill}},
-      {"aten.gelu", {activation<gelu>}},
-      {"aten.gelu_backward", {activation<gelu>}},
-      {"aten.leaky_relu", {activation<leaky_relu>}},
-      {"aten.leaky_relu_backward", {activation<leaky_relu>}},
-      {"aten.relu", {activation<relu>}},
-      {"aten.threshold_backward", {activation<threshold_backward>}},
-      {"aten.sigmoid", {activation<sigmoid>}},
-      {"aten.sigmoid_backward", {activation<sigmoid>}},
-      {"aten.silu", {activation<silu>}},
-      {"aten.silu_backward", {activation<silu>}},
-      {"aten.tanh_backward", {activation<tanh_backward>}},
-  };
+  static const Expansions expansions = all_expansions();
+  static const Expansion own =
+      of([](Builder& builder, const Call& call) { return call.op().expand(builder, call); });
+  if (!op.lower) return nullptr;
   const auto found = expansions.find(std::string_view(op.name()).substr(0, op.name().rfind('.')));
-  return found != expansions.end() && op.lower ? &found->second : nullptr;
+  if (found != expansions.end()) return &found->second;
+  return op.expand ? &own : nullptr;
 }
 
 }  // namespace graphopt::targets

@@ -5,18 +5,13 @@ import math
 import os
 import resource
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
 import graphopt
-
-
-def run(*arguments, **options):
-    command = ["graphopt", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+from cli import run
 
 
 @pytest.fixture(scope="module")

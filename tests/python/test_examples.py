@@ -133,3 +133,17 @@ def test_another_axis_is_left_alone_and_explained(tmp_path, rules, name, functio
     assert outcome["hits"] == 0
     assert f"({op}, test_examples.py:" in outcome["misses"][0]
     assert "but the pattern has -1" in outcome["misses"][0]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_cpp_importer_walks_a_traced_model(tmp_path):
+    example("import_in_cpp/trace.py").save(tmp_path / "model.pt")
+    command = ["import_in_cpp", tmp_path / "model.pt", "0=Nx3x32x32"]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    assert lines[1] == "r1: tensor<8x3x3x3xf32> = weight 864 bytes"
+    assert [line.split()[1:4] for line in lines[3:-1]] == [
+        ["tensor<(N)x8x30x30xf32>", "=", "aten.convolution"],
+        ["tensor<(N)x8x30x30xf32>", "=", "aten.relu"],
+        ["tensor<(N)x8x900xf32>", "=", "aten.view"],
+    ]
+    assert lines[-1] == "return r5"

@@ -121,9 +121,31 @@ void compile_units(const std::vector<std::string>& units, const std::vector<std:
   cache.trim();
 }
 
+// Assembles the table that the runtime calls graphopt_weights, and returns its file's stem. The
+// linker puts .lrodata last, so that its size is no obstacle to addressing the rest.
+std::string assemble_weights(const std::vector<Input>& inputs,
+                             const std::filesystem::path& folder) {
+  std::string table =
+      ".section .data.rel.ro,\"aw\"\n.globl graphopt_weights\n"
+      ".hidden graphopt_weights\n.balign 8\ngraphopt_weights:\n";
+  std::string data = ".section .note.GNU-stack,\"\",%progbits\n.section .lrodata,\"a\"\n";
+  for (const Input& input : inputs) {
+    const std::string name = fmt::format("weight_{}", input.value->index());
+    table += fmt::format(".quad {}\n", input.weight ? name : "0");
+    if (!input.weight) continue;
+    write_file(folder / name, *input.weight);
+    data += fmt::format(".balign 64\n{0}:\n.incbin \"{0}\"\n", name);
+  }
+  write_file(folder / "weights.s", table + data);
+  Process assembler({compiler(), "-c", "weights.s", "-o", "weights.o"}, folder, "weights.log");
+  finish(assembler, "");
+  return "weights";
+}
+
 }  // namespace
 
-std::string build_library(const Source& source, const std::string& arch) {
+std::string build_library(const Source& source, const std::vector<Input>& inputs,
+                          const std::string& arch) {
   const TemporaryDirectory folder;
   const std::vector<std::string> units = translation_units(source);
   std::vector<std::string> files;
@@ -132,6 +154,8 @@ std::string build_library(const Source& source, const std::string& arch) {
   for (const std::string& unit : units)
     files.push_back(fmt::format("unit_{:016x}", std::hash<std::string>()(unit)));
   compile_units(units, files, folder.path(), arch);
+  if (std::ranges::any_of(inputs, [](const Input& input) { return input.weight != nullptr; }))
+    files.push_back(assemble_weights(inputs, folder.path()));
   write_file(folder.path() / "exports.map", "{ global: graphopt_entry; local: *; };\n");
   Process linker(link_command(files, source.routines.contains("torch_call")), folder.path(),
                  "link.log");

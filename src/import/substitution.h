@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "graphopt/graph.h"
+
+namespace graphopt {
+
+TensorType substituted(TensorType type, const Sym::Substitution& values);
+// Its tensors stay as they are.
+Arg substituted(const Arg& arg, const Sym::Substitution& values);
+
+// A copy of the graph over `symbols`, in whose terms `values` gives the old ones. It has `guards`
+// before its own, and a guard that the new examples break is an InputError.
+std::unique_ptr<Graph> substitute_symbols(const Graph& graph, std::vector<Sym> symbols,
+                                          const Sym::Substitution& values,
+                                          const std::vector<Guard>& guards,
+                                          const std::shared_ptr<OpTable>& ops);
+
+// Whether the symbol's value comes from the data.
+bool is_late(const Graph& graph, const Atom& symbol);
+
+}  // namespace graphopt

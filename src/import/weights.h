@@ -1,0 +1,27 @@
+// The weights that came inside a model's file, on their way to and from safetensors.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "graphopt/graph.h"
+
+namespace graphopt {
+
+bool has_weights(const Graph& graph);
+
+// Follows from the weights' labels, types and values. A graph and its weights' file both hold it.
+std::string identify_weights(const Graph& graph);
+// The one in a safetensors file, if graphopt wrote that.
+std::optional<std::string> weights_id_of(std::string_view file);
+
+// Gives each parameter and buffer its value.
+void read_safetensors(Graph& graph, std::string_view file);
+
+// The type itself if it is dense, and otherwise the row-major one; at the start of its storage.
+TensorType dense_type_like(TensorType type);
+// The elements that `from` describes in `storage`, as the storage of the dense type `to`.
+std::string relaid(std::string_view storage, const TensorType& from, const TensorType& to);
+
+}  // namespace graphopt

@@ -1,0 +1,133 @@
+#include "readers/composites.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+#include "readers/interception.h"
+#include "readers/probing.h"
+#include "support/format.h"
+
+namespace graphopt::readers {
+namespace {
+
+constexpr auto kComposite = c10::DispatchKey::CompositeImplicitAutograd;
+
+std::optional<c10::OperatorHandle> find_op(std::string name) {
+  const std::string overload = name.substr(name.rfind('.') + 1);
+  name.erase(name.rfind('.')).replace(name.find('.'), 1, "::");
+  return c10::Dispatcher::singleton().findSchema({name, overload == "default" ? "" : overload});
+}
+
+torch::jit::Stack stack_of(Recorder& recorder, const c10::FunctionSchema& schema,
+                           std::span<const Arg> args,
+                           const std::function<at::Tensor(Value*)>& make) {
+  std::map<const Value*, at::Tensor> made;
+  const auto tensor = [&](Value* value) {
+    at::Tensor& known = made[value];
+    return known.defined() ? known : known = make(value);
+  };
+  torch::jit::Stack stack;
+  for (size_t i = 0; i < args.size(); ++i)
+    stack.push_back(from_arg(recorder, args[i], schema.arguments().at(i).real_type(), tensor));
+  return stack;
+}
+
+// Zeros suit indices, and small positive numbers most else.
+at::Tensor made_up(Value* value) {
+  const auto fixed = [&](const Shape& values) {
+    std::vector<int64_t> numbers;
+    for (const Sym& each : values) numbers.push_back(each.example());
+    return numbers;
+  };
+  const TensorType& type = value->type();
+  at::Tensor tensor =
+      at::empty_strided(fixed(type.sizes), fixed(type.strides), to_torch(type.dtype));
+  const auto span = static_cast<int64_t>(tensor.storage().nbytes() / tensor.element_size());
+  tensor.as_strided({span}, {1}).fill_(tensor.is_floating_point() ? 0.5 : 0);
+  return tensor;
+}
+
+void add_types(const c10::IValue& value, Types& types) {
+  if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) add_types(item, types);
+  } else {
+    const bool is_defined = value.isTensor() && value.toTensor().defined();
+    types.push_back(is_defined ? std::optional(type_of(value.toTensor())) : std::nullopt);
+    if (is_defined) types.back()->offset = 0;
+  }
+}
+
+}  // namespace
+
+bool is_composite(const Op& op) {
+  const auto handle = find_op(op.name());
+  return handle && handle->hasKernelForDispatchKey(kComposite) &&
+         !handle->hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
+         !handle->hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
+}
+
+Results expand_composite(Recorder& recorder, const Op& op, const std::vector<Arg>& args) try {
+  const c10::OperatorHandle handle = find_op(op.name()).value();
+  const Interception interception(recorder);
+  torch::jit::Stack stack = stack_of(recorder, handle.schema(), args,
+                                     [&](Value* value) { return stand_in(recorder, value); });
+  handle.callBoxedForDispatchKey(kComposite, stack);
+  Results results;
+  for (size_t i = 0; i < stack.size(); ++i) {
+    const Arg result = interception.to_arg(stack[i], *handle.schema().returns().at(i).real_type());
+    const Arg::List items = result.is<Arg::List>() ? result.as<Arg::List>() : Arg::List{result};
+    results.insert(results.end(), items.begin(), items.end());
+  }
+  return results;
+} catch (...) {
+  rethrow_torch_error();
+}
+
+bool has_late_sizes(const Op& op) {
+  const auto handle = find_op(op.name());
+  return handle && handle->hasTag(at::Tag::dynamic_output_shape);
+}
+
+Types types_by_running(Recorder& recorder, const Call& call) {
+  const std::string name = short_op_name(call.op());
+  if (has_late_sizes(call.op()))
+    fail<UnsupportedError>("the sizes of {} depend on the values in a tensor", name);
+  const auto handle = find_op(call.op().name());
+  if (!handle) fail<UnsupportedError>("the types of {} cannot be inferred", name);
+  try {
+    const Interception::Pause pause;
+    const c10::AutoGradMode without_gradients(false);
+    return types_by_probing(call, [&](const Call& fixed) {
+      torch::jit::Stack stack = stack_of(recorder, handle->schema(), fixed.args(), made_up);
+      handle->callBoxed(stack);
+      Types types;
+      for (const c10::IValue& result : stack) add_types(result, types);
+      return types;
+    });
+  } catch (const c10::Error& error) {
+    fail<UnsupportedError>("the types of {} cannot be inferred: {}", name, error.msg());
+  } catch (const Error& error) {
+    error.rethrow_in(name);
+  }
+}
+
+std::string overload_without_out(const Op& op) {
+  const c10::FunctionSchema schema = find_op(op.name()).value().schema();
+  std::vector<c10::Argument> wanted = schema.arguments();
+  std::erase_if(wanted, [](const c10::Argument& x) { return x.is_out(); });
+  const auto same = [](const c10::Argument& a, const c10::Argument& b) {
+    return a.name() == b.name() && *a.type() == *b.type();
+  };
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (name.name != schema.name()) continue;
+    const auto other = c10::Dispatcher::singleton().findSchema(name);
+    if (other && std::ranges::equal(other->schema().arguments(), wanted, same))
+      return name.name + "." + (name.overload_name.empty() ? "default" : name.overload_name);
+  }
+  return "";
+}
+
+}  // namespace graphopt::readers

@@ -1,0 +1,78 @@
+// Builds a graph from the calls that a model makes, which may be to any op that PyTorch has.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "graphopt/builder.h"
+#include "import/late_sizes.h"
+#include "readers/known_numbers.h"
+
+namespace graphopt::readers {
+
+// Tuples and lists are flattened.
+using Results = std::vector<Arg>;
+
+class Recorder {
+ public:
+  Recorder(Graph& graph, std::vector<std::string> keep) : graph_(graph), keep_(std::move(keep)) {}
+
+  Origin origin;
+  // The symbol to use for the next size that comes from the data. It is reset when it is used.
+  std::optional<Sym> next_late_size;
+
+  [[nodiscard]] Graph& graph() const { return graph_; }
+  [[nodiscard]] const std::vector<std::string>& keep() const { return keep_; }
+  [[nodiscard]] Builder builder() const { return {graph_, nullptr, Phase::Forward, origin}; }
+
+  // `args` are bound to the schema. `recorded` serves if the types cannot be inferred.
+  Results call(const Op& op, std::vector<Arg> args, const Types* recorded = nullptr);
+  Results call(std::string_view op, std::vector<Arg> args, Keywords keywords = {});
+  Value* tensor(std::string_view op, std::vector<Arg> args, Keywords keywords = {});
+  // The op as it is, whatever it could be expanded to.
+  Results add(const Op& op, std::vector<Arg> args, const Types* recorded = nullptr);
+
+  // `storage` is that of the dense `type`.
+  Value* add_weight(const std::string& label, Input::Role role, const TensorType& type,
+                    std::string storage);
+  // A literal, of which each run has its own copy.
+  Value* add_literal(const TensorType& type, std::string storage);
+  // These two weights share memory, which a graph cannot say, so neither may be written to.
+  void note_overlap(Value* a, Value* b) { overlapping_.emplace_back(a, b); }
+
+  Value* tensor_of(const Number& number);
+  // What item() gives.
+  Number number_in(Value* value);
+
+  Sym new_late_size(Interval bounds);
+  [[nodiscard]] bool depends_on_data(const Condition& condition) const;
+  // Its truth at the example sizes, with a guard for the others.
+  bool assume(const Condition& condition, const std::string& reason);
+
+  // Returns its index among the outputs.
+  int add_output(Value* value);
+  // Makes in-place ops functional.
+  void finish();
+
+ private:
+  std::optional<Results> add_with_late_size(const Call& call, const Types* recorded);
+  Results add_writer(const Op& op, std::vector<Arg> args, const Types* recorded);
+  Types types_of(const Call& call, const Types* recorded);
+  void inline_numbers(const Op& op, std::vector<Arg>& args) const;
+  Sym take_late_size(const Sym& limit);
+
+  Graph& graph_;
+  std::vector<std::string> keep_;
+  KnownNumbers numbers_;
+  LateSizes late_sizes_;
+  std::vector<Sym> late_symbols_;
+  std::unordered_set<const Node*> writers_;
+  std::vector<std::pair<Value*, Value*>> overlapping_;
+  // Both sides of each view that libtorch makes, and that is therefore a copy.
+  std::unordered_map<const Value*, const Op*> copied_views_;
+  int output_count_ = 0;
+};
+
+}  // namespace graphopt::readers

@@ -1,0 +1,59 @@
+// Runs TorchScript on stand-ins. Calls, branches, loops and containers happen now, and only the ops
+// on tensors are left for the graph.
+#pragma once
+
+#include <torch/csrc/jit/api/module.h>
+
+#include <map>
+#include <set>
+#include <unordered_map>
+
+#include "readers/interception.h"
+
+namespace graphopt::readers {
+
+class ScriptInterpreter {
+ public:
+  // Branches are taken as the examples of `exemplified` say, and on other symbols are refused.
+  ScriptInterpreter(const torch::jit::Module& module, Recorder& recorder,
+                    std::set<std::string> exemplified);
+
+  c10::IValue call(torch::jit::Function& function, torch::jit::Stack arguments);
+  [[nodiscard]] const Interception& interception() const { return interception_; }
+
+ private:
+  using Frame = std::unordered_map<const torch::jit::Value*, c10::IValue>;
+  using Stack = torch::jit::Stack;
+
+  struct Attribute {
+    std::string label;
+    Input::Role role;
+  };
+
+  void survey(const c10::IValue& value, const std::string& path, Input::Role role);
+  Value* import(const at::Tensor& tensor);
+
+  Stack run_block(torch::jit::Block& block, Frame& frame, const Stack& inputs);
+  void run_node(torch::jit::Node& node, Frame& frame);
+  void run_control_flow(torch::jit::Node& node, Frame& frame, Stack& stack);
+  void run_branch(torch::jit::Node& node, Frame& frame, Stack& stack);
+  void run_loop(torch::jit::Node& node, Frame& frame, Stack& stack);
+  bool run_primitive(torch::jit::Node& node, Stack& stack);
+  void run_operator(torch::jit::Node& node, Stack& stack);
+  bool decide(const c10::IValue& truth);
+  template <class Action>
+  void at_source(const Action& action) const;
+
+  Recorder& recorder_;
+  Interception interception_;
+  std::set<std::string> exemplified_;
+  std::unordered_map<const void*, std::string> module_paths_;
+  std::unordered_map<const void*, Attribute> attributes_;           // tensors and containers
+  std::map<std::pair<const void*, std::string>, Value*> imported_;  // by storage and type
+  std::vector<at::Tensor> alive_;  // so that no address in `imported_` is used again
+  const void* module_ = nullptr;
+  int depth_ = 0;
+  int64_t steps_ = 0;
+};
+
+}  // namespace graphopt::readers

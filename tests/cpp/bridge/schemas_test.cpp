@@ -1,0 +1,27 @@
+#include <catch2/catch_test_macros.hpp>
+
+#include "bridge/bridge.h"
+#include "graphopt/op.h"
+
+using namespace graphopt;
+
+// An emitted graph leaves out defaults, and names what follows them.
+TEST_CASE("the built-in ops have libtorch's parameters and defaults") {
+  for (const Op* op : standard_ops()->overloads("aten")) {
+    INFO(op->schema.text);
+    const char* text = graphopt_torch_schema(op->name().c_str());
+    REQUIRE(text != nullptr);
+    const Schema theirs = Schema::parse(text);
+    REQUIRE(theirs.parameters.size() == op->schema.parameters.size());
+    for (size_t i = 0; i < theirs.parameters.size(); ++i) {
+      const Parameter& ours = op->schema.parameters[i];
+      const Parameter& expected = theirs.parameters[i];
+      INFO(text);
+      CHECK(ours.name == expected.name);
+      CHECK(ours.is_keyword_only == expected.is_keyword_only);
+      // libtorch prints a default dtype as its number.
+      const bool is_dtype = ours.default_value && ours.default_value->is<DType>();
+      CHECK((is_dtype || ours.default_value == expected.default_value));
+    }
+  }
+}
