@@ -1,10 +1,13 @@
 cmake_minimum_required(VERSION 3.25)
 project(graphopt VERSION 0.1.0 LANGUAGES C CXX)
 
-option(GRAPHOPT_BUILD_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
-option(GRAPHOPT_BUILD_PYTHON "Build the Python extension" ${PROJECT_IS_TOP_LEVEL})
+option(GRAPHOPT_BUILD_TESTS "Build the C++ tests and the examples" OFF)
+option(GRAPHOPT_BUILD_PYTHON "Build the Python extension" OFF)
 option(GRAPHOPT_FUZZ "Instrument the compiler for libFuzzer" OFF)
 
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
@@ -17,22 +20,22 @@ set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
-find_package(CLI11 REQUIRED)
-find_package(dlpack REQUIRED)
-find_package(dnnl REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+include(Dependencies)
+include(GraphoptAddLibrary)
 
 add_subdirectory(src/bridge)
 add_subdirectory(src)
 add_subdirectory(src/readers)
 add_subdirectory(tools)
 add_subdirectory(src/runtime)
+# It loads or links these as it runs, so whatever uses it needs them built.
+add_dependencies(graphopt graphopt_runtime graphopt_torch)
+add_dependencies(graphopt_cli graphopt_readers)
 
 if(GRAPHOPT_BUILD_PYTHON)
   add_subdirectory(python)
 endif()
+include(Install)
 
 if(GRAPHOPT_BUILD_TESTS)
   enable_testing()
@@ -42,8 +45,9 @@ if(GRAPHOPT_BUILD_TESTS)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/fuzz)
   # Never built here: the target only shows these to clang-tidy.
-  find_package(Libtorch REQUIRED)
   add_library(built_elsewhere OBJECT EXCLUDE_FROM_ALL benchmarks/peaks.cpp
-              examples/vendor_target/kernels.cpp examples/vendor_target/target.cpp)
+              examples/own_pass/main.cpp examples/vendor_target/kernels.cpp
+              examples/vendor_target/target.cpp src/runtime/onednn/absent.cpp)
+  target_include_directories(built_elsewhere PRIVATE src)
   target_link_libraries(built_elsewhere PRIVATE graphopt Libtorch::cpu OpenMP::OpenMP_CXX)
 endif()

@@ -10,7 +10,6 @@ dependencies:
   - fmt=12.1.0
   - cli11=2.7.2
   - catch2=3.16.0
-  - dlpack=1.3
   - pybind11=3.0.4
   - cxx-compiler=2.0.0
   - gxx=15.3.0
@@ -22,6 +21,8 @@ dependencies:
   - ruff=0.16.9
   - mypy=1.20.0
   - pytest=9.1.1
+  - pytest-xdist=3.8.0
+  - graphviz=14.1.2
   - transformers=5.9.0
   - jsonschema=4.26.0
   - pip=26.2.1

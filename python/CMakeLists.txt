@@ -1,6 +1,8 @@
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 REQUIRED)
-find_package(Libtorch REQUIRED)
+# The extension must use PyTorch's own pybind11, which PyPI's package has among its headers.
+if(NOT EXISTS ${Libtorch_INCLUDE_DIR}/pybind11)
+  find_package(pybind11 REQUIRED)
+endif()
 
 set(site ${PROJECT_BINARY_DIR}/python)
 
@@ -8,7 +10,7 @@ Python_add_library(_graphopt MODULE WITH_SOABI native/call.cpp native/frozen.cpp
                    native/module.cpp native/pool.cpp)
 target_include_directories(_graphopt PRIVATE ${PROJECT_SOURCE_DIR}/src
                                              ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(_graphopt PRIVATE Libtorch::python dlpack::dlpack pybind11::headers
+target_link_libraries(_graphopt PRIVATE Libtorch::python graphopt_abi $<TARGET_NAME_IF_EXISTS:pybind11::headers>
                                         ${CMAKE_DL_LIBS})
 set_target_properties(_graphopt PROPERTIES CXX_VISIBILITY_PRESET hidden
                                            LIBRARY_OUTPUT_DIRECTORY ${site})

@@ -2,16 +2,13 @@
 cmake_minimum_required(VERSION 3.25)
 project(acme LANGUAGES CXX)
 
-find_path(GRAPHOPT_INCLUDE_DIR graphopt/target.h REQUIRED)
-find_library(GRAPHOPT_LIBRARY graphopt REQUIRED)
+find_package(graphopt REQUIRED)
 find_path(TORCH_INCLUDE_DIR torch/library.h REQUIRED)
 find_library(TORCH_LIBRARY torch_cpu REQUIRED)
 find_library(C10_LIBRARY c10 REQUIRED)
 
 add_library(acme_target MODULE target.cpp)
-target_compile_features(acme_target PRIVATE cxx_std_20)
-target_include_directories(acme_target PRIVATE ${GRAPHOPT_INCLUDE_DIR})
-target_link_libraries(acme_target PRIVATE ${GRAPHOPT_LIBRARY})
+target_link_libraries(acme_target PRIVATE graphopt::graphopt)
 
 add_library(acme_kernels MODULE kernels.cpp)
 target_compile_features(acme_kernels PRIVATE cxx_std_20)

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -14,12 +15,11 @@
 #include "graphopt/read.h"
 #include "graphopt/rules.h"
 #include "graphopt/target.h"
+#include "graphopt/version.h"
 
 namespace graphopt {
 
-const char* version();
-
-enum class Emit : uint8_t { Library, Json, Ir, Source };
+enum class Emit : uint8_t { Library, Json, Ir, Source, Dot };
 
 /// The ops of a graph that is emitted as JSON or text, unless a target other than the CPU says.
 enum class Opset : uint8_t {
@@ -30,10 +30,16 @@ enum class Opset : uint8_t {
 };
 std::string to_string(Opset opset);
 
+/// The passes over the graph, some of which run twice or not at all; and those with what follows.
+const std::vector<std::string>& pass_names();
+std::vector<std::string> stage_names();
+
+struct Report;
+
 struct CompileOptions {
   std::vector<std::string> keep;  ///< ops that are not decomposed, such as "aten.native_layer_norm"
   bool allow_fallback = true;     ///< whether libtorch may run ATen ops; custom ops it always does
-  std::string arch = "native";    ///< as the C++ compiler's -march
+  std::string arch = "native";    ///< as the C++ compiler's -march, or "portable"
   Emit emit = Emit::Library;
   /// Whether a graph without a backward does once all that depends only on parameters and buffers.
   bool freeze = false;
@@ -49,6 +55,17 @@ struct CompileOptions {
   std::shared_ptr<const Target> target = cpu_target();
   Opset opset = Opset::Aten;
   std::vector<ShapeHint> shapes;  ///< for compile_file, which reads the graph
+
+  /// The most that "kernels", "fallbacks", "saved_bytes", "arena_bytes", "seconds" or
+  /// "seconds.STAGE" may come to. More is a CheckError.
+  std::map<std::string, double> budgets;
+  bool wants_page = false;  ///< whether to fill in Report::page
+  /// Called before the budgets are checked.
+  std::function<void(const Report&)> on_report;
+  /// Called as each stage starts, and within one that has `total` parts; never by two threads at
+  /// once.
+  std::function<void(std::string_view stage, int done, int total)> on_progress;
+  std::function<void(std::string_view pass, const Graph&)> after_pass;
 };
 
 struct RuleReport {
@@ -57,6 +74,7 @@ struct RuleReport {
   int64_t replaced_backwards = 0;   ///< the hits at which the rule's own backward was put in
   int64_t recomputed_nodes = 0;     ///< the nodes of its matches that now run in backward
   std::vector<std::string> misses;  ///< the closest first, if the rule is explained
+  std::string location;             ///< "norm.rules:4:1", unless it is a pass
 };
 
 /// What a compilation did. Byte counts are at the example sizes.
@@ -81,6 +99,7 @@ struct Report {
   int64_t weight_bytes = 0;  ///< of the stored weights
   int64_t arena_bytes = 0;   ///< without the scratch memory, which depends on the thread count
   std::vector<std::pair<std::string, double>> stage_seconds;
+  std::string page;  ///< self-contained HTML
 };
 
 std::string to_json(const Report& report);
@@ -94,7 +113,8 @@ struct Compilation {
   Report report;
 };
 
-/// Rewrites `graph` in place, and compiles it.
+/// Rewrites `graph` in place, and compiles it. Threads may compile at once, each with its own
+/// graph, op table and rules.
 Compilation compile(Graph& graph, const CompileOptions& options = {});
 
 /// Compiles what read_graph reads. `output` is replaced whole, or on an error left as it was.

@@ -17,6 +17,9 @@ struct TextOptions {
 
 std::string to_text(const Graph& graph, TextOptions options = {});
 
+/// For Graphviz, with a cluster for each phase and module.
+std::string to_dot(const Graph& graph);
+
 /// Reads and verifies a graph. `file` is for messages.
 std::unique_ptr<Graph> parse_text(std::string_view text, std::shared_ptr<OpTable> ops,
                                   const std::string& file = "<text>");

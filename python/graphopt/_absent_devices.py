@@ -78,8 +78,8 @@ def _run_backward(
                 for edge, gradient in zip(edges, _call(node, gradients.received[node]), strict=True)
             ]
             fx_traceback.reset_grad_fn_seq_nr()
-            for edge, gradient in zip(edges, results, strict=True):
-                gradients.add(*edge, gradient)
+            for (successor, slot), gradient in zip(edges, results, strict=True):
+                gradients.add(successor, slot, gradient)
     return tuple(
         gradients.received[n][slot] if n in gradients.received else None for n, slot in ends
     )
@@ -93,6 +93,7 @@ def _fitted(gradient: Tensor | None, node: Any, slot: int) -> Tensor | None:
 
 def _call(node: Any, given: list[Tensor | None]) -> list[Tensor | None]:
     """The gradients of those operands that need one."""
+    needed: Sequence[object]
     if isinstance(node, BackwardCFunction):
         if any(gradient is None for gradient in given):
             raise UnsupportedError("a custom Function with an unused output needs its GPU")

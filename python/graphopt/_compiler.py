@@ -26,6 +26,9 @@ from graphopt._rule import Rule
 
 _EXIT_UNSUPPORTED = 3
 
+# Where a wheel has the command and the C++ library.
+cmake_prefix_path = str(Path(__file__).parent / "native")
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -71,17 +74,23 @@ def run_cli(arguments: Sequence[object]) -> str:
 @functools.cache
 def _executable() -> Path:
     """The CLI that was built with the extension, or else the one on PATH."""
-    beside = Path(_graphopt.__file__).parent.parent / "bin"
-    found = shutil.which("graphopt", path=beside) or shutil.which("graphopt")
+    places = Path(cmake_prefix_path, "bin"), Path(_graphopt.__file__).parents[1] / "bin"
+    found = shutil.which("graphopt", path=os.pathsep.join(map(str, places))) or shutil.which(
+        "graphopt"
+    )
     if found is None:
         raise Error("the graphopt executable is not on PATH")
     return Path(found).resolve()
 
 
+def library_folder() -> Path:
+    return _executable().parents[1] / "lib"
+
+
 def _identity() -> bytes:
     """All that decides a library's bytes, other than the graph and the options."""
     executable = _executable()
-    files = [executable, *sorted(executable.parent.parent.glob("lib*/libgraphopt*"))]
+    files = [executable, *sorted(library_folder().glob("libgraphopt*"))]
     if cxx := shutil.which(os.environ.get("GRAPHOPT_CXX", "")):
         files.append(Path(cxx).resolve())
     # Libraries find their dependencies by path, so where these files are matters too.

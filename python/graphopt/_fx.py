@@ -145,7 +145,7 @@ def _new_symbol(declared: Json, mode: FakeTensorMode) -> Any:
     symbol = env.create_symbol(
         example, source, dynamic, positive=None, do_not_specialize_zero_one=True
     )
-    size = env.create_symintnode(symbol, hint=example, source=source)
+    size: Any = env.create_symintnode(symbol, hint=example, source=source)
     symbolic_shapes.constrain_range(size, min=declared.get("min"), max=declared.get("max"))
     return size
 

@@ -336,7 +336,7 @@ class Builder:
         symbols = [name for name in self.sizes.symbols if self.sizes.has(name)]
         operands[-1] += map(self.sizes.argument, symbols)
         remaining = iter(operands)
-        args = [
+        args: list[Any] = [
             self._add_branch(arg["graph"], symbols) if isinstance(arg, dict)
             else tuple(next(remaining)) if isinstance(arg, list)
             else self.argument(arg)
@@ -367,7 +367,7 @@ class Builder:
         return self.graph.create_node("get_attr", target)
 
     def _own_contiguous(self, node: fx.Node) -> fx.Node:
-        """PyTorch lets no result of a branch alias another, or differ in strides from the other's."""
+        """A branch's results may not alias, and must have the other branch's strides."""
         layout = {"memory_format": torch.contiguous_format}
         with self._faking():
             value = value_of(node).clone(**layout)

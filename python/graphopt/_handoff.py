@@ -28,7 +28,7 @@ _NAMED: dict[str, Compiler] = {
 def _compilers(given: Any) -> list[Compiler]:
     """For forward and inference, and for backward."""
     pair = list(given) if isinstance(given, (tuple, list)) else [given, given]
-    found = [_NAMED.get(each, each) if isinstance(each, str) else each for each in pair]
+    found: list[Any] = [_NAMED.get(each, each) if isinstance(each, str) else each for each in pair]
     if len(found) != 2 or not all(map(callable, found)):
         raise ValueError(
             f"compiler is {given!r}, but must be 'inductor', 'eager', a function of a GraphModule "

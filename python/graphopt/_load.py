@@ -1,6 +1,8 @@
 """graphopt.load: a compiled library as a Python callable."""
 
 import contextlib
+import ctypes
+import functools
 import json
 import operator
 import os
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 
 import _graphopt
 from graphopt import _structure
+from graphopt._compiler import library_folder
 from graphopt._errors import Error
 from graphopt._structure import Description
 
@@ -40,11 +43,23 @@ def open_library(image: bytes, name: str) -> _graphopt.Library:
     with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
         private = Path(folder, Path(name).name)
         private.write_bytes(image)
+        # A bundle's libraries lie beside it.
+        if (bundled := Path(name).absolute().with_name("lib")).is_dir():
+            Path(folder, "lib").symlink_to(bundled)
+        if b"libgraphopt_torch.so\0" in image:
+            _load_bridge()
         try:
             return _graphopt.Library(str(private))
         except RuntimeError as error:
             reason = str(error).removeprefix(f"{private}: ")
             raise Error(f"cannot load {name}: {reason}") from None
+
+
+@functools.cache
+def _load_bridge() -> None:
+    """A library then uses this installation's, wherever the one that compiled it has gone."""
+    with contextlib.suppress(Error, OSError):
+        ctypes.CDLL(str(library_folder() / "libgraphopt_torch.so"))
 
 
 def _slot(model: nn.Module | None, name: str, stored: dict[str, Tensor]) -> tuple[Any, str]:

@@ -122,7 +122,7 @@ def collect(description: Description, value: Any, path: str, tensors: dict[int, 
 
 @functools.cache
 def _named_tuple(fields: tuple[str, ...]) -> Any:
-    return collections.namedtuple("Result", fields)  # type: ignore[misc]
+    return collections.namedtuple("Result", fields)
 
 
 def build(description: Description, outputs: Sequence[torch.Tensor]) -> Any:

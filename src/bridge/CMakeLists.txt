@@ -1,9 +1,7 @@
-find_package(Libtorch REQUIRED)
-
 add_library(graphopt_torch SHARED arguments.cpp bridge.cpp)
 target_include_directories(graphopt_torch PUBLIC ${PROJECT_SOURCE_DIR}/src
                                                  ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(graphopt_torch PUBLIC dlpack::dlpack
+target_link_libraries(graphopt_torch PUBLIC graphopt_abi
                                      PRIVATE Libtorch::cpu nlohmann_json::nlohmann_json)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_options(graphopt_torch PRIVATE LINKER:--version-script=${exports})

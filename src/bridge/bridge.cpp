@@ -17,6 +17,7 @@
 
 #include "bridge/arguments.h"
 #include "bridge/dtypes.h"
+#include "bridge/torch_version.h"
 
 struct GraphoptTorchCall {
   std::string name;
@@ -239,6 +240,7 @@ GraphoptTorchCall* graphopt_torch_prepare(const char* call, graphopt_error* erro
   GraphoptTorchCall* prepared = nullptr;
   std::string op;
   guarded(op, error, [&] {
+    check_torch_version();
     const auto text = nlohmann::json::parse(call);
     op = text.at("op").get<std::string>();
     prepared = new GraphoptTorchCall(parse_call(text));

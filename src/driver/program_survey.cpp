@@ -1,6 +1,5 @@
 #include "driver/program_survey.h"
 
-#include "import/json_args.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -15,19 +14,6 @@ void require_cpu(const Graph& graph) {
   for (const Node* node : graph.nodes()) {
     for (const Value* result : node->results()) check(result);
   }
-}
-
-std::string describe_library(const Graph& graph, const CompileOptions& options,
-                             const Report& report) {
-  Json description = {
-      {"compiler", version()}, {"arch", options.arch}, {"fallbacks", Json::array()}};
-  for (const auto* ops : {&report.fallbacks, &report.native_ops, &report.custom_ops}) {
-    for (const auto& [name, count] : *ops) description["fallbacks"].push_back(name);
-  }
-  if (Json metadata = Json::parse(graph.metadata, nullptr, false); !metadata.is_discarded()) {
-    description["metadata"] = std::move(metadata);
-  }
-  return description.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 
 void survey_program(const std::vector<Launch>& launches, const MemoryPlan& memory,

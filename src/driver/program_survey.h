@@ -8,10 +8,6 @@ namespace graphopt {
 
 void require_cpu(const Graph& graph);
 
-// graphopt_library::description
-std::string describe_library(const Graph& graph, const CompileOptions& options,
-                             const Report& report);
-
 void survey_program(const std::vector<Launch>& launches, const MemoryPlan& memory,
                     const cpu::Source& source, Report& report);
 

@@ -25,16 +25,22 @@ class Reader {
     read_declarations(root);
     const Scope constants = scope_;
     const Json& forward = member(root, "forward");
+    place_ = {"forward"};
     in_context([] { return "forward"; }, [&] { read_forward(forward); });
     forward_scope_ = std::exchange(scope_, constants);
     if (const Json* backward = optional_member(root, "backward")) {
       graph_.has_backward = true;
       phase_ = Phase::Backward;
+      place_ = {"backward"};
       in_context([] { return "backward"; }, [&] { read_backward(*backward); });
     }
+    place_.clear();
     functionalize(graph_, writers_);
     verify(graph_);
   }
+
+  // The keys and indices that lead to what is being read.
+  [[nodiscard]] const std::vector<std::string>& place() const { return place_; }
 
  private:
   using Scope = std::unordered_map<std::string, Value*>;
@@ -54,13 +60,16 @@ class Reader {
 
   // Errors in an entry say which it is.
   template <class Read>
-  static void each(const Json& object, const char* key, Presence presence, const Read& read) {
+  void each(const Json& object, const char* key, Presence presence, const Read& read) {
     if (presence == Presence::Optional && optional_member(object, key) == nullptr) return;
     const Json& entries = as_array(member(object, key), fmt::format("\"{}\"", key));
+    place_.insert(place_.end(), {key, ""});
     for (size_t i = 0; i < entries.size(); ++i) {
+      place_.back() = std::to_string(i);
       in_context([&] { return fmt::format("{}[{}]{}", key, i, sketch(entries[i])); },
                  [&] { read(entries[i]); });
     }
+    place_.resize(place_.size() - 2);
   }
 
   static std::string sketch(const Json& entry) {
@@ -283,6 +292,7 @@ class Reader {
   }
 
   Graph& graph_;
+  std::vector<std::string> place_;
   Phase phase_ = Phase::Forward;
   SymbolScope symbols_;
   LateSizes late_sizes_;
@@ -297,7 +307,19 @@ class Reader {
 std::unique_ptr<Graph> parse_json(std::string_view text, std::shared_ptr<OpTable> ops,
                                   const std::string& file) {
   auto graph = std::make_unique<Graph>(std::move(ops));
-  in_context([&] { return file; }, [&] { Reader(*graph).run(parse_document(text)); });
+  Reader reader(*graph);
+  try {
+    reader.run(parse_document(text));
+  } catch (const Error& error) {
+    constexpr std::string_view kSyntax = "parse error at line ";
+    const std::string_view message = error.what();
+    const size_t at = reader.place().empty() ? message.find(kSyntax) : std::string_view::npos;
+    const std::string_view rest =
+        at != std::string_view::npos ? message.substr(at + kSyntax.size()) : "";
+    const std::string line = rest.empty() ? std::to_string(line_of(text, reader.place()))
+                                          : std::string(rest.substr(0, rest.find(',')));
+    error.rethrow_in(fmt::format("{}:{}", file, line));
+  }
   return graph;
 }
 

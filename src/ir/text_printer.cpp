@@ -2,6 +2,7 @@
 
 #include "graphopt/text.h"
 #include "ir/interval.h"
+#include "ir/node_text.h"
 #include "ir/value_names.h"
 #include "support/encoding.h"
 #include "support/format.h"
@@ -109,27 +110,14 @@ class Printer {
         results.back() += ": " + to_string(result->type());
       }
     }
-    put("  {} = {}({})", results.empty() ? "()" : fmt::format("{}", fmt::join(results, ", ")),
-        short_op_name(node.op()), fmt::join(arguments(node), ", "));
+    put("  {} = {}", results.empty() ? "()" : fmt::format("{}", fmt::join(results, ", ")),
+        call_text(node, [&](const Value& value) { return name(value); }));
     if (options_.origins) {
       if (node.origin.module >= 0) put(" in {}", node.origin.module);
       if (!node.origin.source.empty()) put(" at {}", quote(node.origin.source));
       if (node.origin.sequence >= 0) put(" seq {}", node.origin.sequence);
     }
     line("");
-  }
-
-  // Defaults are left out, and what follows one is named.
-  [[nodiscard]] std::vector<std::string> arguments(const Node& node) const {
-    std::vector<std::string> printed;
-    for (size_t i = 0; i < node.args().size(); ++i) {
-      const Parameter& parameter = node.op().schema.parameters[i];
-      if (parameter.default_value == node.args()[i]) continue;
-      const bool is_named = parameter.is_keyword_only || printed.size() != i;
-      printed.push_back((is_named ? parameter.name + "=" : "") +
-                        to_string(node.args()[i], [&](const Value& value) { return name(value); }));
-    }
-    return printed;
   }
 
   const Graph& graph_;
@@ -139,6 +127,18 @@ class Printer {
 };
 
 }  // namespace
+
+// Defaults are left out, and what follows one is named.
+std::string call_text(const Node& node, const std::function<std::string(const Value&)>& name) {
+  std::vector<std::string> printed;
+  for (size_t i = 0; i < node.args().size(); ++i) {
+    const Parameter& parameter = node.op().schema.parameters[i];
+    if (parameter.default_value == node.args()[i]) continue;
+    const bool is_named = parameter.is_keyword_only || printed.size() != i;
+    printed.push_back((is_named ? parameter.name + "=" : "") + to_string(node.args()[i], name));
+  }
+  return fmt::format("{}({})", short_op_name(node.op()), fmt::join(printed, ", "));
+}
 
 std::string to_text(const Graph& graph, TextOptions options) {
   return Printer(graph, options).run();

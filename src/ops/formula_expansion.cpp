@@ -33,6 +33,14 @@ class FormulaBuilder {
     if (const Arg constant = number(node); !constant.is_none())
       return builder_.call("aten.scalar_tensor", {constant}, {{"dtype", node.dtype}});
     if (node.kind == ExprNode::Kind::Load) return operands_.at(node.id);
+    // With a number first, these take their operands the other way round.
+    static const std::map<P, const char*> mirrored = {
+        {P::Add, "add"}, {P::Multiply, "mul"}, {P::Less, "gt"}, {P::LessEqual, "ge"}};
+    const Arg leading = number(*node.operands.at(0).get());
+    if (node.kind == ExprNode::Kind::Apply && !leading.is_none() &&
+        mirrored.contains(node.primitive))
+      return tensor(node.operands[1])(fmt::format("aten.{}.Scalar", mirrored.at(node.primitive)),
+                                      {leading});
     const Var first = tensor(node.operands.at(0));
     return node.kind == ExprNode::Kind::Cast ? first.to(node.dtype) : apply(node, first);
   }

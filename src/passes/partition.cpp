@@ -149,7 +149,8 @@ class Partitioner {
   [[nodiscard]] int64_t cost_of_recomputing(const Value& value) const {
     const Node* node = value.producer();
     if (can_recompute(value)) return cost_of_storing_again(value);
-    if (!price_ || node == nullptr || !node->is_pure() || node->is_opaque)
+    if (!price_ || node == nullptr || !node->is_pure() ||
+        (node->is_opaque && !node->op().decompose))
       return FlowNetwork::kUncuttable;
     return static_cast<int64_t>(std::min(*price_ * work(*node), static_cast<double>(kLargestCost)));
   }
@@ -234,6 +235,7 @@ class Partitioner {
     Node* copy = graph_.insert(user, original.op(), std::move(args), original.result_types(),
                                Phase::Backward);
     copy->origin = original.origin;
+    copy->is_opaque = original.is_opaque;
     copy->has_recorded_types = original.has_recorded_types;
     for (const Value* result : original.results()) {
       if (result == nullptr) continue;

@@ -3,10 +3,20 @@
 #include <c10/util/Exception.h>
 #include <caffe2/serialize/inline_container.h>
 
+#include "bridge/torch_version.h"
 #include "readers/readers.h"
 #include "support/format.h"
 
 namespace graphopt::readers {
+
+namespace {
+
+// The library prints nothing, and libtorch's warnings are about code that is in the file already.
+struct Silence : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+}  // namespace
 
 Archive::Archive(std::filesystem::path path) : path_(std::move(path)) {
   try {
@@ -33,6 +43,9 @@ void graphopt_read_archive(const std::filesystem::path& path, graphopt::ReadOpti
                            const std::shared_ptr<graphopt::OpTable>& ops,
                            std::unique_ptr<graphopt::Graph>& graph) try {
   using namespace graphopt;
+  bridge::check_torch_version();
+  readers::Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard without_warnings(&silence);
   const readers::Archive archive(path);
   if (archive.has("byteorder") && archive.read("byteorder") != "little")
     fail<UnsupportedError>("it was saved on a big-endian machine");

@@ -74,7 +74,7 @@ Results expand_composite(Recorder& recorder, const Op& op, const std::vector<Arg
   const Interception interception(recorder);
   torch::jit::Stack stack = stack_of(recorder, handle.schema(), args,
                                      [&](Value* value) { return stand_in(recorder, value); });
-  handle.callBoxedForDispatchKey(kComposite, stack);
+  interception.divert([&] { handle.callBoxedForDispatchKey(kComposite, stack); });
   Results results;
   for (size_t i = 0; i < stack.size(); ++i) {
     const Arg result = interception.to_arg(stack[i], *handle.schema().returns().at(i).real_type());
@@ -98,7 +98,6 @@ Types types_by_running(Recorder& recorder, const Call& call) {
   const auto handle = find_op(call.op().name());
   if (!handle) fail<UnsupportedError>("the types of {} cannot be inferred", name);
   try {
-    const Interception::Pause pause;
     const c10::AutoGradMode without_gradients(false);
     return types_by_probing(call, [&](const Call& fixed) {
       torch::jit::Stack stack = stack_of(recorder, handle->schema(), fixed.args(), made_up);

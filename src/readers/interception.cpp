@@ -2,6 +2,7 @@
 
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -23,16 +24,17 @@ constexpr c10::DispatchKey kKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 constexpr std::array kFormats = {"contiguous_format", "preserve_format", "channels_last",
                                  "channels_last_3d"};
 
-thread_local Interception* current = nullptr;
+thread_local const Interception* current = nullptr;
 
-void divert(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard pause(kKey);  // Recording may run real ops.
   current->record(op.schema(), *stack);
 }
 
 void register_fallback() {
   static const torch::Library library = [] {
     torch::Library made(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
-    made.fallback(torch::CppFunction::makeFromBoxedFunction<divert>());
+    made.fallback(torch::CppFunction::makeFromBoxedFunction<fall_back>());
     return made;
   }();
 }
@@ -57,18 +59,19 @@ IValue from_tag(const Tag& tag) {
 
 }  // namespace
 
-Interception::Pause::Pause() : guard(kKey) {}
-
 Interception::Interception(Recorder& recorder, Importer importer)
-    : recorder_(recorder),
-      importer_(std::move(importer)),
-      outer_(std::exchange(current, this)),
-      guard_(c10::impl::tls_local_dispatch_key_set().included_.add(kKey),
-             c10::impl::tls_local_dispatch_key_set().excluded_.remove(kKey)) {
+    : recorder_(recorder), importer_(std::move(importer)) {
   register_fallback();
 }
 
-Interception::~Interception() { current = outer_; }
+void Interception::divert(const std::function<void()>& action) const {
+  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  const c10::impl::ForceDispatchKeyGuard guard(keys.included_.add(kKey),
+                                               keys.excluded_.remove(kKey));
+  const auto restore =
+      c10::make_scope_exit([outer = std::exchange(current, this)] { current = outer; });
+  action();
+}
 
 Value* Interception::to_value(const at::Tensor& tensor) const {
   if (Value* value = value_behind(tensor)) return value;
@@ -85,11 +88,7 @@ Arg Interception::to_arg(const IValue& value, const c10::Type& type) const {
     if (!tensor.defined()) return {};
     if (value_behind(tensor) != nullptr || !tensor.unsafeGetTensorImpl()->is_wrapped_number())
       return to_value(tensor);
-    const IValue number = [&] {
-      const Pause pause;
-      return tensor.item();
-    }();
-    return to_arg(number, type);
+    return to_arg(tensor.item(), type);
   }
   if (kind == TypeKind::ScalarTypeType || kind == TypeKind::MemoryFormatType ||
       kind == TypeKind::LayoutType)
@@ -110,7 +109,6 @@ Arg Interception::to_arg(const IValue& value, const c10::Type& type) const {
 }
 
 void Interception::record(const c10::FunctionSchema& schema, torch::jit::Stack& stack) const {
-  const Pause pause;  // Inference may run libtorch's kernels.
   const std::vector<c10::Argument>& parameters = schema.arguments();
   const std::vector<IValue> given = torch::jit::pop(stack, parameters.size());
   std::vector<Arg> args;
@@ -167,12 +165,10 @@ IValue from_arg(Recorder& recorder, const Arg& arg, const c10::TypePtr& type,
                             : stand_in(recorder, to_number(arg).value());
   if (plain.kind() != TypeKind::TensorType) return number;
   if (number.toScalar().isSymbolic()) return tensor(recorder.tensor_of(to_number(arg).value()));
-  const Interception::Pause pause;
   return at::native::wrapped_scalar_tensor(number.toScalar());
 }
 
 std::pair<TensorType, std::string> contents_of(const at::Tensor& tensor) {
-  const Interception::Pause pause;
   const at::Tensor plain = tensor.detach().resolve_conj().resolve_neg();
   const TensorType found = type_of(plain);
   const TensorType type = dense_type_like(found);

@@ -1,9 +1,8 @@
-// Diverts to a Recorder every op that libtorch's code calls on this thread.
+// Diverts to a Recorder every op that libtorch's code calls.
 #pragma once
 
 #include <ATen/core/function_schema.h>
 #include <ATen/core/stack.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <functional>
 
@@ -18,9 +17,6 @@ class Interception {
 
   // Without an importer, a real tensor is a literal.
   explicit Interception(Recorder& recorder, Importer importer = {});
-  Interception(const Interception&) = delete;
-  Interception& operator=(const Interception&) = delete;
-  ~Interception();
 
   // Replaces the arguments on the stack by the results.
   void record(const c10::FunctionSchema& schema, torch::jit::Stack& stack) const;
@@ -28,17 +24,12 @@ class Interception {
   [[nodiscard]] Value* to_value(const at::Tensor& tensor) const;
   [[nodiscard]] Arg to_arg(const c10::IValue& value, const c10::Type& type) const;
 
-  // Lets real ops run for as long as it lives.
-  struct Pause {
-    Pause();
-    c10::impl::ExcludeDispatchKeyGuard guard;
-  };
+  // Ops are diverted only while this runs `action`.
+  void divert(const std::function<void()>& action) const;
 
  private:
   Recorder& recorder_;
   Importer importer_;
-  Interception* outer_;
-  c10::impl::ForceDispatchKeyGuard guard_;
 };
 
 // `tensor` gives what stands for each value.

@@ -82,7 +82,6 @@ void restore_numbers(jit::Node& node, jit::Stack& stack) {
   if (std::ranges::count(kArithmetic, name) == 0 || other.dim() != 0 ||
       (other.scalar_type() != c10::kDouble && other.scalar_type() != c10::kLong))
     return;
-  const Interception::Pause pause;
   stack[1] = other.item();
 }
 
@@ -331,7 +330,7 @@ void ScriptInterpreter::run_operator(jit::Node& node, Stack& stack) {
       return make_tensor_in_script(recorder_, interception_, stack,
                                    [&] { node.getOperation()(stack); });
   }
-  node.getOperation()(stack);
+  interception_.divert([&] { node.getOperation()(stack); });
 }
 
 }  // namespace graphopt::readers

@@ -121,10 +121,7 @@ void make_tensor_in_script(Recorder& recorder, const Interception& interception,
                            const std::function<void()>& run) {
   const IValue data = stack[0];
   stack[0] = with_plain_number(data);
-  {
-    const Interception::Pause pause;
-    run();
-  }
+  run();
   const at::Tensor made = stack.back().toTensor();
   stack = {stand_in(recorder, is_symbolic(data)
                                   ? stacked(recorder, data, from_torch(made.scalar_type()))

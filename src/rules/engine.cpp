@@ -61,7 +61,7 @@ Engine::Engine(Graph& graph, const std::optional<RuleSet>& rules,
     if (entry.pass) progress_[entry.name].report.name = entry.name;
     for (const Rule& rule : entry.rules) {
       check_calls(rule, graph.ops());
-      progress_[rule.name].report.name = rule.name;
+      progress_[rule.name].report = {.name = rule.name, .location = rule.location};
     }
   }
   for (const std::string& name : explained) {
@@ -71,6 +71,11 @@ Engine::Engine(Graph& graph, const std::optional<RuleSet>& rules,
     }
     progress_[name].is_explained = true;
   }
+}
+
+void Engine::log_to(std::vector<LoggedRewrite>& log) {
+  log_ = &log;
+  for (auto& [name, progress] : progress_) progress.is_explained = true;
 }
 
 void Engine::rewrite(bool fuses) {
@@ -197,9 +202,11 @@ void Engine::run_pass(const Entry& entry) {
                  for (const Value* operand : node->operands())
                    before[node].push_back(operand->type());
                }
-               progress_[entry.name].report.hits = entry.pass(graph_);
-               sort_graph(graph_);
-               eliminate_dead_code(graph_);
+               log_rewrite(log_, graph_, entry.name, nullptr, [&] {
+                 progress_[entry.name].report.hits = entry.pass(graph_);
+                 sort_graph(graph_);
+                 eliminate_dead_code(graph_);
+               });
                for (Node* node : graph_.nodes()) {
                  const std::vector<Value*> operands = node->operands();
                  const std::vector<TensorType>& types = before[node];
@@ -296,7 +303,9 @@ void Engine::note_miss(const Rule& rule, int place, const std::string& where, co
 
 Rewrite Engine::apply(const Site& site) {
   Progress& progress = progress_[site.rule->name];
-  Rewrite rewrite = rewriter_.apply(site);
+  Rewrite rewrite;
+  log_rewrite(log_, graph_, site.rule->name, site.outputs[0]->producer(),
+              [&] { rewrite = rewriter_.apply(site); });
   // An output that stays must not be matched again, nor what it only reshapes or copies.
   for (Value* output : site.outputs) {
     if (output->producer()->is_erased()) continue;

@@ -10,6 +10,7 @@
 
 #include "graphopt/compile.h"
 #include "rules/node_index.h"
+#include "rules/rewrite_log.h"
 #include "rules/rewriter.h"
 
 namespace graphopt::rules {
@@ -26,6 +27,9 @@ class Engine {
   void rewrite(bool fuses = false);
   // Those, on the partitioned graph.
   void pack_saved();
+
+  // Explains every rule, and has each rewrite appended to `log`.
+  void log_to(std::vector<LoggedRewrite>& log);
 
   [[nodiscard]] std::vector<RuleReport> reports() const;
   // "rule 'fuse' at forward node...", for each step so far.
@@ -71,6 +75,8 @@ class Engine {
   Rewriter rewriter_;
   std::map<std::string, Progress> progress_;
   std::vector<std::string> steps_;
+
+  std::vector<LoggedRewrite>* log_ = nullptr;
 
   NodeIndex index_;
   std::unordered_map<const Node*, std::shared_ptr<const Lineage>> lineages_;

@@ -1,10 +1,17 @@
 # Linked statically into each compiled library, which therefore outlives this release.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp attention/*.cpp convolution/*.cpp matmul/*.cpp
-     onednn/*.cpp support/*.cpp)
-add_library(graphopt_runtime STATIC ${sources})
+     support/*.cpp)
+file(GLOB onednn_sources CONFIGURE_DEPENDS onednn/*.cpp)
+if(GRAPHOPT_ONEDNN_DIR)
+  list(FILTER onednn_sources EXCLUDE REGEX absent.cpp$)
+else()
+  list(FILTER onednn_sources INCLUDE REGEX absent.cpp$)
+endif()
+add_library(graphopt_runtime STATIC ${sources} ${onednn_sources})
 target_include_directories(graphopt_runtime PUBLIC ${PROJECT_SOURCE_DIR}/src
                                                    ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(graphopt_runtime PUBLIC dlpack::dlpack OpenMP::OpenMP_CXX DNNL::dnnl)
+target_link_libraries(graphopt_runtime PUBLIC graphopt_abi OpenMP::OpenMP_CXX
+                                              $<$<BOOL:${GRAPHOPT_ONEDNN_DIR}>:DNNL::dnnl>)
 set_target_properties(graphopt_runtime PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 # The kernels are compiled once per instruction set, and optimized in every kind of build.

@@ -13,6 +13,7 @@
 #include <random>
 #include <system_error>
 
+#include "graphopt/version.h"
 #include "support/encoding.h"
 #include "support/format.h"
 
@@ -68,8 +69,9 @@ std::string read_or_fail(const fs::path& path, off_t most_bytes) {
 
 std::string read_text_file(const fs::path& path) { return decode_text(read_user_file(path)); }
 
-std::string read_user_file(const fs::path& path) {
-  return read_or_fail<InputError>(path, off_t{2} << 30);
+std::string read_user_file(const fs::path& path, size_t most_bytes) {
+  return read_or_fail<InputError>(path,
+                                  static_cast<off_t>(std::min<size_t>(most_bytes, INT64_MAX)));
 }
 
 bool file_starts_with(const fs::path& path, std::string_view magic) {
@@ -118,13 +120,17 @@ fs::path library_directory() {
 void* load_companion(const char* file) {
   void* handle = dlopen((library_directory() / file).c_str(), RTLD_NOW | RTLD_LOCAL);
   // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message per thread.
-  if (handle == nullptr) fail<SystemError>("cannot load libtorch: {}", dlerror());
+  if (handle == nullptr) {
+    fail<SystemError>("cannot load libtorch: {}\n  note: graphopt was built against PyTorch {}",
+                      dlerror(), torch_version());
+  }
   return handle;
 }
 
-TemporaryDirectory::TemporaryDirectory() {
+TemporaryDirectory::TemporaryDirectory(const fs::path& parent) {
   std::error_code error;
-  std::string name = (fs::temp_directory_path(error) / "graphopt-XXXXXX").string();
+  std::string name =
+      ((parent.empty() ? fs::temp_directory_path(error) : parent) / "graphopt-XXXXXX").string();
   if (error || mkdtemp(name.data()) == nullptr) {
     fail<SystemError>("cannot create a temporary folder: {}",
                       error ? error.message() : describe(errno));

@@ -12,7 +12,7 @@ inline constexpr std::string_view kElfMagic = "\177ELF";
 std::string read_text_file(const std::filesystem::path& path);
 
 // The same as it is.
-std::string read_user_file(const std::filesystem::path& path);
+std::string read_user_file(const std::filesystem::path& path, size_t most_bytes = size_t{2} << 30);
 // False for a pipe, since a look into it would take its first bytes.
 bool file_starts_with(const std::filesystem::path& path, std::string_view magic);
 
@@ -32,7 +32,8 @@ void* load_companion(const char* file);
 // A private folder that goes with this object.
 class TemporaryDirectory {
  public:
-  TemporaryDirectory();
+  // By default among the system's temporary files.
+  explicit TemporaryDirectory(const std::filesystem::path& parent = {});
   TemporaryDirectory(const TemporaryDirectory&) = delete;
   TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
   ~TemporaryDirectory();

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import resource
 import signal
 from pathlib import Path
@@ -79,7 +80,7 @@ def test_a_bad_file_gets_one_message_and_spares_the_output(pair, tmp_path, fault
     (tmp_path / "out.so").write_text("precious")
     result = run("bad.json", "-o", "out.so", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (status, "")
-    assert result.stderr.startswith("error: bad.json: ")
+    assert re.match(r"bad.json(:\d+)*: error: ", result.stderr)
     assert result.stderr.count("error: ") == 1
     assert message in result.stderr
     assert (tmp_path / "out.so").read_text() == "precious"

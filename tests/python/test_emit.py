@@ -227,7 +227,8 @@ def test_a_pair_on_fake_cuda_tensors_is_rewritten(opset, tmp_path):
     declarations = (EXAMPLES / "pack_attention/pack.rules").read_text().partition("rule ")[0]
     rules.write_text(
         declarations
-        + "rule pack(x):\n    match y = tanh(x)\n    pack p = patches::pack(y)\n    unpack patches::unpack(p)\n"
+        + "rule pack(x):\n    match y = tanh(x)\n"
+        + "    pack p = patches::pack(y)\n    unpack patches::unpack(p)\n"
         + "rule shift(x):\n    match sin(x)\n    replace x + ones([4])\n"
     )
     with FakeTensorMode():

@@ -132,7 +132,7 @@ class Branching(nn.Module):
         self.layers = nn.ModuleList([nn.Linear(6, 6), nn.Linear(6, 6)])
 
     def forward(self, x: Tensor, scale: Tensor | None = None, repeats: int = 2):
-        assert x.size(0) < 100 and x.size(1) == 6
+        assert x.size(0) < 100 and x.size(1) == 6  # noqa: PT018
         for layer in self.layers:
             x = F.dropout(layer(x), 0.5, self.training).relu_()
         if x.size(0) > 4:
@@ -264,8 +264,8 @@ class Dynamic(nn.Module):
 def test_an_exported_program_keeps_its_structure_and_its_constraints(saved):
     rows = Dim("rows", min=3, max=20)
     path = saved(
-        "exported", Dynamic(), torch.randn(4, 2), torch.randn(9), 3, kwargs={"shift": torch.ones(2)},
-        dynamic_shapes=({0: rows}, {0: 2 * rows + 1}, None, None),
+        "exported", Dynamic(), torch.randn(4, 2), torch.randn(9), 3,
+        kwargs={"shift": torch.ones(2)}, dynamic_shapes=({0: rows}, {0: 2 * rows + 1}, None, None),
     )  # fmt: skip
     for compiled, size in ((loaded(path), 7), (loaded(path, "y=11"), 5)):
         for sign in (1, -1):

@@ -230,13 +230,10 @@ def test_an_op_without_a_way_down_is_not_left_to_pytorch(target):
 
 @pytest.fixture(scope="module")
 def acme(tmp_path_factory):
-    """The example's libraries, built from copies of it and of the public headers."""
+    """The example's libraries, built from a copy of it."""
     folder = tmp_path_factory.mktemp("acme")
     shutil.copytree(EXAMPLE, folder / "source")
-    shutil.copytree(ROOT / "include", folder / "include")
-    built = Path(shutil.which("graphopt")).parents[1]
-    configure = ["-S", "source", "-B", ".", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={folder};{built}"]
-    subprocess.run(["cmake", *configure], cwd=folder, check=True)
+    subprocess.run(["cmake", "-S", "source", "-B", ".", "-G", "Ninja"], cwd=folder, check=True)
     subprocess.run(["ninja"], cwd=folder, check=True)
     torch.ops.load_library(folder / "libacme_kernels.so")
     return folder

@@ -49,8 +49,7 @@ class TableWriter {
         bindings_(graph, launches),
         flags_(program.buffers.size()) {}
 
-  Source run(const std::vector<Launch>& launches, const std::string& description,
-             const std::vector<Source>& subgraphs) {
+  Source run(const std::vector<Launch>& launches, const std::vector<Source>& subgraphs) {
     for (const Source& subgraph : subgraphs) add_subgraph(subgraph);
     for (const Launch& launch : launches) add_step(launch);
     for (const auto& [bytes, first, last] : memory_.allocations) {
@@ -72,15 +71,15 @@ class TableWriter {
     source_.tables +=
         text + fmt::format(
                    "constexpr Program program = {{\n"
-                   "  {}, {}U, missing_extension, {}, {}, {},\n  {}, {}, {}, {},\n"
+                   "  description, {}U, missing_extension, {}, {}, {},\n  {}, {}, {}, {},\n"
                    "  {}, {}, {}, {}, {}, {}, {}, {}, {}, {},\n  {}, {}, {}, {}, {}, bind, "
                    "failed_guard, evaluate}};\n\n",
-                   quote(description), identity, graph_.has_backward, is_random_[0], is_random_[1],
-                   inputs_.table(), outputs_.table(), tangents_.table(), gradients_.table(),
-                   steps_.table(), std::ranges::count(launches, true, &Launch::is_frozen),
-                   forward_steps, tensors_.table(), allocations_.table(), constants_.table(),
-                   integers_.table(), formulas_.table(), values_.size(), reals_.size(),
-                   symbols_.table(), observations_.table(), late_steps_.table(), guards_.table(),
+                   identity, graph_.has_backward, is_random_[0], is_random_[1], inputs_.table(),
+                   outputs_.table(), tangents_.table(), gradients_.table(), steps_.table(),
+                   std::ranges::count(launches, true, &Launch::is_frozen), forward_steps,
+                   tensors_.table(), allocations_.table(), constants_.table(), integers_.table(),
+                   formulas_.table(), values_.size(), reals_.size(), symbols_.table(),
+                   observations_.table(), late_steps_.table(), guards_.table(),
                    subprograms_.table());
     return std::move(source_);
   }
@@ -158,9 +157,11 @@ class TableWriter {
     std::string name;
     std::string text;
     Shape integers;
+    source_.kernel_of.push_back(-1);
     if (const auto* kernel = std::get_if<Kernel>(&launch.work)) {
       const KernelSource emitted = emit_kernel(*kernel);
       const size_t number = add_kernel(emitted.body, launch);
+      source_.kernel_of.back() = static_cast<int>(number);
       name = fmt::format("kernel_{}", number);
       function = source_.kernels[number].name() + ", nullptr";
       for (const int buffer : emitted.arguments.buffers) tensors_.entries.push_back(tensor(buffer));
@@ -338,8 +339,8 @@ class TableWriter {
 
 Source emit_source(const Graph& graph, const LoopProgram& program,
                    const std::vector<Launch>& launches, const MemoryPlan& memory,
-                   const std::string& description, const std::vector<Source>& subgraphs) {
-  return TableWriter(graph, program, launches, memory).run(launches, description, subgraphs);
+                   const std::vector<Source>& subgraphs) {
+  return TableWriter(graph, program, launches, memory).run(launches, subgraphs);
 }
 
 }  // namespace graphopt::cpu

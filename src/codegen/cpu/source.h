@@ -22,13 +22,14 @@ struct Source {
   std::vector<KernelText> kernels;
   std::string tables;              // defines `program`, which needs program.h
   std::set<std::string> routines;  // that the tables name; no other is linked in
+  std::vector<int> kernel_of;      // for each launch, its place among `kernels`, or -1
+  std::string description;         // the JSON that the library gives about itself
 };
 
-// `description` is the JSON that the library gives about itself. `subgraphs` are the
-// program's, in their order.
+// `subgraphs` are the program's, in their order.
 Source emit_source(const Graph& graph, const LoopProgram& program,
                    const std::vector<Launch>& launches, const MemoryPlan& memory,
-                   const std::string& description, const std::vector<Source>& subgraphs);
+                   const std::vector<Source>& subgraphs);
 
 // Self-contained translation units: those of a few kernels each, and last the tables. Adding or
 // removing a kernel leaves most of them as they were.

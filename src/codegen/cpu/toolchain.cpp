@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <future>
+#include <mutex>
 
 #include "support/cache.h"
 #include "support/files.h"
@@ -19,7 +20,19 @@ using Command = std::vector<std::string>;
 
 std::string compiler() {
   const char* chosen = std::getenv("GRAPHOPT_CXX");  // NOLINT(concurrency-mt-unsafe)
-  return chosen != nullptr && *chosen != '\0' ? chosen : GRAPHOPT_DEFAULT_CXX;
+  if (chosen != nullptr && *chosen != '\0') return chosen;
+  std::error_code missing;
+  return std::filesystem::exists(GRAPHOPT_DEFAULT_CXX, missing) ? GRAPHOPT_DEFAULT_CXX : "g++";
+}
+
+// Products, convolutions and attention choose their instructions at run time, whatever this is.
+std::string machine_flag(const std::string& arch) {
+#ifdef __x86_64__
+  constexpr const char* kBaseline = "x86-64";
+#else
+  constexpr const char* kBaseline = "armv8-a";
+#endif
+  return "-march=" + (arch == "portable" ? kBaseline : arch);
 }
 
 size_t usable_cores() {
@@ -33,7 +46,7 @@ Command compile_command(const std::string& file, const std::string& arch,
   return {compiler(),
           "-std=c++20",
           optimization,
-          "-march=" + arch,
+          machine_flag(arch),
           "-fPIC",
           "-fvisibility=hidden",
           "-fwrapv",
@@ -55,14 +68,16 @@ Command link_command(const std::vector<std::string>& files, bool calls_torch) {
   const std::string own = library_directory().string();
   Command command = {compiler(), "-shared", "-o", "out.so"};
   for (const std::string& file : files) command.push_back(file + ".o");
-  // -Xlinker, unlike -Wl, does not split a path at its commas.
-  for (const std::string& option :
-       Command{"--undefined=graphopt_entry", "--version-script=exports.map", "--no-undefined",
-               "--as-needed", "--gc-sections", "-rpath", GRAPHOPT_DEPENDENCY_DIR}) {
+  const std::string onednn = GRAPHOPT_ONEDNN_DIR;  // NOLINT(readability-redundant-string-init)
+  // -Xlinker, unlike -Wl, does not split a path at its commas. A bundle overwrites the search path,
+  // for which the extra slashes keep room.
+  for (const std::string& option : Command{
+           "--undefined=graphopt_entry", "--version-script=exports.map", "--no-undefined",
+           "--as-needed", "--gc-sections", "-rpath", (onednn.empty() ? own : onednn) + "/////"}) {
     command.insert(command.end(), {"-Xlinker", option});
   }
-  command.insert(command.end(), {own + "/libgraphopt_runtime.a", "-L" GRAPHOPT_DEPENDENCY_DIR,
-                                 "-ldnnl", "-fopenmp"});
+  command.insert(command.end(), {own + "/libgraphopt_runtime.a", "-fopenmp"});
+  if (!onednn.empty()) command.insert(command.end(), {"-L" + onednn, "-ldnnl"});
   if (calls_torch)
     command.insert(command.end(),
                    {"-L" + own, "-lgraphopt_torch", "-Xlinker", "-rpath", "-Xlinker", own});
@@ -91,7 +106,8 @@ std::string describe_compiler(const std::filesystem::path& folder, const std::st
 
 // Compiles those that the cache lacks, the longest first, and one on each core at a time.
 void compile_units(const std::vector<std::string>& units, const std::vector<std::string>& files,
-                   const std::filesystem::path& folder, const std::string& arch) {
+                   const std::filesystem::path& folder, const std::string& arch,
+                   const Progress& progress) {
   const Cache cache;
   const std::string compiler = describe_compiler(folder, arch);
   std::vector<size_t> missing;
@@ -104,6 +120,8 @@ void compile_units(const std::vector<std::string>& units, const std::vector<std:
   }
   std::ranges::sort(missing, std::greater(), [&](size_t i) { return units[i].size(); });
   std::atomic<size_t> next = 0;
+  std::mutex mutex;
+  int done = 0;
   const auto work = [&] {
     for (size_t taken = next++; taken < missing.size(); taken = next++) {
       const size_t i = missing[taken];
@@ -112,6 +130,8 @@ void compile_units(const std::vector<std::string>& units, const std::vector<std:
                       folder, files[i] + ".log");
       finish(process, arch);
       cache.store(compiler + units[i], read_file(folder / (files[i] + ".o")));
+      const std::scoped_lock lock(mutex);
+      progress(++done, static_cast<int>(missing.size()));
     }
   };
   std::vector<std::future<void>> workers;
@@ -145,7 +165,7 @@ std::string assemble_weights(const std::vector<Input>& inputs,
 }  // namespace
 
 std::string build_library(const Source& source, const std::vector<Input>& inputs,
-                          const std::string& arch) {
+                          const std::string& arch, const Progress& progress) {
   const TemporaryDirectory folder;
   const std::vector<std::string> units = translation_units(source);
   std::vector<std::string> files;
@@ -153,7 +173,7 @@ std::string build_library(const Source& source, const std::vector<Input>& inputs
   // An object holds its source's name, which must not depend on the library that first needed it.
   for (const std::string& unit : units)
     files.push_back(fmt::format("unit_{:016x}", std::hash<std::string>()(unit)));
-  compile_units(units, files, folder.path(), arch);
+  compile_units(units, files, folder.path(), arch, progress);
   if (std::ranges::any_of(inputs, [](const Input& input) { return input.weight != nullptr; }))
     files.push_back(assemble_weights(inputs, folder.path()));
   write_file(folder.path() / "exports.map", "{ global: graphopt_entry; local: *; };\n");

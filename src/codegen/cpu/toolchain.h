@@ -1,14 +1,17 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "codegen/cpu/source.h"
 
 namespace graphopt::cpu {
 
-// Compiles the source on all cores, links the runtime in, and returns the shared library's bytes.
-// The compiler is $GRAPHOPT_CXX, or else the one that built graphopt.
+using Progress = std::function<void(int done, int total)>;
+
+// Compiles and links with the system's C++ compiler, and returns the library's bytes. It holds the
+// stored weights of `inputs`.
 std::string build_library(const Source& source, const std::vector<Input>& inputs,
-                          const std::string& arch);
+                          const std::string& arch, const Progress& progress);
 
 }  // namespace graphopt::cpu

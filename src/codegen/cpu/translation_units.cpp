@@ -3,6 +3,7 @@
 
 #include "codegen/cpu/source.h"
 #include "embedded_headers.h"
+#include "support/encoding.h"
 #include "support/format.h"
 
 namespace graphopt::cpu {
@@ -31,7 +32,10 @@ std::string definition(const KernelText& kernel) {
 }
 
 std::string tables(const Source& source) {
-  std::string text;
+  // `graphopt inspect` reads the section without loading the library.
+  std::string text =
+      fmt::format("[[gnu::section(\".graphopt\")]] static const char description[] = {};\n\n",
+                  quote(source.description));
   for (const KernelText& kernel : source.kernels)
     text += fmt::format("KernelFunction {};\n", kernel.name());
   return fmt::format("{}\n{}extern \"C\" const Program graphopt_program = program;\n\n", text,

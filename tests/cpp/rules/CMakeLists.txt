@@ -5,6 +5,5 @@ target_link_libraries(rules_tests PRIVATE graphopt Catch2::Catch2WithMain)
 add_test(NAME rules COMMAND rules_tests)
 
 # The Python tests load it.
-find_package(Libtorch REQUIRED)
 add_library(test_plugin MODULE plugin.cpp)
 target_link_libraries(test_plugin PRIVATE graphopt Libtorch::cpu)

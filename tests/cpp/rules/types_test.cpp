@@ -128,5 +128,5 @@ TEST_CASE("a memory budget recomputes products, but never random numbers") {
   const graphopt::Compilation result = compile_text(kProducts, "", {.memory_budget = 0});
   CHECK(result.report.saved_bytes == 1024);
   CHECK_THAT(result.artifact.substr(result.artifact.find("backward:")),
-             ContainsSubstring("graphopt.matmul(%x, %w)") && !ContainsSubstring("rand_like"));
+             ContainsSubstring("aten.mm(%x, %w)") && !ContainsSubstring("rand_like"));
 }

@@ -1,0 +1,40 @@
+# Each dependency comes from the system if it is there, and is otherwise fetched.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Python COMPONENTS Interpreter QUIET)
+find_package(Libtorch 2.14...<2.15 REQUIRED)
+
+include(FetchContent)
+function(find_or_fetch name least_version repository tag)
+  find_package(${name} ${least_version} QUIET GLOBAL)
+  if(NOT ${name}_FOUND)
+    message(STATUS "${name} is not installed, so it is fetched; the README lists the system packages")
+    set(BUILD_SHARED_LIBS OFF)
+    set(FMT_INSTALL OFF)
+    FetchContent_Declare(${name} GIT_REPOSITORY https://github.com/${repository}.git GIT_TAG ${tag}
+                                 GIT_SHALLOW ON SYSTEM)
+    FetchContent_MakeAvailable(${name})
+  endif()
+endfunction()
+find_or_fetch(CLI11 2.1 CLIUtils/CLI11 v2.7.2)
+find_or_fetch(fmt 9 fmtlib/fmt 12.1.0)
+find_or_fetch(nlohmann_json 3.11 nlohmann/json v3.12.0)
+
+# PyTorch carries a recent DLPack header. Bundles get their copy from here too.
+set(GRAPHOPT_C_HEADERS ${PROJECT_BINARY_DIR}/lib/graphopt/include)
+configure_file(${Libtorch_INCLUDE_DIR}/ATen/dlpack.h ${GRAPHOPT_C_HEADERS}/dlpack/dlpack.h COPYONLY)
+configure_file(include/graphopt/abi.h ${GRAPHOPT_C_HEADERS}/graphopt/abi.h COPYONLY)
+add_library(graphopt_abi INTERFACE)
+add_library(graphopt::abi ALIAS graphopt_abi)
+set_target_properties(graphopt_abi PROPERTIES EXPORT_NAME abi)
+target_include_directories(graphopt_abi INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_include_directories(graphopt_abi SYSTEM INTERFACE $<BUILD_INTERFACE:${GRAPHOPT_C_HEADERS}>)
+
+# It speeds up half precision and narrow convolutions. It must share the runtime's OpenMP threads.
+find_package(dnnl 3 QUIET CONFIG)
+if(dnnl_FOUND AND DNNL_CPU_RUNTIME STREQUAL "OMP")
+  get_target_property(onednn DNNL::dnnl LOCATION)
+  cmake_path(GET onednn PARENT_PATH GRAPHOPT_ONEDNN_DIR)
+else()
+  message(STATUS "oneDNN 3 with OpenMP was not found; graphopt's own kernels do all the work")
+  set(GRAPHOPT_ONEDNN_DIR "")
+endif()

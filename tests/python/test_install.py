@@ -1,0 +1,141 @@
+"""What `cmake --install` gives, after it has been moved; and bundles."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import graphopt
+from cli import refusal, succeed
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(shutil.which("graphopt")).parents[1]
+PAIR = ROOT / "examples/own_pass/scaled.ir"
+RULE = "rule r(x):\n    match tanh(x)\n    replace sigmoid(x * 2) * 2 - 1\n"
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("install")
+    subprocess.run(["cmake", "--install", BUILD, "--prefix", folder / "first"], check=True)
+    return (folder / "first").rename(folder / "moved here")
+
+
+@pytest.fixture
+def outside(prefix, tmp_path):
+    """Runs a command that can find only the installed graphopt, and returns what it prints."""
+    folders = [entry for entry in os.environ["PATH"].split(":") if entry != str(BUILD / "bin")]
+    environment = os.environ | {"PATH": ":".join([str(prefix / "bin"), *folders])}
+
+    def run(*command, **variables):
+        options = {"cwd": tmp_path, "env": environment | variables, "stderr": subprocess.STDOUT}
+        result = subprocess.run(command, stdout=subprocess.PIPE, text=True, **options)
+        assert result.returncode == 0, result.stdout
+        return result.stdout
+
+    return run
+
+
+def assert_is_scaled_tanh(library):
+    x = torch.randn(8, 64, requires_grad=True)
+    found, expected = graphopt.load(library)(x), (x / 4).tanh()
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, expected)))
+
+
+def test_the_installed_command_needs_nothing_from_the_build(outside, tmp_path):
+    loaded = outside("graphopt", PAIR, "-o", "out.so", "--verify", LD_DEBUG="files")
+    assert "moved here/bin/../lib/libgraphopt_torch.so" in loaded or "moved here/lib" in loaded
+    assert str(BUILD) not in loaded
+    assert_is_scaled_tanh(tmp_path / "out.so")
+
+
+def test_a_project_links_the_library_and_adds_a_pass(outside, tmp_path):
+    shutil.copytree(ROOT / "examples/own_pass", tmp_path / "source")
+    outside("cmake", "-S", "source", "-B", "out", "-G", "Ninja")
+    assert str(BUILD) not in (tmp_path / "out/build.ninja").read_text()
+    outside("ninja", "-C", "out")
+    assert "reciprocals x2" in outside("out/own_pass", PAIR, "out.so")
+    assert_is_scaled_tanh(tmp_path / "out.so")
+
+
+def test_a_library_is_rebuilt_only_when_its_files_change(outside, tmp_path):
+    (tmp_path / "my rules").write_text(RULE)
+    (tmp_path / "a.target").write_text("target a extends cpu")
+    (tmp_path / "main.c").write_text(
+        '#include "graphopt/abi.h"\nint main(void) { return graphopt_entry()->input_count - 1; }'
+    )
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.25)
+        project(user C)
+        find_package(graphopt 0.1 REQUIRED)
+        graphopt_add_library(model INPUT "{PAIR}" RULES "my rules" OPTIONS --target a.target)
+        add_executable(main main.c)
+        target_link_libraries(main PRIVATE model)""")
+    outside("cmake", "-B", "out", "-G", "Ninja")
+    assert "r x1" in outside("ninja", "-C", "out")
+    outside("out/main")
+    for changed in ("my rules", "a.target"):
+        assert "no work to do" in outside("ninja", "-C", "out")
+        (tmp_path / changed).touch()
+        assert "r x1" in outside("ninja", "-C", "out")
+
+
+def test_the_source_tree_can_be_a_subdirectory(outside, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.25)
+        project(user CXX)
+        add_subdirectory("{ROOT}" graphopt)
+        add_executable(own_pass "{ROOT}/examples/own_pass/main.cpp")
+        target_link_libraries(own_pass PRIVATE graphopt::graphopt)
+        graphopt_add_library(model INPUT "{PAIR}")""")
+    outside("cmake", "-B", "out", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={sys.prefix}")
+    # Building all of it again would take minutes.
+    steps = outside("ninja", "-C", "out", "-t", "commands", "own_pass", "model_compiled")
+    assert all(part in steps for part in ("libgraphopt_runtime.a", "libgraphopt_torch.so"))
+    assert "tests/" not in steps
+    outside("ninja", "-C", "out", f"{ROOT}/examples/own_pass/main.cpp^")
+
+
+def test_each_public_header_stands_alone(prefix):
+    headers = sorted((prefix / "include/graphopt").iterdir())
+    paths = [f"-I{prefix}/include", f"-I{prefix}/lib/graphopt/include"]
+    command = [os.environ["CXX"], "-std=c++20", "-fsyntax-only", "-H", *paths, "-xc++", *headers]
+    included = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert "graphopt/sym.h" in included
+    assert not [name for name in ("nlohmann", "/fmt/", "/ATen/", "/c10/") if name in included]
+
+
+def test_a_bundle_trains_from_another_folder_with_no_environment(tmp_path):
+    subprocess.run([sys.executable, ROOT / "examples/train_in_c/export.py", tmp_path / "mlp.json"])
+    succeed(tmp_path / "mlp.json", "-o", tmp_path / "mlp.so", "--arch=portable")
+    subprocess.run(["graphopt", "bundle", "mlp.so", "-o", "made"], cwd=tmp_path, check=True)
+    folder = (tmp_path / "made").rename(tmp_path / "moved")
+    source = ROOT / "examples/train_in_c/train.c"
+    subprocess.run(["/usr/bin/cc", source, "-Iinclude", "-lm", "-o", "train"], cwd=folder)
+    command = [folder / "train", folder / "mlp.so"]
+    run = subprocess.run(command, cwd="/", env={"LD_DEBUG": "libs"}, capture_output=True, text=True)
+    losses = [float(line.split()[-1]) for line in run.stdout.splitlines()]
+    assert losses[-1] < losses[0] / 10
+    started = [line.split()[-1] for line in run.stderr.splitlines() if "calling init:" in line]
+    others = {Path(file).name.split(".")[0] for file in started if not file.startswith(str(folder))}
+    assert others <= {"ld-linux-x86-64", "libc", "libm", "libdl", "libpthread", "librt"}
+    assert json.loads((folder / "graphopt-bundle.json").read_text())["arch"] == "portable"
+
+
+def test_a_bundle_replaces_nothing(tmp_path):
+    succeed(PAIR, "-o", tmp_path / "out.so")
+    assert "exists already" in refusal(2, "bundle", tmp_path / "out.so", "-o", tmp_path)
+    assert "not a library that graphopt" in refusal(2, "bundle", PAIR, "-o", tmp_path / "new")
+    assert os.listdir(tmp_path) == ["out.so"]
+
+
+def test_another_pytorch_is_a_clear_error():
+    code = "import torch; torch.__version__ = '2.15.0'; import graphopt"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "built for PyTorch 2.14, but 2.15.0 is installed" in result.stderr

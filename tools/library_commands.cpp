@@ -1,0 +1,48 @@
+#include <iostream>
+
+#include "commands.h"
+#include "graphopt/library.h"
+#include "support/format.h"
+
+namespace graphopt::cli {
+
+void inspect_command(int argc, char** argv) {
+  CLI::App app("Describes a graph or a compiled library, without running any of it.",
+               "graphopt inspect");
+  InputFlags input;
+  input.declare(app, "A compiled library, or a graph in any format");
+  bool as_json = false;
+  app.add_flag("--json", as_json, "Print JSON");
+  if (!parse(app, argc, argv)) return;
+  const std::optional<RuleSet> rules = input.load_rules();
+  const std::string json =
+      inspect(input.path, {input.hints()}, rules ? rules->ops() : standard_ops());
+  std::cout << (as_json ? json : summarize_inspection(json));
+}
+
+void bundle_command(int argc, char** argv) {
+  CLI::App app("Copies a compiled library and all that it needs into a folder that runs elsewhere.",
+               "graphopt bundle");
+  std::string library;
+  std::string folder;
+  std::vector<std::string> extras;
+  app.add_option("LIBRARY", library, "What graphopt compiled")->required();
+  app.add_option("-o,--output", folder, "The folder to make")->required()->type_name("FOLDER");
+  add_repeatable(app, "--with", "LIB.so", extras, "Add a library, such as one with custom ops");
+  if (!parse(app, argc, argv)) return;
+  uintmax_t bytes = 0;
+  const auto files = bundle(library, folder, {extras.begin(), extras.end()});
+  for (const auto& file : files) bytes += is_symlink(file) ? 0 : file_size(file);
+  std::cout << fmt::format("{} -> {}: {} files, {:.1f} MB\n", library, folder, files.size(),
+                           static_cast<double>(bytes) / 1e6);
+  if (inspect(library).find(R"("arch": "native")") != std::string::npos)
+    std::cout
+        << "  note: it needs a CPU like this one; compile with --arch portable for any other\n";
+}
+
+void ops_command(int argc, char** argv) {
+  CLI::App app("Lists the built-in ops.", "graphopt ops");
+  if (parse(app, argc, argv)) std::cout << list_ops();
+}
+
+}  // namespace graphopt::cli
