@@ -6,6 +6,7 @@
 #include "ir/interval.h"
 #include "ir/value_names.h"
 #include "support/elf.h"
+#include "support/files.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -79,7 +80,8 @@ std::string describe_library(const Graph& graph, const CompileOptions& options,
 }
 
 Json description_in(std::string_view library) {
-  const auto text = elf::section(library, kDescriptionSection);
+  const auto text =
+      library.starts_with(kElfMagic) ? elf::section(library, kDescriptionSection) : std::nullopt;
   if (!text) fail("it is not a library that graphopt compiled");
   return parse_document(text->substr(0, text->find('\0')));
 }

@@ -90,7 +90,7 @@ bool lay_out(std::vector<Scope>& scopes) {
   const TemporaryDirectory folder;
   write_file(folder.path() / "scopes.dot", all);
   try {
-    Process dot({"dot", "-Tplain", "-o", "scopes.plain", "scopes.dot"}, folder.path(), "log");
+    Process dot({"dot", "-q", "-Tplain", "scopes.dot"}, folder.path(), "scopes.plain");
     if (dot.wait() != 0) fail<SystemError>("dot failed");
   } catch (const SystemError&) {
     for (Scope& scope : scopes) stack(scope);

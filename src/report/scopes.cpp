@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 
 #include "support/format.h"
@@ -24,17 +25,65 @@ std::string last_name(const std::string& qualified) {
   return qualified.substr(qualified.rfind('.') + 1);
 }
 
-// A sum of gradients has no module, and is shown with the last of its terms.
+std::string op_title(const Node& node) {
+  const std::string name = node.op().name().substr(0, node.op().name().rfind('.'));
+  return name.starts_with("aten.") || name.starts_with("graphopt.") ? last_name(name) : name;
+}
+
+// A sum of gradients has no module, and is shown with the last of its terms. What backward
+// recomputes is shown with its first user, so that the groups follow each other.
 std::unordered_map<const Node*, int> modules_of(const std::vector<Node*>& nodes) {
   std::unordered_map<const Node*, int> modules;
+  std::set<const Node*> derivatives;
   for (const Node* node : nodes) {
     int& module = modules[node] = node->origin.module;
     for (const Value* operand : node->operands()) {
       if (node->origin.module < 0 && modules.contains(operand->producer()))
         module = modules.at(operand->producer());
+      if (operand->kind() == Value::Kind::Tangent || derivatives.contains(operand->producer()))
+        derivatives.insert(node);
+    }
+  }
+  for (const Node* user : std::views::reverse(nodes)) {
+    for (const Value* operand : user->operands()) {
+      const Node* producer = operand->producer();
+      if (operand->phase() == Phase::Backward && producer && !derivatives.contains(producer))
+        modules[producer] = modules.at(user);
     }
   }
   return modules;
+}
+
+std::vector<Item> within_limit(std::vector<Item> items) {
+  constexpr size_t kPart = kMostBoxes / 2;
+  if (items.size() <= kMostBoxes) return items;
+  std::vector<Item> parts;
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (i % kPart == 0)
+      parts.push_back({.title = fmt::format("part {}", parts.size() + 1), .count = 0});
+    parts.back().count += items[i].count;
+    parts.back().children.push_back(std::move(items[i]));
+  }
+  return within_limit(std::move(parts));
+}
+
+// Between modules, a long run of single nodes would hide the model's outline.
+std::vector<Item> with_runs_folded(std::vector<Item> items) {
+  constexpr int kLongestRun = 4;
+  if (std::ranges::all_of(items, &Item::node)) return items;
+  std::vector<Item> folded;
+  for (auto first = items.begin(); first != items.end();) {
+    const auto end = std::ranges::find(first, items.end(), nullptr, &Item::node);
+    if (end - first <= kLongestRun) {
+      folded.push_back(std::move(*first++));
+      continue;
+    }
+    folded.push_back({.title = op_title(*first->node) + " to " + op_title(*end[-1].node),
+                      .children = within_limit({first, end}),
+                      .count = static_cast<size_t>(end - first)});
+    first = end;
+  }
+  return folded;
 }
 
 class Grouper {
@@ -64,32 +113,18 @@ class Grouper {
       item.children.push_back(node != nullptr ? Item{*node} : group(std::get<int>(member)));
       item.count += item.children.back().count;
     }
-    while (item.children.size() > kMostBoxes) item.children = in_runs(std::move(item.children));
+    item.children = within_limit(with_runs_folded(std::move(item.children)));
     return item;
   }
 
  private:
-  static std::vector<Item> in_runs(std::vector<Item> items) {
-    constexpr size_t kRun = kMostBoxes / 2;
-    std::vector<Item> runs;
-    for (size_t i = 0; i < items.size(); ++i) {
-      if (i % kRun == 0)
-        runs.push_back({.title = fmt::format("part {}", runs.size() + 1), .count = 0});
-      runs.back().count += items[i].count;
-      runs.back().children.push_back(std::move(items[i]));
-    }
-    return runs;
-  }
-
   const Graph& graph_;
   std::map<int, std::vector<std::variant<const Node*, int>>> members_;  // by module, in order
   std::set<int> entered_;
 };
 
 Box box_of(const Node& node) {
-  const std::string name = node.op().name().substr(0, node.op().name().rfind('.'));
-  const bool is_own = name.starts_with("aten.") || name.starts_with("graphopt.");
-  Box box{.node = &node, .title = is_own ? last_name(name) : name};
+  Box box{.node = &node, .title = op_title(node)};
   const auto result =
       std::ranges::find_if(node.results(), [](const Value* x) { return x != nullptr; });
   if (result != node.results().end())

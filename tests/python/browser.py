@@ -42,4 +42,4 @@ def evaluate(report, script, *flags):
     outcome = json.loads(html.unescape(re.search('data-outcome="(.*?)"', result.stdout)[1]))
     assert outcome["errors"] == []
     assert ":CONSOLE" not in result.stderr
-    return outcome["value"]
+    return outcome.get("value")

@@ -2,7 +2,7 @@
 
 A fence's first word says what is done with it, unless more words follow.
   python, sh    are run
-  console       has commands after `$ `, each followed by lines that it must print; `...` is any text
+  console       has commands after `$ `, each before lines that it must print; `...` is any text
   json, ir      are compiled as graphs
   cpp, c, cmake must have a file=
   text          is only shown

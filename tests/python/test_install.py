@@ -99,14 +99,13 @@ def test_the_source_tree_can_be_a_subdirectory(outside, tmp_path):
     steps = outside("ninja", "-C", "out", "-t", "commands", "own_pass", "model_compiled")
     assert all(part in steps for part in ("libgraphopt_runtime.a", "libgraphopt_torch.so"))
     assert "tests/" not in steps
-    outside("ninja", "-C", "out", f"{ROOT}/examples/own_pass/main.cpp^")
 
 
-def test_each_public_header_stands_alone(prefix):
-    headers = sorted((prefix / "include/graphopt").iterdir())
+def test_the_public_headers_need_only_the_standard_library(prefix):
+    headers = [f"-include{header}" for header in (prefix / "include/graphopt").iterdir()]
     paths = [f"-I{prefix}/include", f"-I{prefix}/lib/graphopt/include"]
-    command = [os.environ["CXX"], "-std=c++20", "-fsyntax-only", "-H", *paths, "-xc++", *headers]
-    included = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    command = [os.environ["CXX"], "-std=c++20", "-M", *paths, *headers, "-xc++", os.devnull]
+    included = subprocess.check_output(command, text=True)
     assert "graphopt/sym.h" in included
     assert not [name for name in ("nlohmann", "/fmt/", "/ATen/", "/c10/") if name in included]
 

@@ -1,5 +1,6 @@
 """The HTML report, in a real browser."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -35,7 +36,8 @@ def llama(tmp_path_factory):
 def test_a_group_opens_and_closes(llama):
     script = """
         const boxes = () => all("#forward .box").length;
-        const layer = all("#forward .group").find(box => box.parentNode.textContent.includes("layers.1"));
+        const isLayer = box => box.parentNode.textContent.includes("layers.1");
+        const layer = all("#forward .group").find(isLayer);
         const counts = [boxes()];
         click(layer);
         counts.push(boxes());
@@ -47,14 +49,26 @@ def test_a_group_opens_and_closes(llama):
     assert "self_attn" in shown
 
 
+def test_no_box_covers_another(llama):
+    script = """
+        type("silu layers.1 forward");
+        click(all("#matches .row")[0]);
+        return all("#forward .box").map(box => box.getBoundingClientRect());"""
+    boxes = evaluate(llama, script)
+    assert len(boxes) > 20
+    for a, b in itertools.combinations(boxes, 2):
+        ends = (("left", "right"), ("top", "bottom"))
+        assert any(a[high] <= b[low] + 1 or b[high] <= a[low] + 1 for low, high in ends)
+
+
 def test_search_leads_to_a_node_and_on_to_its_kernel(llama):
     script = """
-        type("silu layers.2 backward");
+        type("silu_backward layers.2");
         const count = textOf("#matches p");
         click(all("#matches .row")[0]);
         const [details, selected] = [textOf("#details"), all("#backward .selected").length];
         click(all("#details .link").at(-1));
-        return [count, details, selected, document.getElementById("kernels").hidden, textOf("#kernels pre")];"""
+        return [count, details, selected, all("#kernels")[0].hidden, textOf("#kernels pre")];"""
     count, details, selected, is_hidden, source = evaluate(llama, script)
     assert (count, selected, is_hidden) == ("1 node", 1, False)
     assert "aten.silu_backward" in details

@@ -53,6 +53,8 @@ class Diagram {
   }
 
   centre() {
+    this.zoom = Math.max(0.7, Math.min(1, this.scroller.clientWidth / this.width));
+    this.draw();
     this.scroller.scrollTo((this.scroller.scrollWidth - this.scroller.clientWidth) / 2, 0);
   }
 
@@ -101,9 +103,13 @@ class Diagram {
       box.centre = stretches.map((stretch, axis) => span(box, axis).map(stretch).reduce((a, b) => a + b) / 2);
     }
     const onBorder = (point, box) =>
-      point.map((x, axis) => box.centre[axis] + (x - box.at[axis]) * box.drawn[axis] / box.size[axis]);
+      point.map((x, axis) => box.centre[axis] + Math.max(-0.5, Math.min(0.5, (x - box.at[axis]) / box.size[axis])) * box.drawn[axis]);
     const arrows = scope.arrows.filter(({curve}) => curve.length).map(({from, to, curve}) => {
-      const points = [onBorder(curve[0], boxes[from]), ...curve.slice(1, -1).map(moved), onBorder(curve.at(-1), boxes[to])];
+      const [start, end] = [onBorder(curve[0], boxes[from]), onBorder(curve.at(-1), boxes[to])];
+      // A short arrow has nothing to go around, and stretching its handles would only bend it.
+      const handles = curve.length > 4 ? curve.slice(1, -1).map(moved)
+                                       : [1 / 3, 2 / 3].map(share => start.map((x, axis) => x + (end[axis] - x) * share));
+      const points = [start, ...handles, end];
       const isLit = [from, to].some(end => boxes[end].node === state.selected);
       return svg("path", {class: `arrow${isLit ? " lit" : ""}`, d: `M${points[0]}C${points.slice(1).join(" ")}`});
     });
