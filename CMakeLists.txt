@@ -44,6 +44,9 @@ if(GRAPHOPT_BUILD_TESTS)
   add_subdirectory(examples/train_in_c)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/fuzz)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    add_subdirectory(tests/cuda/emulation)
+  endif()
   # Never built here: the target only shows these to clang-tidy.
   add_library(built_elsewhere OBJECT EXCLUDE_FROM_ALL benchmarks/peaks.cpp
               examples/own_pass/main.cpp examples/vendor_target/kernels.cpp

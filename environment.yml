@@ -23,6 +23,8 @@ dependencies:
   - pytest=9.1.1
   - pytest-xdist=3.8.0
   - graphviz=14.1.2
+  - cuda-cuobjdump=13.2.51
+  - cuda-nvdisasm=13.2.51
   - transformers=5.9.0
   - jsonschema=4.26.0
   - pip=26.2.1

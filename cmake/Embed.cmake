@@ -1,5 +1,5 @@
 # embed(TARGET HEADER "NAME FILE..."...) generates HEADER, in which each NAME is the text of its
-# files, without their #include lines.
+# files, without the lines that include each other.
 if(NOT CMAKE_SCRIPT_MODE_FILE)
   function(embed target header)
     set(files "")
@@ -25,7 +25,7 @@ foreach(entry IN LISTS ENTRIES)
   set(text "")
   foreach(file IN LISTS files)
     file(READ ${file} contents)
-    string(REGEX REPLACE "#(pragma once|include)[^\n]*\n" "" contents "${contents}")
+    string(REGEX REPLACE "#(pragma once|include \")[^\n]*\n" "" contents "${contents}")
     string(APPEND text "\nR\"graphopt(${contents})graphopt\"")
   endforeach()
   file(APPEND ${OUTPUT} "inline constexpr const char* ${name} =${text};\n")

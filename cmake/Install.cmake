@@ -22,7 +22,7 @@ install(TARGETS graphopt graphopt_abi graphopt_cli EXPORT graphopt
         RUNTIME DESTINATION ${home}bin LIBRARY DESTINATION ${home}lib)
 install(TARGETS graphopt_torch graphopt_readers graphopt_runtime DESTINATION ${home}lib)
 install(DIRECTORY include/graphopt DESTINATION ${home}include)
-install(DIRECTORY ${GRAPHOPT_C_HEADERS} DESTINATION ${home}lib/graphopt)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/lib/graphopt DESTINATION ${home}lib)
 
 include(CMakePackageConfigHelpers)
 set(package ${home}lib/cmake/graphopt)

@@ -20,14 +20,14 @@ class Observation:
     gradients: Sequence[Tensor | None]
 
 
-def copy_of(tensor: Tensor, widened: bool = False) -> Tensor:
+def copy_of(tensor: Tensor, widened: bool = False, device: torch.device | None = None) -> Tensor:
     """With the same strides and offset, and the rest of its storage too."""
     plain = tensor.detach()
     if plain.layout is not torch.strided or plain.is_conj():
         copy = plain.clone()
     else:
         storage = plain.as_strided([plain.untyped_storage().nbytes() // plain.itemsize], [1], 0)
-        storage = storage.to(_WIDE.get(plain.dtype) if widened else None, copy=True)
+        storage = storage.to(device, _WIDE.get(plain.dtype) if widened else None, copy=True)
         copy = storage.as_strided(plain.shape, plain.stride(), plain.storage_offset()).detach()
     return copy.requires_grad_(tensor.requires_grad)
 
@@ -35,7 +35,7 @@ def copy_of(tensor: Tensor, widened: bool = False) -> Tensor:
 def _tangent(output: Tensor) -> Tensor:
     """Multiples of 1/32, so that every dtype gets the same numbers."""
     generator = torch.Generator().manual_seed(output.numel())
-    return (torch.randint(-64, 64, output.shape, generator=generator) / 32).to(output.dtype)
+    return (torch.randint(-64, 64, output.shape, generator=generator) / 32).to(output)
 
 
 def observe(function: Function, tensors: Sequence[Tensor], widened: bool = False) -> Observation:

@@ -27,7 +27,7 @@ _GUARD = re.compile(r"must hold|must be at (least|most)|expected (sizes|strides)
 
 def run(cases: Sequence[Case]) -> dict[Case, Outcome]:
     """A case's entry is a seed."""
-    found = {case: _runnable(int(case.entry)) for case in cases}
+    found = {case: runnable(int(case.entry)) for case in cases}
     outcomes = dict(zip(found, _outcomes(list(found.values())), strict=True))
     for case, outcome in outcomes.items():
         if outcome.status in FAULTS:
@@ -44,7 +44,7 @@ def _reference(program: Program, tensors: Sequence[Tensor]) -> Reference:
     return Reference(sample, tolerance=5e-2 if is_half else 2e-4, checks_aliasing=True)
 
 
-def _runnable(seed: int) -> Program:
+def runnable(seed: int) -> Program:
     """Eager refuses some, such as those that overwrite what backward needs."""
     program = programs.generate(seed)
     while True:

@@ -16,6 +16,7 @@ class Port:
 
 class Library:
     description: str
+    state_count: int  # of the tensors that forward returns after the outputs
     inputs: list[Port]
     outputs: list[Port]
     tangents: list[Port]

@@ -19,15 +19,19 @@ set_property(SOURCE support/version.cpp APPEND PROPERTY COMPILE_DEFINITIONS
              GRAPHOPT_VERSION="${PROJECT_VERSION}" GRAPHOPT_TORCH_VERSION="${Libtorch_VERSION}")
 
 # Compiled libraries are built by this compiler, and find oneDNN where this build does.
-set_property(SOURCE codegen/cpu/toolchain.cpp APPEND PROPERTY COMPILE_DEFINITIONS
+set_property(SOURCE codegen/building.cpp codegen/cpu/backend.cpp APPEND PROPERTY COMPILE_DEFINITIONS
              GRAPHOPT_DEFAULT_CXX="${CMAKE_CXX_COMPILER}" GRAPHOPT_ONEDNN_DIR="${GRAPHOPT_ONEDNN_DIR}")
 
 include(Embed)
-set(prelude codegen/cpu/prelude)
+set(cpu codegen/cpu/prelude)
+set(cuda codegen/cuda/prelude)
 embed(graphopt embedded_headers.h
-      "kCommonHeaders runtime/kernel_call.h ${prelude}/integers.h"
-      "kKernelHeaders ${prelude}/vectors.h ${prelude}/memory.h ${prelude}/arithmetic.h \
-       ${prelude}/elementary.h ${prelude}/random.h"
+      "kCommonHeaders runtime/kernel_call.h codegen/prelude/integers.h"
+      "kCpuHeaders ${cpu}/vectors.h ${cpu}/memory.h ${cpu}/arithmetic.h \
+       ${cpu}/elementary.h codegen/prelude/threefry.h ${cpu}/random.h"
+      "kCudaHeaders runtime/cuda/launch.h ${cuda}/arithmetic.h ${cuda}/memory.h \
+       ${cuda}/collectives.h codegen/prelude/threefry.h ${cuda}/random.h"
+      "kCudaHalfHeaders runtime/cuda/halves.h"
       "kTableHeaders runtime/program.h")
 embed(graphopt embedded_page.h
       "kPageHtml report/page/page.html" "kPageStyle report/page/page.css"

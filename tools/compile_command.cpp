@@ -31,7 +31,7 @@ struct Command {
 
 std::shared_ptr<const Target> find_target(const std::string& name) {
   if (name == "cpu") return cpu_target();
-  if (name == "cuda") fail<UnsupportedError>("this release generates no code for CUDA");
+  if (name == "cuda") return cuda_target();
   return load_target(name);
 }
 
@@ -63,22 +63,25 @@ void declare_output(CLI::App& app, Command& command) {
              options.opset, "The ops of an emitted graph; by default aten")
       ->each([&](const std::string& name) { command.opset = name; });
   app.add_option("--target", command.target,
-                 "What to compile for: cpu, or a target's file or plugin")
-      ->type_name("cpu|FILE");
+                 "What to compile for: cpu, cuda, or a target's file or plugin")
+      ->type_name("cpu|cuda|FILE");
   const auto describe = [](const std::string& target) {
     throw CLI::CallForVersion(to_json(*find_target(target)), 0);
   };
   app.add_option_function<std::string>("--describe-target", describe,
                                        "Print the ops that a target lists, as JSON, and exit")
-      ->type_name("cpu|FILE")
+      ->type_name("cpu|cuda|FILE")
       ->trigger_on_parse();
   app.add_option("--arch", options.arch,
-                 "The CPU, as for g++ -march, or portable; by default this one")
+                 "As for g++ -march or nvcc -arch, or portable; by default this machine's")
       ->type_name("NAME");
   add_repeatable(app, "--keep", "OP", options.keep, "Never decompose OP");
   app.add_option("--memory-budget", options.memory_budget,
                  "Save at most this share of the usual bytes for backward, and recompute the rest")
       ->type_name("0..1");
+  app.add_flag("--tf32-products", options.tf32_products,
+               "Let a GPU round the operands of f32 products to TF32");
+  app.add_flag("--tf32-convolutions", options.tf32_convolutions, "The same for convolutions");
   app.add_flag("--freeze", options.freeze,
                "For inference: fold and pack the weights once, not on each call");
 }

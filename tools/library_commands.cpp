@@ -36,8 +36,8 @@ void bundle_command(int argc, char** argv) {
   std::cout << fmt::format("{} -> {}: {} files, {:.1f} MB\n", library, folder, files.size(),
                            static_cast<double>(bytes) / 1e6);
   if (inspect(library).find(R"("arch": "native")") != std::string::npos)
-    std::cout
-        << "  note: it needs a CPU like this one; compile with --arch portable for any other\n";
+    std::cout << "  note: it needs a processor like this machine's; compile with --arch portable "
+                 "for any other\n";
 }
 
 void ops_command(int argc, char** argv) {

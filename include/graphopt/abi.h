@@ -2,7 +2,7 @@
  *
  * A library exports one function, graphopt_entry. It keeps no state between calls except a cache
  * of plans, and the caller owns all memory, so every function may be called from any thread.
- * Later versions only append members to graphopt_library and graphopt_plan. */
+ * Later versions only append members. */
 #ifndef GRAPHOPT_ABI_H
 #define GRAPHOPT_ABI_H
 
@@ -79,6 +79,7 @@ typedef struct {
   /* For each gradient, a place in the arena that backward is done with by the time that it writes
    * that gradient; or -1. A caller may put any of the gradients there, to save memory. */
   const int64_t* gradient_offsets;
+  size_t record_bytes; /* 0 on the CPU */
 } graphopt_plan;
 
 /* The tensors of one call, each array in the order and of the length of the library's ports.
@@ -95,6 +96,16 @@ typedef struct {
   uint64_t seed; /* of the random numbers that this call draws */
   /* frozen_bytes of aligned memory, which `freeze` fills and any number of forward calls read. */
   void* frozen;
+
+  /* Only a library for a GPU reads the rest. Its tensors and its arena are in the GPU's memory,
+   * except for INTEGER inputs. A call only queues work, on this cudaStream_t. */
+  void* stream;
+  /* record_bytes of the host's memory, aligned to 8, in which forward notes the arena's plan. It
+   * goes with the arena, and stands for it in `resume`. */
+  void* record;
+  /* Null, or a number in the GPU's memory that is added to `seed` as the kernels run, so that each
+   * replay of a CUDA graph can draw anew. */
+  const uint64_t* device_seed;
 } graphopt_call;
 
 typedef struct {
@@ -106,8 +117,8 @@ typedef struct {
   /* A JSON object: "compiler", "arch", "fallbacks", and the graph file's "metadata". */
   const char* description;
 
-  /* Checks the inputs and plans for their sizes and the calling thread's OpenMP thread count.
-   * Plans are cached, so this is cheap. Each plan obtained must be released. */
+  /* Checks the inputs and plans for their sizes and the calling thread's OpenMP thread count, or
+   * their GPU. Plans are cached, so this is cheap. Each plan obtained must be released. */
   graphopt_status (*prepare)(const DLTensor* inputs, const graphopt_plan** plan,
                              graphopt_error* error);
   /* Obtains the plan of the forward call that filled `arena`. */
@@ -127,6 +138,11 @@ typedef struct {
   /* Null, or for each input either null or the value that came with the model's file, laid out as
    * its port's example. These are read-only, so a MUTATED input is passed as a copy. */
   const void* const* weights;
+  DLDeviceType device_type; /* kDLCPU or kDLCUDA */
+  /* Waits for the call's stream, and reports a failure in the work that was queued, such as an
+   * index out of range. Without it, the first call after the failure reports that. */
+  graphopt_status (*synchronize)(const graphopt_plan* plan, const graphopt_call* call,
+                                 graphopt_error* error);
 } graphopt_library;
 
 typedef const graphopt_library* (*graphopt_entry_function)(void);

@@ -39,10 +39,13 @@ struct Report;
 struct CompileOptions {
   std::vector<std::string> keep;  ///< ops that are not decomposed, such as "aten.native_layer_norm"
   bool allow_fallback = true;     ///< whether libtorch may run ATen ops; custom ops it always does
-  std::string arch = "native";    ///< as the C++ compiler's -march, or "portable"
+  std::string arch = "native";    ///< as g++'s -march or nvcc's -arch, or "portable"
   Emit emit = Emit::Library;
   /// Whether a graph without a backward does once all that depends only on parameters and buffers.
   bool freeze = false;
+  /// Whether a GPU may round the f32 operands of these to TF32.
+  bool tf32_products = false;
+  bool tf32_convolutions = false;
 
   /// A graph that they rewrite must have been read with their op table.
   std::optional<RuleSet> rules;

@@ -41,10 +41,13 @@ struct Target {
   bool has_fallback = false;
   /// Runs what this target neither lists nor forbids.
   std::shared_ptr<const Target> base;
+  /// The code generator, "cpu" or "cuda". If empty, that of `base`, or else the CPU's.
+  std::string backend;
 };
 
-/// Generates every op that has a lowering, and falls back on libtorch.
+/// These generate every op that has a lowering, and fall back on libtorch.
 std::shared_ptr<const Target> cpu_target();
+std::shared_ptr<const Target> cuda_target();
 
 /// `file` is for messages.
 std::shared_ptr<const Target> parse_target(std::string_view text,

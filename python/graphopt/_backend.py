@@ -15,14 +15,14 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 
-import _graphopt
 from graphopt import _stand_ins
 from graphopt._checks import tracing_checks_plainly
 from graphopt._driver import Driver, parse_options
 from graphopt._errors import MistracedError
+from graphopt._gpu_capture import cuda_flags, gpu_among, tracing_without_vendor_ops
 from graphopt._handoff import Handoff
 from graphopt._keep import tracing_whole
-from graphopt._load import open_library
+from graphopt._load import Library, open_library
 from graphopt._objects import Objects
 from graphopt._pair import Pair
 from graphopt._structure import Description
@@ -43,7 +43,8 @@ def compile_graph(
     if settings.rules:
         _fix_float_attributes(module)
     driver = Driver(module, settings)
-    compilation = Handoff(driver) if settings.compiler else _Compilation(driver)
+    gpu = None if settings.compiler else gpu_among(example_inputs)
+    compilation = Handoff(driver) if settings.compiler else _Compilation(driver, gpu)
     through_aot_autograd = aot_autograd(
         partition_fn=compilation.partition,
         fw_compiler=compilation.compile_forward,
@@ -53,7 +54,7 @@ def compile_graph(
     )
     whole = [*settings.keep, *ops_to_trace_whole(target_file(settings.target))]
     try:
-        with tracing_whole(whole), tracing_checks_plainly():
+        with tracing_whole(whole), tracing_checks_plainly(), tracing_without_vendor_ops(bool(gpu)):
             wrapped: Callable[..., Any] = through_aot_autograd(module, example_inputs)
     except MistracedError as error:
         driver.leave_to_pytorch(error)
@@ -89,18 +90,19 @@ def _metadata() -> ViewAndMutationMeta:
 @dataclasses.dataclass(frozen=True)
 class _Built:
     pair: Pair
-    library: _graphopt.Library
+    library: Library
     results: list[Description]
 
 
 class _Compilation:
     """AOTAutograd's hooks for one graph. Only `partition` sees forward and backward together."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, gpu: torch.device | None) -> None:
         # Set if the library can be called without AOTAutograd's wrappers, which cost more than a
         # small model's whole step.
         self.direct_call: Callable[..., Any] | None = None
         self._driver = driver
+        self._gpu = gpu
         self._grad_enabled = torch.is_grad_enabled()
         self._built: _Built | None = None
 
@@ -132,6 +134,9 @@ class _Compilation:
     def _build(self, module: fx.GraphModule) -> _Built | None:
         options = self._driver.options
         flags = [f"--arch={options.arch}"]
+        if self._gpu or options.target == "cuda":
+            flags = cuda_flags(self._gpu, options.arch)
+            flags += ["--target=cuda"] if options.target in (None, "cuda") else []
         flags += ["--freeze"] if options.freeze else []
         flags += [] if options.fallback else ["--no-fallback"]
         if compiled := self._driver.compile(module, flags):

@@ -91,8 +91,8 @@ def _identity() -> bytes:
     """All that decides a library's bytes, other than the graph and the options."""
     executable = _executable()
     files = [executable, *sorted(library_folder().glob("libgraphopt*"))]
-    if cxx := shutil.which(os.environ.get("GRAPHOPT_CXX", "")):
-        files.append(Path(cxx).resolve())
+    tools = os.environ.get("GRAPHOPT_CXX", ""), os.environ.get("GRAPHOPT_NVCC", "nvcc")
+    files += [Path(found).resolve() for found in map(shutil.which, tools) if found]
     # Libraries find their dependencies by path, so where these files are matters too.
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return repr((stamps, torch.__version__, _processor())).encode()

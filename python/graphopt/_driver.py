@@ -30,7 +30,7 @@ class Options:
     memory_budget: float = 1.0
     keep: Sequence[str] = ()
     fallback: bool = True
-    target: str | os.PathLike[str] = "cpu"
+    target: str | os.PathLike[str] | None = None
     arch: str = "native"
     freeze: bool = False
     compiler: str | Compiler | Sequence[str | Compiler] | None = None

@@ -27,6 +27,7 @@ from graphopt._checks import tracing_checks_plainly
 from graphopt._errors import UnsupportedError
 from graphopt._examples import Examples, request_at, requested_dims
 from graphopt._files import write_atomically
+from graphopt._gpu_capture import gpu_among, tracing_without_vendor_ops
 from graphopt._keep import checked_keep, tracing_whole
 from graphopt._origins import OriginRecorder
 from graphopt._pair import Pair, split
@@ -63,7 +64,12 @@ def export(
         model = model._orig_mod
     call = _Call(model, (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}))
     examples = Examples()
-    with tracing_whole(kept), tracing_checks_plainly(), tracing_without_devices(call.tensors):
+    with (
+        tracing_whole(kept),
+        tracing_checks_plainly(),
+        tracing_without_devices(call.tensors),
+        tracing_without_vendor_ops(bool(gpu_among(call.tensors))),
+    ):
         pair = split(_trace(call, examples, dynamic))
     examples.check_names_stayed_symbolic()
     _check_is_self_contained(pair, call)

@@ -10,15 +10,13 @@ from torch._functorch._aot_autograd import descriptors
 from torch._guards import detect_fake_mode
 from torch._prims_common import clone_preserve_strides
 
-import _graphopt
 from graphopt import _structure
+from graphopt._load import Library
 from graphopt._pair import Pair
 from graphopt._structure import Description
 
 
-def inference_function(
-    library: _graphopt.Library, results: list[Description]
-) -> Callable[..., list[Any]]:
+def inference_function(library: Library, results: list[Description]) -> Callable[..., list[Any]]:
     def forward(*inputs: Any) -> list[Any]:
         outputs = library.forward(*inputs)
         return [_structure.build(result, outputs) for result in results]
@@ -27,7 +25,7 @@ def inference_function(
 
 
 def training_modules(
-    library: _graphopt.Library, pair: Pair, results: list[Description]
+    library: Library, pair: Pair, results: list[Description]
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """A forward and a backward graph of one call each, between which the arena is saved."""
     saved_inputs = [index for index, port in enumerate(library.inputs) if port.is_saved]
@@ -41,7 +39,7 @@ def training_modules(
         outputs = library.forward(*inputs)
         return (
             *(_structure.build(result, outputs) for result in results),
-            outputs[-1],
+            *outputs[-library.state_count :],
             *(
                 clone_preserve_strides(inputs[n]) if n in overwritten else inputs[n]
                 for n in saved_inputs
@@ -49,7 +47,7 @@ def training_modules(
             *(outputs[n] for n in saved_outputs),
         )
 
-    count = 1 + len(saved_inputs) + len(saved_outputs)
+    count = library.state_count + len(saved_inputs) + len(saved_outputs)
 
     def backward(*args: Tensor) -> tuple[Tensor, ...]:
         return library.backward(args[:count], [args[count + n] for n in tangents_read])
@@ -61,7 +59,7 @@ def training_modules(
     with detect_fake_mode() or torch.device("meta"):
         arena = torch.empty(0, dtype=torch.uint8)
     saved = [
-        arena,
+        *[arena] * library.state_count,
         *(pair.inputs[n].meta["val"] for n in saved_inputs),
         *(tensor_values[n] for n in saved_outputs),
     ]

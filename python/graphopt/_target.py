@@ -11,9 +11,9 @@ from graphopt._errors import UnsupportedError
 from graphopt._keep import checked_keep
 
 
-def target_file(target: str | os.PathLike[str]) -> Path | None:
-    """None for the built-in target."""
-    return None if target == "cpu" else Path(target).absolute()
+def target_file(target: str | os.PathLike[str] | None) -> Path | None:
+    """None for a built-in target."""
+    return None if target in (None, "cpu", "cuda") else Path(target or "").absolute()
 
 
 def ops_to_trace_whole(target: Path | None) -> list[str]:

@@ -36,6 +36,7 @@ Library::Library(const std::string& path)
   TORCH_CHECK(entry, "it is not a library that graphopt compiled");
   abi_ = entry();
   TORCH_CHECK(abi_ && abi_->abi_version >= GRAPHOPT_ABI_VERSION, "its ABI version is unknown");
+  TORCH_CHECK(abi_->device_type == kDLCPU, "it is not for the CPU");
   graphopt_error error;  // The CPU is checked before the arguments are.
   TORCH_CHECK(abi_->prepare(nullptr, nullptr, &error) != GRAPHOPT_FAILED, error.message);
   ++libraries_loaded;

@@ -136,6 +136,7 @@ PYBIND11_MODULE(_graphopt, module) {
   py::class_<Library, Handle>(module, "Library")
       .def(py::init(&open))
       .def_property_readonly("description", [](const Library& l) { return l.abi().description; })
+      .def_property_readonly("state_count", [](const Library&) { return 1; })
       .def_property_readonly("inputs", &ports<&Library::inputs>)
       .def_property_readonly("outputs", &ports<&Library::outputs>)
       .def_property_readonly("tangents", &ports<&Library::tangents>)

@@ -1,12 +1,14 @@
 #include "bridge/bridge.h"
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/strides.h>
+#include <dlfcn.h>
 
 #include <cstdio>
 #include <nlohmann/json.hpp>
@@ -79,30 +81,42 @@ GraphoptTorchCall parse_call(const nlohmann::json& text) {
   return call;
 }
 
+c10::Device device_of(DLDevice device) {
+  if (device.device_type != kDLCUDA) return c10::kCPU;
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(device.device_id)};
+}
+
+// Python has done this already, but a C program has not.
+void start_cuda() {
+  [[maybe_unused]] static const void* const library = dlopen("libtorch_cuda.so", RTLD_NOW);
+  TORCH_CHECK(at::hasCUDA(), "this op needs a build of libtorch with CUDA");
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+}
+
 // A tensor over the caller's memory, or over none on the Meta device.
-at::Tensor borrow(const DLTensor& tensor, c10::DeviceType device) {
+at::Tensor borrow(const DLTensor& tensor, bool is_meta = false) {
   if (tensor.ndim < 0) return {};
+  const c10::Device device = is_meta ? c10::kMeta : device_of(tensor.device);
   const auto dtype = c10::scalarTypeToTypeMeta(to_torch(tensor.dtype));
   const c10::IntArrayRef sizes(tensor.shape, tensor.ndim);
   const c10::DimVector strides = tensor.strides != nullptr
                                      ? c10::DimVector(tensor.strides, tensor.strides + tensor.ndim)
                                      : c10::contiguous_strides(sizes);
-  const bool is_meta = device == c10::kMeta;
   // An offset that is not a whole number of elements can only go into the pointer.
   const size_t offset = tensor.byte_offset / dtype.itemsize();
   void* data =
       is_meta ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset % dtype.itemsize();
   const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, dtype.itemsize(), offset);
-  c10::Storage storage({}, bytes, c10::DataPtr(data, device), c10::GetAllocator(device));
-  const c10::DispatchKeySet keys(is_meta ? c10::DispatchKey::Meta : c10::DispatchKey::CPU);
+  c10::Storage storage({}, bytes, c10::DataPtr(data, device), c10::GetAllocator(device.type()));
+  const c10::DispatchKeySet keys(c10::computeDispatchKey(std::nullopt, c10::kStrided, device));
   auto result = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype);
   result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return result;
 }
 
-std::vector<at::Tensor> borrow_all(std::span<const DLTensor> tensors, c10::DeviceType device) {
+std::vector<at::Tensor> borrow_all(std::span<const DLTensor> tensors, bool is_meta) {
   std::vector<at::Tensor> borrowed;
-  for (const DLTensor& tensor : tensors) borrowed.push_back(borrow(tensor, device));
+  for (const DLTensor& tensor : tensors) borrowed.push_back(borrow(tensor, is_meta));
   return borrowed;
 }
 
@@ -113,7 +127,7 @@ void give_back(const std::vector<at::Tensor>& borrowed) {
     if (!tensor.defined()) continue;
     const c10::Storage& storage = tensor.storage();
     if (tensor.use_count() > 1 || storage.use_count() > 1) {
-      storage.set_data_ptr(c10::GetCPUAllocator()->clone(storage.data(), storage.nbytes()));
+      storage.set_data_ptr(storage.allocator()->clone(storage.data(), storage.nbytes()));
     }
   }
 }
@@ -167,7 +181,7 @@ void deliver(const GraphoptTorchCall& call, const std::vector<at::Tensor>& resul
   TORCH_CHECK(results.size() == destinations.size(), "expected ", destinations.size(),
               " results, found ", results.size());
   for (size_t i = 0; i < results.size(); ++i) {
-    const at::Tensor destination = borrow(destinations[i], c10::kCPU);
+    const at::Tensor destination = borrow(destinations[i]);
     if (!destination.defined()) continue;
     const at::Tensor& result = results[i];
     TORCH_CHECK(result.defined(), "result ", i, " is undefined");
@@ -187,7 +201,7 @@ void run(const GraphoptTorchCall& call, std::span<const DLTensor> tensors, const
   TORCH_CHECK(tensors.size() >= call.tensor_count, "expected ", call.tensor_count,
               " tensors, found ", tensors.size());
   const BelowAutograd below_autograd;
-  const auto borrowed = borrow_all(tensors.first(call.tensor_count), c10::kCPU);
+  const auto borrowed = borrow_all(tensors.first(call.tensor_count), false);
   try {
     deliver(call, awaited(call, dispatch(call, stack_of(call, {borrowed, integers, reals}))),
             tensors.subspan(call.tensor_count));
@@ -201,7 +215,7 @@ void run(const GraphoptTorchCall& call, std::span<const DLTensor> tensors, const
 std::vector<at::Tensor> infer(const GraphoptTorchCall& call, const DLTensor* tensors,
                               const int64_t* integers, const double* reals) {
   const BelowAutograd below_autograd;
-  const auto borrowed = borrow_all({tensors, call.tensor_count}, c10::kMeta);
+  const auto borrowed = borrow_all({tensors, call.tensor_count}, true);
   c10::Stack stack = stack_of(call, {borrowed, integers, reals});
   // A factory op is told where to run by an argument.
   const auto& parameters = call.op.schema().arguments();
@@ -254,6 +268,13 @@ int graphopt_torch_run(const GraphoptTorchCall* call, const DLTensor* tensors, i
                        const int64_t* integers, const double* reals, graphopt_error* error) {
   return guarded(call->name, error, [&] {
     run(*call, {tensors, static_cast<size_t>(tensor_count)}, integers, reals);
+  });
+}
+
+int graphopt_torch_stream(DLDevice device, void** stream, graphopt_error* error) {
+  return guarded({}, error, [&] {
+    start_cuda();
+    *stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device_of(device)).native_handle();
   });
 }
 

@@ -33,6 +33,9 @@ void graphopt_torch_release(GraphoptTorchCall* call);
 int graphopt_torch_run(const GraphoptTorchCall* call, const DLTensor* tensors, int tensor_count,
                        const int64_t* integers, const double* reals, graphopt_error* error);
 
+// Gives the cudaStream_t on which this thread's ops on a GPU are queued.
+int graphopt_torch_stream(DLDevice device, void** stream, graphopt_error* error);
+
 // Runs the op's Meta kernel on tensors without data, and passes each result's type to `receive`;
 // null for an undefined one.
 int graphopt_torch_infer(const GraphoptTorchCall* call, const DLTensor* tensors,

@@ -90,7 +90,8 @@ std::set<std::pair<int, Sym>> loads_within(const Computation& computation, const
 
 class Fuser {
  public:
-  explicit Fuser(const LoopProgram& program) : program_(program), uses_(program.buffers.size()) {}
+  Fuser(const LoopProgram& program, std::optional<int64_t> longest_mixed_row)
+      : program_(program), longest_mixed_row_(longest_mixed_row), uses_(program.buffers.size()) {}
 
   std::vector<Launch> run() {
     for (const Step* step : live_steps()) add(*step);
@@ -191,6 +192,18 @@ class Fuser {
     });
   }
 
+  [[nodiscard]] bool mixes_too_long_rows(const Kernel& kernel, const Computation& candidate,
+                                         const Fit& fit) const {
+    const Member joining{candidate, 0, fit.is_per_row};
+    const auto has = [&](bool (Member::*trait)() const) {
+      return (joining.*trait)() || std::ranges::any_of(kernel.members, trait);
+    };
+    if (!longest_mixed_row_ || !has(&Member::reduces_columns) || !has(&Member::needs_whole_rows))
+      return false;
+    const Sym length = product(std::span(fit.extents).subspan(fit.split.value()));
+    return !length.is_constant() || length.example() > *longest_mixed_row_;
+  }
+
   std::optional<Fit> try_to_join(int group, const Computation& candidate,
                                  const std::set<int>& dependencies) {
     const Kernel* kernel = groups_[group].kernel();
@@ -199,7 +212,7 @@ class Fuser {
     if (first == Kind::Scan || first == Kind::Scatter || !can_move_up_to(group, dependencies))
       return std::nullopt;
     std::optional<Fit> fit = align(*kernel, candidate);
-    if (!fit) return std::nullopt;
+    if (!fit || mixes_too_long_rows(*kernel, candidate, *fit)) return std::nullopt;
     fit->group = group;
 
     const auto loads = loads_within(candidate, fit->extents);
@@ -283,6 +296,7 @@ class Fuser {
   }
 
   const LoopProgram& program_;
+  std::optional<int64_t> longest_mixed_row_;
   std::vector<Uses> uses_;
   std::vector<Group> groups_;
   std::vector<int> order_;
@@ -291,6 +305,8 @@ class Fuser {
 
 }  // namespace
 
-std::vector<Launch> fuse(const LoopProgram& program) { return Fuser(program).run(); }
+std::vector<Launch> fuse(const LoopProgram& program, std::optional<int64_t> longest_mixed_row) {
+  return Fuser(program, longest_mixed_row).run();
+}
 
 }  // namespace graphopt

@@ -1,6 +1,7 @@
 // The program after fusion: kernels and routine calls, in the order in which they run.
 #pragma once
 
+#include <any>
 #include <variant>
 #include <vector>
 
@@ -17,7 +18,17 @@ struct Member {
   bool is_stored = true;    // whether anything outside the kernel needs it
 
   [[nodiscard]] int buffer() const { return computation.buffer(); }
+  [[nodiscard]] bool reduces_columns() const {
+    return computation.kind == Computation::Kind::ColumnReduce;
+  }
+  // Whether it has one value for each row.
+  [[nodiscard]] bool needs_whole_rows() const {
+    return is_per_row || computation.kind == Computation::Kind::RowReduce;
+  }
 };
+
+// The variable that numbers the parts of the rows, each of which reduces its columns apart.
+inline constexpr int kPartVariable = kFirstBoundVariable - 1;
 
 // A member reads another's result only at the point where it was computed.
 struct Kernel {
@@ -26,6 +37,7 @@ struct Kernel {
   // every axis is independent.
   std::optional<size_t> split;
   std::vector<Member> members;
+  std::any schedule;  // whatever else a back end has decided
 
   [[nodiscard]] Sym rows() const { return product(std::span(extents).first(split.value())); }
   [[nodiscard]] Sym row_length() const {
@@ -46,6 +58,13 @@ struct Launch {
   const Node* node = nullptr;  // the first that it came from, if any
   bool is_frozen = false;      // it runs once, and not on each call
 };
+
+// Whether a later stage reads the member's result.
+bool is_needed_later(const Kernel& kernel, const Member& member);
+
+// Makes a column reduction write one row for each part, into a buffer that is added here.
+void reduce_in_parts(const Kernel& kernel, Member& member, const Sym& parts,
+                     std::vector<Buffer>& buffers);
 
 // Without the values that never leave the kernel.
 Accesses accesses(const Kernel& kernel);

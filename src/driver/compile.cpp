@@ -1,9 +1,8 @@
 // The stages in their order. Those over the graph are in optimization.cpp.
 #include "graphopt/compile.h"
 
-#include "codegen/cpu/schedule.h"
-#include "codegen/cpu/toolchain.h"
-#include "codegen/fusion.h"
+#include "codegen/cpu/backend.h"
+#include "codegen/cuda/backend.h"
 #include "driver/budgets.h"
 #include "driver/description.h"
 #include "driver/optimization.h"
@@ -35,10 +34,17 @@ CompileOptions unobserved(CompileOptions options) {
   return options;
 }
 
-cpu::Source generate(const Graph& graph, const CompileOptions& options, Stages& stages);
+std::unique_ptr<Backend> backend_for(const CompileOptions& options) {
+  const std::string name = targets::backend_of(*options.target);
+  if (name == "cpu") return cpu::make_backend(options.arch);
+  if (name != "cuda") fail("there is no code generator named '{}'", name);
+  return cuda::make_backend({options.arch, options.tf32_products, options.tf32_convolutions});
+}
 
-cpu::Source generate_subgraph(const std::string& json, const Graph& outer, CompileOptions options,
-                              Report& outer_report) {
+Source generate(const Graph& graph, const CompileOptions& options, Stages& stages);
+
+Source generate_subgraph(const std::string& json, const Graph& outer, CompileOptions options,
+                         Report& outer_report) {
   const auto graph = parse_json(json, {std::shared_ptr<OpTable>(), &outer.ops()}, "a subgraph");
   make_ports_contiguous(*graph);
   graph->keep = outer.keep;
@@ -47,32 +53,32 @@ cpu::Source generate_subgraph(const std::string& json, const Graph& outer, Compi
   rules::Engine engine = start_engine(*graph, options);
   Stages stages(options);
   optimize(*graph, engine, options, stages);
-  cpu::Source source = generate(*graph, options, stages);
+  Source source = generate(*graph, options, stages);
   add_calls(outer_report, stages.report);
   return source;
 }
 
-cpu::Source generate(const Graph& graph, const CompileOptions& options, Stages& stages) {
-  require_cpu(graph);
+Source generate(const Graph& graph, const CompileOptions& options, Stages& stages) {
+  const std::unique_ptr<Backend> backend = backend_for(options);
+  backend->check_devices(graph);
   LoopProgram loops =
       stages.run("lower", [&] { return Lowering::run(graph, ops::lower_in_torch); });
-  if ((options.freeze || has_weights(graph)) && !graph.has_backward) freeze_weights(loops, graph);
-  const std::vector<Launch> launches =
-      stages.run("fuse", [&] { return cpu::schedule(fuse(loops), loops.buffers); });
+  if ((options.freeze || has_weights(graph)) && !graph.has_backward && backend->can_freeze())
+    freeze_weights(loops, graph);
+  const std::vector<Launch> launches = stages.run("fuse", [&] { return backend->schedule(loops); });
   const MemoryPlan memory =
       stages.run("plan", [&] { return plan_memory(loops.buffers, launches); });
-  std::vector<cpu::Source> subgraphs;
+  std::vector<Source> subgraphs;
   subgraphs.reserve(loops.subgraphs.size());
   for (const std::string& json : loops.subgraphs)
     subgraphs.push_back(generate_subgraph(json, graph, unobserved(options), stages.report));
-  cpu::Source source = stages.run(
-      "emit", [&] { return cpu::emit_source(graph, loops, launches, memory, subgraphs); });
+  Source source = stages.run(
+      "emit", [&] { return emit_source(*backend, graph, loops, launches, memory, subgraphs); });
   source.description = describe_library(graph, options, stages.report);
   survey_program(launches, memory, source, stages.report);
   if (options.wants_page) {
     report::add_steps(stages.details, loops, launches, memory, source.kernel_of);
-    for (const cpu::KernelText& kernel : source.kernels)
-      stages.details.sources.push_back(kernel.body);
+    for (const KernelText& kernel : source.kernels) stages.details.sources.push_back(kernel.body);
   }
   return source;
 }
@@ -83,13 +89,13 @@ std::string run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
   if (options.emit == Emit::Json) return to_json(graph);
   if (options.emit == Emit::Ir) return to_text(graph);
   if (options.emit == Emit::Dot) return to_dot(graph);
-  const cpu::Source source = generate(graph, options, stages);
-  if (options.emit == Emit::Source) return cpu::single_unit(source);
+  const Source source = generate(graph, options, stages);
+  const std::unique_ptr<Backend> backend = backend_for(options);
+  if (options.emit == Emit::Source) return single_unit(*backend, source);
   const auto progress = [&](int done, int total) {
     if (options.on_progress) options.on_progress("build", done, total);
   };
-  return stages.run(
-      "build", [&] { return cpu::build_library(source, graph.inputs(), options.arch, progress); });
+  return stages.run("build", [&] { return backend->build(source, graph.inputs(), progress); });
 }
 
 double verify_rewrites(Graph& original, std::vector<std::string> rewrites,
@@ -112,6 +118,9 @@ double verify_rewrites(Graph& original, std::vector<std::string> rewrites,
 
 void check_options(const CompileOptions& options) {
   if (!options.target) fail("there is no target\n  help: cpu_target() is the default");
+  if (options.verify && targets::backend_of(*options.target) != "cpu")
+    fail<UnsupportedError>(
+        "only a library for the CPU can be verified\n  help: verify the rules with the CPU target");
   check_budget_names(options);
 }
 

@@ -8,6 +8,7 @@
 #include "support/elf.h"
 #include "support/files.h"
 #include "support/format.h"
+#include "targets/queries.h"
 
 namespace graphopt {
 namespace {
@@ -73,6 +74,7 @@ std::string describe_library(const Graph& graph, const CompileOptions& options,
   description.erase("format");
   description["abi"] = GRAPHOPT_ABI_VERSION;
   description["target"] = options.target->name;
+  description["device"] = targets::backend_of(*options.target);
   description["arch"] = options.arch;
   if (Json metadata = Json::parse(graph.metadata, nullptr, false); !metadata.is_discarded())
     description["metadata"] = std::move(metadata);

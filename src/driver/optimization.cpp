@@ -29,7 +29,7 @@ Opset opset_of(const CompileOptions& options) {
 std::shared_ptr<const Target> target_of(const CompileOptions& options) {
   const Opset opset = opset_of(options);
   if (opset == Opset::Lowered) return options.target;
-  if (opset != Opset::Aten && options.target != cpu_target())
+  if (opset != Opset::Aten && !targets::is_built_in(*options.target))
     fail("the opset '{}' cannot go with target '{}', which chooses the ops itself", opset,
          options.target->name);
   return opset == Opset::Core ? targets::core_aten() : targets::over_aten(*options.target);
@@ -55,8 +55,12 @@ void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options
   const auto wanted =
       ops::joined(ops::joined(graph.keep, options.keep), targets::wanted_ops(*options.target));
   const bool is_plain =
-      options.target == cpu_target() && graph.keep.empty() && options.keep.empty();
-  pass("rewrite", [&](Graph&) { engine.rewrite(is_plain && opset == Opset::Lowered); });
+      targets::is_built_in(*options.target) && graph.keep.empty() && options.keep.empty();
+  const rules::Fusions fusions =
+      options.target == cpu_target() ? rules::Fusions::ForCpu : rules::Fusions::ForGpu;
+  pass("rewrite", [&](Graph&) {
+    engine.rewrite(is_plain && opset == Opset::Lowered ? fusions : rules::Fusions::None);
+  });
   if (!is_plain) {
     pass("recompose", [&](Graph&) {
       rules::recompose(graph, wanted, !options.rules);
@@ -78,7 +82,7 @@ void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options
   if (!is_settled) pass("partition", [&](Graph&) { partition(graph, options.memory_budget); });
   const std::vector<Node*> partitioned = graph.nodes();
   if (options.rules) pass("pack", [&](Graph&) { engine.pack_saved(); });
-  if (opset != Opset::Whole && (options.rules || chosen != cpu_target()))
+  if (opset != Opset::Whole && (options.rules || !targets::is_built_in(target)))
     pass("decompose", [&](Graph&) { decompose_additions(graph, target, partitioned); });
   if (opset == Opset::Whole || opset == Opset::Aten)
     pass("expand", [&](Graph&) { expand_internal_ops(graph, target); });

@@ -1,23 +1,9 @@
 #include "driver/program_survey.h"
 
-#include "support/format.h"
-
 namespace graphopt {
 
-void require_cpu(const Graph& graph) {
-  const auto check = [](const Value* value) {
-    if (value == nullptr || value->type().device == "cpu") return;
-    fail<UnsupportedError>("'{}' is on device {}, but the target is the CPU", value->name(),
-                           value->type().device);
-  };
-  for (const Input& input : graph.inputs()) check(input.value);
-  for (const Node* node : graph.nodes()) {
-    for (const Value* result : node->results()) check(result);
-  }
-}
-
 void survey_program(const std::vector<Launch>& launches, const MemoryPlan& memory,
-                    const cpu::Source& source, Report& report) {
+                    const Source& source, Report& report) {
   for (const Launch& launch : launches) {
     if (const auto* call = std::get_if<RoutineCall>(&launch.work)) {
       if (call->routine != "torch_call" && call->routine != kBindSize)

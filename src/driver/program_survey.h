@@ -1,15 +1,13 @@
-// What the driver checks and reports once a graph becomes a program.
+// What the driver reports once a graph becomes a program.
 #pragma once
 
-#include "codegen/cpu/source.h"
+#include "codegen/source.h"
 #include "graphopt/compile.h"
 
 namespace graphopt {
 
-void require_cpu(const Graph& graph);
-
 void survey_program(const std::vector<Launch>& launches, const MemoryPlan& memory,
-                    const cpu::Source& source, Report& report);
+                    const Source& source, Report& report);
 
 // Counts the calls of a subgraph among those of the graph around it.
 void add_calls(Report& outer, const Report& inner);

@@ -87,7 +87,7 @@ void define_random(OpTable& table) {
       {"normal_functional(Tensor self, float mean=0, float std=1, *, Generator? generator=None)"},
       distribution("aten.randn_like",
                    [](X x, const Var& draws) { return draws * x.arg("std") + x.arg("mean"); }));
-  for (const auto& [name, formula] : {std::pair("rand", uniform), {"randn", normal}}) {
+  for (const auto& [name, formula] : {std::pair("rand", &uniform), {"randn", &normal}}) {
     define(table,
            {fmt::format("{}(SymInt[] size, *, {})", name, kTensorOptions),
             fmt::format("{}_like(Tensor self, *, {}, MemoryFormat? memory_format=None)", name,

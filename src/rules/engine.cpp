@@ -7,7 +7,6 @@
 #include "ops/collectives.h"
 #include "rules/calls.h"
 #include "rules/editing.h"
-#include "rules/fusions.h"
 #include "rules/matcher.h"
 #include "rules/modules.h"
 #include "rules/packing.h"
@@ -78,8 +77,8 @@ void Engine::log_to(std::vector<LoggedRewrite>& log) {
   for (auto& [name, progress] : progress_) progress.is_explained = true;
 }
 
-void Engine::rewrite(bool fuses) {
-  if (fuses) fusions_ = fusions_for(graph_);
+void Engine::rewrite(Fusions fusions) {
+  if (fusions != Fusions::None) fusions_ = fusions_for(graph_, fusions);
   if (book_.entries.empty() && fusions_.entries.empty()) return;
   const std::vector<Node*> nodes = graph_.nodes();
   if (!std::ranges::is_sorted(nodes, {}, &Node::phase)) sort_graph(graph_);
@@ -112,7 +111,8 @@ void Engine::rewrite(bool fuses) {
   }
   rewriter_.retyper().restore_outputs();
   check_order_of_collectives(graph_, nodes);
-  if (fuses) remove_identities(graph_);  // the taps, which double the size of backward
+  if (fusions != Fusions::None)
+    remove_identities(graph_);  // the taps, which double the size of backward
 }
 
 bool Engine::has_edited_backward() const {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "graphopt/compile.h"
+#include "rules/fusions.h"
 #include "rules/node_index.h"
 #include "rules/rewrite_log.h"
 #include "rules/rewriter.h"
@@ -22,9 +23,9 @@ class Engine {
          const std::vector<std::string>& explained,
          size_t most_steps = std::numeric_limits<size_t>::max());
 
-  // All but the rules that match saved(), on the graph as it was captured. With `fuses`, the rules
+  // All but the rules that match saved(), on the graph as it was captured. Then the rules
   // of fusions.h follow, unless those before them may have changed backward by themselves.
-  void rewrite(bool fuses = false);
+  void rewrite(Fusions fusions = Fusions::None);
   // Those, on the partitioned graph.
   void pack_saved();
 

@@ -190,14 +190,15 @@ bool has_plain_derivative(const Site& site, const GradientFlow& flow) {
 
 }  // namespace
 
-Book fusions_for(Graph& graph) {
+Book fusions_for(Graph& graph, Fusions fusions) {
   Families present;
   for (const Node* node : graph.nodes()) present.insert(family(node->op()));
   std::string text = attention_rules(present);
   if (present.contains("aten._scaled_dot_product_flash_attention_for_cpu") &&
       present.contains("aten.expand"))
     text += kGroupedHeads;
-  if (present.contains("aten.nll_loss_forward")) text += kProjectedLoss;
+  if (present.contains("aten.nll_loss_forward") && fusions == Fusions::ForCpu)
+    text += kProjectedLoss;
   if (present.contains("aten.embedding_dense_backward")) text += kEmbeddingGradient;
   Book book{parse_rules(text, "<built-in rules>", graph.ops())};
   for (Entry& entry : book.entries) entry.rules[0].name += " (built in)";
@@ -206,7 +207,6 @@ Book fusions_for(Graph& graph) {
 
 std::string object_to_fusion(const Site& site, const GradientFlow* flow) {
   if (!site.guards.empty()) return "it would not hold for all sizes";
-  if (site.outputs[0]->type().device != "cpu") return "it is not on the CPU";
   if (site.rule->name.starts_with("projected_loss") && !saves_memory(site))
     return "the logits are few";
   for (const Node* node : site.nodes) {

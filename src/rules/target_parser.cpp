@@ -253,8 +253,9 @@ class TargetParser {
       if (!lexer.accept("target")) lexer.fail_expecting("'target NAME'");
       target_.name = lexer.take(Token::Kind::Name, "the target's name");
       if (!lexer.accept("extends")) return;
-      lexer.expect("cpu");
-      target_.base = cpu_target();
+      const bool is_gpu = lexer.accept("cuda");
+      if (!is_gpu && !lexer.accept("cpu")) lexer.fail_expecting("'cpu' or 'cuda'");
+      target_.base = is_gpu ? cuda_target() : cpu_target();
     } else if (lexer.accept("forbid")) {
       std::ranges::move(op_names(lexer), std::back_inserter(target_.forbidden));
     } else if (lexer.accept("native")) {

@@ -33,3 +33,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 else()
   add_kernels(Baseline)
 endif()
+
+# nvcc compiles the GPU's part when a library needs it, so that is installed as source.
+file(GLOB cuda_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} cuda/*)
+foreach(file IN LISTS cuda_sources ITEMS device.h failure.h kernel_call.h program.h routine.h ../bridge/bridge.h)
+  configure_file(${file} ${PROJECT_BINARY_DIR}/lib/graphopt/src/runtime/${file} COPYONLY)
+endforeach()

@@ -1,6 +1,4 @@
 // The C interface of a compiled library.
-#include <omp.h>
-
 #include <cstdio>
 
 #include "runtime/failure.h"
@@ -51,7 +49,7 @@ graphopt_status prepare(const DLTensor* inputs, const graphopt_plan** plan, grap
     check_processor();
     require(plan != nullptr && (inputs != nullptr || program.inputs.count == 0),
             "prepare was given a null pointer");
-    *plan = plans().for_inputs(inputs, omp_get_max_threads()).release();
+    *plan = plans().for_inputs(inputs, program.device().context_for(program, inputs)).release();
   });
 }
 
@@ -63,7 +61,7 @@ graphopt_status resume(const void* arena, const graphopt_plan** plan, graphopt_e
     const auto* symbols = reinterpret_cast<const i64*>(header + 1);
     *plan = plans()
                 .obtain({symbols, symbols + program.symbols.count}, static_cast<int>(header->stage),
-                        static_cast<int>(header->threads))
+                        static_cast<int>(header->context))
                 .release();
   });
 }
@@ -80,6 +78,14 @@ graphopt_status run(const graphopt_plan* plan, const graphopt_call* call, grapho
     require(reinterpret_cast<uintptr_t>(call->arena) % GRAPHOPT_ARENA_ALIGNMENT == 0,
             "the arena is not aligned to 64 bytes");
     (static_cast<const Plan*>(plan)->*Phase)(*call);
+  });
+}
+
+graphopt_status synchronize(const graphopt_plan* plan, const graphopt_call* call,
+                            graphopt_error* error) {
+  return reporting_to(error, [&] {
+    require(plan != nullptr && call != nullptr, "the plan or the call is null");
+    static_cast<const Plan*>(plan)->synchronize(*call);
   });
 }
 
@@ -125,6 +131,8 @@ std::vector<graphopt_port> describe(Table<PortEntry> entries) {
       .freeze = run<&Plan::freeze>,
       .has_late_sizes = program.late_steps.count > 0 ? 1 : 0,
       .weights = graphopt_weights,
+      .device_type = program.device().type,
+      .synchronize = synchronize,
   };
   return &library;
 }

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "graphopt/abi.h"
+#include "runtime/kernel_call.h"
 
 namespace graphopt::runtime {
 
@@ -12,6 +13,12 @@ class Failure : public std::runtime_error {
  public:
   Failure(graphopt_status status, const std::string& message)
       : std::runtime_error(message), status_(status) {}
+  explicit Failure(const Fault& fault)
+      : Failure(fault.is_index ? GRAPHOPT_BAD_INDEX : GRAPHOPT_FAILED,
+                fault.is_index
+                    ? "index " + std::to_string(fault.index) + " is out of range for size " +
+                          std::to_string(fault.size) + " in " + fault.message
+                    : fault.message) {}
   [[nodiscard]] graphopt_status status() const { return status_; }
 
  private:

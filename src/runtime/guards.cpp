@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "runtime/device.h"
 #include "runtime/failure.h"
 
 namespace graphopt::runtime {
@@ -68,12 +69,16 @@ i64 offset_or_value(const PortEntry& port, const DLTensor& tensor) {
                                            (symbols.empty() ? "" : ", and here " + symbols) + ")");
 }
 
-void check_kind(const PortEntry& port, const DLTensor& tensor, const char* role) {
+void check_kind(const Program& program, const PortEntry& port, const DLTensor& tensor,
+                const char* role) {
   const DLDataType dtype{port.tensor.dtype_code, port.tensor.dtype_bits, 1};
   const int rank = port.tensor.type.count / 2;
-  if (tensor.device.device_type != kDLCPU)
-    refuse(port, role, "a CPU tensor",
-           "one on DLPack device " + to_string(tensor.device.device_type));
+  const DLDeviceType place = (port.flags & GRAPHOPT_INTEGER) != 0 ? kDLCPU : program.device().type;
+  if (tensor.device.device_type != place)
+    refuse(port, role, place == kDLCPU ? "a CPU tensor" : "a CUDA tensor",
+           tensor.device.device_type == kDLCPU
+               ? "one on the CPU"
+               : "one on DLPack device " + to_string(tensor.device.device_type));
   if (tensor.dtype.code != dtype.code || tensor.dtype.bits != dtype.bits ||
       tensor.dtype.lanes != 1) {
     refuse(port, role, "dtype " + dtype_name(dtype), dtype_name(tensor.dtype));
@@ -90,7 +95,8 @@ void check_kind(const PortEntry& port, const DLTensor& tensor, const char* role)
 }  // namespace
 
 std::vector<i64> read_symbols(const Program& program, const DLTensor* inputs) {
-  for (int i = 0; i < program.inputs.count; ++i) check_kind(program.inputs[i], inputs[i], "input ");
+  for (int i = 0; i < program.inputs.count; ++i)
+    check_kind(program, program.inputs[i], inputs[i], "input ");
   std::vector<i64> observed;
   for (const auto& [input, of, dim] : program.observations) {
     if (of == Observation::Of::Size) {
@@ -116,7 +122,7 @@ void check_symbols(const Program& program, const Sizes& sizes) {
 
 void check_tensor(const Program& program, const Sizes& sizes, const PortEntry& port,
                   const DLTensor& tensor, const char* role) {
-  check_kind(port, tensor, role);
+  check_kind(program, port, tensor, role);
   const ConcreteType expected = sizes.of(port.tensor);
   const auto mismatch = [&](const std::string& wanted, const std::string& found) {
     refuse(port, role, wanted, found, symbol_values(program, sizes));

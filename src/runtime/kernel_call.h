@@ -3,6 +3,14 @@
 
 namespace graphopt::runtime {
 
+using i8 = signed char;
+using u8 = unsigned char;
+using i16 = short;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using f32 = float;
+using f64 = double;
 using i64 = __INT64_TYPE__;
 using u64 = __UINT64_TYPE__;
 
@@ -25,4 +33,12 @@ struct Fault {
 using KernelFunction = bool(const KernelCall& call, i64 begin, i64 end, i64 part, char* scratch,
                             Fault* fault);
 
+// Launches a kernel on a GPU, and returns a cudaError_t.
+struct GridLaunch;
+using LaunchFunction = int(const GridLaunch& launch);
+
 }  // namespace graphopt::runtime
+
+namespace graphopt::generated {
+using namespace runtime;
+}  // namespace graphopt::generated

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <mutex>
 #include <utility>
 
 #include "runtime/arena.h"
@@ -15,22 +14,6 @@
 namespace graphopt::runtime {
 namespace {
 
-// Routines that ask OpenMP how many threads there are must get the plan's answer.
-class ThreadCount {
- public:
-  explicit ThreadCount(int threads) : previous_(omp_get_max_threads()) {
-    if (threads != previous_) omp_set_num_threads(threads);
-  }
-  ThreadCount(const ThreadCount&) = delete;
-  ThreadCount& operator=(const ThreadCount&) = delete;
-  ~ThreadCount() {
-    if (omp_get_max_threads() != previous_) omp_set_num_threads(previous_);
-  }
-
- private:
-  int previous_;
-};
-
 template <class Action>
 void at_step(const StepEntry& entry, const Action& action) {
   try {
@@ -42,36 +25,28 @@ void at_step(const StepEntry& entry, const Action& action) {
   }
 }
 
-Failure describe(const Fault& fault) {
-  if (!fault.is_index) return {GRAPHOPT_FAILED, fault.message};
-  return {GRAPHOPT_BAD_INDEX, "index " + std::to_string(fault.index) +
-                                  " is out of range for size " + std::to_string(fault.size) +
-                                  " in " + fault.message};
-}
-
 }  // namespace
 
-Plan::Plan(const Program& program, Sizes sizes, int threads, PlanCache& cache)
+Plan::Plan(const Program& program, Sizes sizes, int context, PlanCache& cache)
     : graphopt_plan{},
       program_(program),
+      device_(program.device()),
       cache_(cache),
       sizes_(std::move(sizes)),
-      threads_(threads),
+      context_(context),
       steps_(program.steps.count) {
-  const ThreadCount thread_count(threads);
   const int stage = sizes_.stage;
   const int end =
       stage < program.late_steps.count ? program.late_steps[stage] : program.steps.count;
-  for (int i = stage > 0 ? program.late_steps[stage - 1] + 1 : 0; i < end; ++i) {
-    const StepEntry& entry = program.steps[i];
-    most_tensors_ = std::max(most_tensors_, entry.tensors.count);
-    if (entry.kernel != nullptr) {
-      const i64 work = sizes_.integers[entry.integers.first + kWork];
-      steps_[i].threads = useful_threads(static_cast<double>(work), threads);
-    } else {
+  device_.enter(context, nullptr, [&] {
+    for (const ConstantEntry& constant : program.constants)
+      constants_.push_back(device_.address_of(constant));
+    for (int i = stage > 0 ? program.late_steps[stage - 1] + 1 : 0; i < end; ++i) {
+      const StepEntry& entry = program.steps[i];
+      most_tensors_ = std::max(most_tensors_, entry.tensors.count);
       at_step(entry, [&] { steps_[i].routine = make_routine(entry); });
     }
-  }
+  });
   lay_out_memory();
   outputs = (output_layouts_ = layouts(program.outputs, Storage::Output)).data();
   tangents = (tangent_layouts_ = layouts(program.tangents, Storage::Tangent)).data();
@@ -82,6 +57,7 @@ void Plan::lay_out_memory() {
   const i64 start =
       round_up(static_cast<i64>(sizeof(ArenaHeader) + (sizes_.symbols.size() * sizeof(i64))),
                GRAPHOPT_ARENA_ALIGNMENT);
+  record_bytes = device_.is_host() ? 0 : start;
   i64 frozen_end = start;
   const auto freeze_bytes = [&](i64 bytes) {
     return std::exchange(frozen_end, frozen_end + round_up(bytes, GRAPHOPT_ARENA_ALIGNMENT));
@@ -94,10 +70,7 @@ void Plan::lay_out_memory() {
   }
   for (int i = 0; i < program_.steps.count; ++i) {
     Step& step = steps_[i];
-    const StepEntry& entry = program_.steps[i];
     i64 scratch = step.routine ? static_cast<i64>(step.routine->scratch_bytes()) : 0;
-    if (entry.kernel != nullptr)
-      scratch = sizes_.integers[entry.integers.first + kScratchBytes] * step.threads;
     if (program_.late_steps.count > 0)
       own_scratch_bytes_ = std::max(own_scratch_bytes_, std::exchange(scratch, 0));
     blocks.push_back({scratch, i, i});
@@ -143,13 +116,17 @@ RoutinePointer Plan::make_routine(const StepEntry& entry) const {
   const auto integers =
       std::span(sizes_.integers).subspan(entry.integers.first, entry.integers.count);
   const auto reals = std::span(sizes_.reals).subspan(entry.reals.first, entry.reals.count);
-  RoutineSpec spec{
-      {},       {integers.begin(), integers.end()}, {reals.begin(), reals.end()}, entry.text,
-      threads_, program_.subprograms.data};
+  RoutineSpec spec{.integers = {integers.begin(), integers.end()},
+                   .reals = {reals.begin(), reals.end()},
+                   .text = entry.text,
+                   .threads = device_.is_host() ? context_ : 1,
+                   .subprograms = program_.subprograms.data,
+                   .device = device_.place_of(context_),
+                   .step = &entry};
   for (int i = 0; i < entry.tensors.count; ++i) {
     const TensorEntry& tensor = program_.tensors[entry.tensors.first + i];
     Operand& operand = spec.operands.emplace_back();
-    if (tensor.storage == Storage::Absent) continue;
+    if (tensor.type.count == 0) continue;
     const ConcreteType type = sizes_.of(tensor);
     operand = {true,
                type.dtype,
@@ -166,16 +143,12 @@ std::vector<graphopt_layout> Plan::layouts(Table<PortEntry> ports, Storage own) 
     const ConcreteType type = sizes_.of(port.tensor);
     const auto rank = static_cast<int32_t>(type.sizes.size());
     i64* shape = sizes_.integers.data() + port.tensor.type.first + 1;
-    graphopt_layout layout{{nullptr,
-                            {kDLCPU, 0},
-                            rank,
-                            type.dtype,
-                            shape,
-                            shape + rank,
-                            static_cast<uint64_t>(type.offset * type.element_bytes())},
-                           GRAPHOPT_OWN_STORAGE,
-                           port.tensor.index,
-                           static_cast<size_t>(sizes_.integers[port.storage_bytes])};
+    graphopt_layout layout{
+        {nullptr, device_.place_of(context_), rank, type.dtype, shape, shape + rank,
+         static_cast<uint64_t>(type.offset * type.element_bytes())},
+        GRAPHOPT_OWN_STORAGE,
+        port.tensor.index,
+        static_cast<size_t>(sizes_.integers[port.storage_bytes])};
     if (port.tensor.storage != own) {
       layout.storage = GRAPHOPT_INPUT_STORAGE;
     } else if (port.tensor.index != std::ssize(result)) {
@@ -198,19 +171,31 @@ void Plan::check(Table<PortEntry> ports, const DLTensor* tensors, const char* ro
       throw Failure(GRAPHOPT_BAD_ARGUMENT, std::string(role) + "'" + port.name + "' has no memory");
     }
     check_tensor(program_, sizes_, port, tensors[i], role);
+    if (const DLDevice place = tensors[i].device;
+        place.device_type != kDLCPU && place.device_id != context_) {
+      throw Failure(GRAPHOPT_BAD_ARGUMENT, std::string(role) + "'" + port.name + "' is on GPU " +
+                                               std::to_string(place.device_id) + ", not on GPU " +
+                                               std::to_string(context_));
+    }
   }
+}
+
+ArenaHeader* Plan::header_of(const graphopt_call& call) const {
+  if (!device_.is_host() && call.record == nullptr)
+    throw Failure(GRAPHOPT_BAD_ARGUMENT, "a call on a GPU needs its record");
+  return static_cast<ArenaHeader*>(device_.is_host() ? call.arena : call.record);
 }
 
 void Plan::start_header(void* memory) const {
   auto* header = static_cast<ArenaHeader*>(memory);
-  *header = {program_.identity, threads_, sizes_.stage, 0};
+  *header = {program_.identity, context_, sizes_.stage, 0};
   std::ranges::copy(sizes_.symbols, reinterpret_cast<i64*>(header + 1));
 }
 
 bool Plan::is_filled(const void* memory) const {
   const auto* header = static_cast<const ArenaHeader*>(memory);
   return header != nullptr && header->identity == program_.identity &&
-         header->threads == threads_ && header->stage == sizes_.stage && header->is_filled == 1 &&
+         header->context == context_ && header->stage == sizes_.stage && header->is_filled == 1 &&
          std::ranges::equal(sizes_.symbols, std::span(reinterpret_cast<const i64*>(header + 1),
                                                       sizes_.symbols.size()));
 }
@@ -223,7 +208,6 @@ void Plan::freeze(const graphopt_call& call) const {
   check(program_.inputs, call.inputs, "input ", Storage::Input, GRAPHOPT_FROZEN);
   start_header(call.frozen);
   run(0, program_.frozen_steps, call);
-  const ThreadCount thread_count(threads_);
   std::vector<void*> data(most_tensors_);
   for (int i = program_.frozen_steps; i < program_.steps.count; ++i) {
     const Step& step = steps_[i];
@@ -233,8 +217,10 @@ void Plan::freeze(const graphopt_call& call) const {
       const TensorEntry& tensor = program_.tensors[tensors.first + t];
       data[t] = tensor.is_frozen ? address(tensor, call) : nullptr;
     }
-    step.routine->prepack(data.data(), static_cast<std::byte*>(call.arena) + step.scratch_offset,
-                          static_cast<std::byte*>(call.frozen) + step.packed_offset);
+    device_.enter(context_, &call, [&] {
+      step.routine->prepack(data.data(), static_cast<std::byte*>(call.arena) + step.scratch_offset,
+                            static_cast<std::byte*>(call.frozen) + step.packed_offset);
+    });
   }
   static_cast<ArenaHeader*>(call.frozen)->is_filled = 1;
 }
@@ -246,14 +232,14 @@ void Plan::forward(const graphopt_call& call) const {
   check(program_.inputs, call.inputs, "input ", Storage::Input, 0);
   check(program_.outputs, call.outputs, "", Storage::Output, 0);
   check_overlap(program_, sizes_, call.inputs, GRAPHOPT_MUTATED | GRAPHOPT_MUTATED_IN_BACKWARD);
-  start_header(call.arena);
+  start_header(header_of(call));
   run(program_.frozen_steps, program_.forward_steps, call);
-  static_cast<ArenaHeader*>(call.arena)->is_filled = 1;
+  header_of(call)->is_filled = 1;
 }
 
 void Plan::backward(const graphopt_call& call) const {
   if (!program_.has_backward) throw Failure(GRAPHOPT_BAD_ARGUMENT, "this library has no backward");
-  if (!is_filled(call.arena)) {
+  if (!is_filled(header_of(call))) {
     throw Failure(
         GRAPHOPT_BAD_ARGUMENT,
         "the arena does not hold what a forward call with this plan saved; backward uses that up");
@@ -262,7 +248,7 @@ void Plan::backward(const graphopt_call& call) const {
   check(program_.outputs, call.outputs, "", Storage::Output, GRAPHOPT_SAVED);
   check(program_.tangents, call.tangents, "", Storage::Tangent, 0);
   check(program_.gradients, call.gradients, "", Storage::Gradient, 0);
-  static_cast<ArenaHeader*>(call.arena)->is_filled = 0;
+  header_of(call)->is_filled = 0;
   run(program_.forward_steps, program_.steps.count, call);
 }
 
@@ -281,7 +267,7 @@ void* Plan::address(const TensorEntry& tensor, const graphopt_call& call) const 
       case Storage::Gradient:
         return first_element(call.gradients[tensor.index]);
       case Storage::Constant:
-        return static_cast<char*>(const_cast<void*>(program_.constants[tensor.index]));
+        return static_cast<char*>(const_cast<void*>(constants_[tensor.index]));
       case Storage::Absent:
         break;
     }
@@ -302,7 +288,7 @@ void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
         (later ? *later : *this).address(program_.tensors[entry.tensors.first], moved);
     std::vector<i64> symbols = known.symbols;
     std::memcpy(&symbols[program_.observations.count + known.stage], value, sizeof(i64));
-    at_step(entry, [&] { later = cache_.obtain(std::move(symbols), known.stage + 1, threads_); });
+    at_step(entry, [&] { later = cache_.obtain(std::move(symbols), known.stage + 1, context_); });
     later->start_header(call.arena);
     // Where an output starts in its storage may depend on the size.
     moved_outputs.assign(call.outputs, call.outputs + program_.outputs.count);
@@ -315,60 +301,28 @@ void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
 }
 
 int Plan::run_stage(int first_step, int end_step, const graphopt_call& call) const {
-  const ThreadCount thread_count(threads_);
   const AlignedBytes own_scratch = allocate_aligned(own_scratch_bytes_);
   std::vector<void*> data(most_tensors_);
   Trace trace(program_);
-  for (int i = first_step; i < end_step; ++i) {
-    const StepEntry& entry = program_.steps[i];
-    const Step& step = steps_[i];
-    if (entry.kernel == nullptr && entry.make_routine == nullptr) return i;
-    for (int t = 0; t < entry.tensors.count; ++t)
-      data[t] = address(program_.tensors[entry.tensors.first + t], call);
-    char* scratch =
-        own_scratch ? own_scratch.get() : static_cast<char*>(call.arena) + step.scratch_offset;
-    at_step(entry, [&] {
-      if (step.packed_offset >= 0) {
-        return step.routine->run_packed(
-            data.data(), reinterpret_cast<std::byte*>(scratch),
-            static_cast<const std::byte*>(call.frozen) + step.packed_offset);
-      }
-      if (step.routine)
-        return step.routine->run(data.data(), reinterpret_cast<std::byte*>(scratch));
-      run_kernel(entry, step,
-                 {data.data(), sizes_.integers.data() + entry.integers.first + kKernelSettings,
-                  sizes_.reals.data() + entry.reals.first, call.seed},
-                 scratch);
-    });
-    trace.record(entry, sizes_);
-  }
-  return end_step;
-}
-
-void Plan::run_kernel(const StepEntry& entry, const Step& step, const KernelCall& call,
-                      char* scratch) const {
-  const i64* settings = &sizes_.integers[entry.integers.first];
-  const i64 rows = settings[kRows];
-  const i64 rows_per_part = settings[kRowsPerPart];
-  const i64 parts =
-      rows_per_part > 0 ? ceil_div(rows, rows_per_part) : std::min<i64>(rows, step.threads);
-  std::mutex mutex;
-  i64 failed_part = parts;
-  Fault first_fault{};
-  for_each_task(step.threads, parts, [&](i64 part, int worker) {
-    const Interval own = rows_per_part > 0
-                             ? block_at(part * rows_per_part, rows_per_part, {0, rows})
-                             : share(rows, part, parts);
-    Fault fault{};
-    if (entry.kernel(call, own.begin, own.end, part, scratch + (worker * settings[kScratchBytes]),
-                     &fault))
-      return;
-    const std::scoped_lock lock(mutex);
-    if (part > failed_part) return;
-    failed_part = part;
-    first_fault = fault;
-  });
-  if (failed_part < parts) throw describe(first_fault);
+  int next = first_step;
+  const auto run_steps = [&] {
+    for (; next < end_step && program_.steps[next].make_routine != nullptr; ++next) {
+      const StepEntry& entry = program_.steps[next];
+      const Step& step = steps_[next];
+      for (int t = 0; t < entry.tensors.count; ++t)
+        data[t] = address(program_.tensors[entry.tensors.first + t], call);
+      std::byte* scratch = own_scratch ? reinterpret_cast<std::byte*>(own_scratch.get())
+                                       : static_cast<std::byte*>(call.arena) + step.scratch_offset;
+      at_step(entry, [&] {
+        if (step.packed_offset < 0) return step.routine->run(data.data(), scratch);
+        step.routine->run_packed(data.data(), scratch,
+                                 static_cast<const std::byte*>(call.frozen) + step.packed_offset);
+      });
+      trace.record(entry, sizes_);
+    }
+  };
+  device_.enter(context_, &call, std::cref(run_steps));
+  return next;
 }
 
 }  // namespace graphopt::runtime

@@ -5,35 +5,37 @@
 
 #include "graphopt/abi.h"
 #include "runtime/arena.h"
+#include "runtime/device.h"
 #include "runtime/routine.h"
 #include "runtime/sizes.h"
 
 namespace graphopt::runtime {
 
-// What forward leaves at the start of the arena, so that its plan can be found again, and `freeze`
-// at the start of its memory. The symbols follow it.
+// What forward leaves at the start of the arena, or for a GPU in the record, so that its plan can
+// be found again, and `freeze` at the start of its memory. The symbols follow it.
 struct ArenaHeader {
   u64 identity;
-  i64 threads;
+  i64 context;
   i64 stage;
   i64 is_filled;
 };
 
 class PlanCache;
 
-// A program made ready for one set of sizes and one thread count: its routines, and the place of
-// everything in the arena. With late symbols it runs only the steps of its stage, and hands over to
-// the next plan, which has everything in the same places.
+// A program made ready for one set of sizes and one of its device's contexts: its routines, and the
+// place of everything in the arena. With late symbols it runs only the steps of its stage, and
+// hands over to the next plan, which has everything in the same places.
 class Plan : public graphopt_plan {
  public:
-  Plan(const Program& program, Sizes sizes, int threads, PlanCache& cache);
+  Plan(const Program& program, Sizes sizes, int context, PlanCache& cache);
 
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
-  [[nodiscard]] int threads() const { return threads_; }
+  [[nodiscard]] int context() const { return context_; }
 
   void freeze(const graphopt_call& call) const;
   void forward(const graphopt_call& call) const;
   void backward(const graphopt_call& call) const;
+  void synchronize(const graphopt_call& call) const { device_.synchronize(context_, call); }
 
   // A new plan has one reference, and deletes itself with the last.
   void retain() const { ++references_; }
@@ -42,7 +44,6 @@ class Plan : public graphopt_plan {
  private:
   struct Step {
     RoutinePointer routine;
-    int threads = 1;
     i64 scratch_offset = 0;
     i64 packed_offset = -1;  // in the frozen memory, if the routine packs anything
   };
@@ -54,6 +55,7 @@ class Plan : public graphopt_plan {
 
   void lay_out_memory();
   [[nodiscard]] std::vector<ArenaBlock> gradient_blocks() const;
+  [[nodiscard]] ArenaHeader* header_of(const graphopt_call& call) const;
   void start_header(void* memory) const;
   [[nodiscard]] bool is_filled(const void* memory) const;
   [[nodiscard]] RoutinePointer make_routine(const StepEntry& entry) const;
@@ -64,13 +66,13 @@ class Plan : public graphopt_plan {
   void run(int first_step, int end_step, const graphopt_call& call) const;
   // Returns the step at which it stopped: the last, or one that reads a late symbol.
   int run_stage(int first_step, int end_step, const graphopt_call& call) const;
-  void run_kernel(const StepEntry& entry, const Step& step, const KernelCall& call,
-                  char* scratch) const;
 
   const Program& program_;
+  const Device& device_;
   PlanCache& cache_;
   Sizes sizes_;
-  int threads_;
+  int context_;
+  std::vector<const void*> constants_;
   std::vector<Step> steps_;
   std::vector<Place> places_;  // of the allocations
   std::vector<i64> gradient_offsets_;

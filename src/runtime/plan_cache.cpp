@@ -6,19 +6,19 @@
 
 namespace graphopt::runtime {
 
-PlanReference PlanCache::for_inputs(const DLTensor* inputs, int threads) {
-  return obtain(read_symbols(program_, inputs), 0, threads, [&](const Sizes& sizes) {
+PlanReference PlanCache::for_inputs(const DLTensor* inputs, int context) {
+  return obtain(read_symbols(program_, inputs), 0, context, [&](const Sizes& sizes) {
     for (int i = 0; i < program_.inputs.count; ++i)
       check_tensor(program_, sizes, program_.inputs[i], inputs[i], "input ");
   });
 }
 
-PlanReference PlanCache::obtain(std::vector<i64> symbols, int stage, int threads,
+PlanReference PlanCache::obtain(std::vector<i64> symbols, int stage, int context,
                                 const std::function<void(const Sizes&)>& check) {
   constexpr size_t kMostPlans = 64;
   const std::scoped_lock lock(mutex_);
   const auto found = std::ranges::find_if(recent_, [&](const PlanReference& plan) {
-    return plan->threads() == threads && plan->sizes().stage == stage &&
+    return plan->context() == context && plan->sizes().stage == stage &&
            plan->sizes().symbols == symbols;
   });
   if (found != recent_.end()) {
@@ -28,7 +28,7 @@ PlanReference PlanCache::obtain(std::vector<i64> symbols, int stage, int threads
     Sizes sizes(program_, std::move(symbols), stage);
     check(sizes);
     check_symbols(program_, sizes);
-    recent_.emplace_front(new Plan(program_, std::move(sizes), threads, *this));
+    recent_.emplace_front(new Plan(program_, std::move(sizes), context, *this));
   }
   if (recent_.size() > kMostPlans) recent_.pop_back();
   recent_.front()->retain();

@@ -21,10 +21,10 @@ class PlanCache {
   explicit PlanCache(const Program& program) : program_(program) {}
 
   // Checks the inputs.
-  PlanReference for_inputs(const DLTensor* inputs, int threads);
+  PlanReference for_inputs(const DLTensor* inputs, int context);
   // `check` sees the sizes before anything is planned for them.
   PlanReference obtain(
-      std::vector<i64> symbols, int stage, int threads,
+      std::vector<i64> symbols, int stage, int context,
       const std::function<void(const Sizes&)>& check = [](const Sizes&) {});
 
  private:

@@ -6,6 +6,7 @@
 
 namespace graphopt::runtime {
 
+class Device;
 class RoutinePointer;
 struct RoutineSpec;
 
@@ -55,12 +56,23 @@ struct AllocationEntry {
   int last_step;
 };
 
-// The first integers of a kernel's step. Its own follow.
-enum KernelSetting : unsigned char { kRows, kRowsPerPart, kWork, kScratchBytes, kKernelSettings };
+struct ConstantEntry {
+  const void* data;
+  i64 bytes;
+};
+
+// NOLINTBEGIN(google-explicit-constructor)
+union KernelEntry {
+  constexpr KernelEntry(KernelFunction* kernel = nullptr) : on_host(kernel) {}
+  constexpr KernelEntry(LaunchFunction* kernel) : on_gpu(kernel) {}
+  KernelFunction* on_host;
+  LaunchFunction* on_gpu;
+};
+// NOLINTEND(google-explicit-constructor)
 
 struct StepEntry {
-  KernelFunction* kernel;  // one of these two is set, unless the step reads a late symbol
-  RoutineFactory* make_routine;
+  KernelEntry kernel;            // for the routine that runs generated kernels
+  RoutineFactory* make_routine;  // null if the step reads a late symbol
   Range tensors;
   Range integers;
   Range reals;
@@ -88,6 +100,7 @@ struct Program {
   const char* description;
   u64 identity;
   const char* (*missing_extension)();
+  const Device& (*device)();
   bool has_backward, forward_is_random, backward_is_random;
   Table<PortEntry> inputs, outputs, tangents, gradients;
   Table<StepEntry> steps;
@@ -95,7 +108,7 @@ struct Program {
   int forward_steps;
   Table<TensorEntry> tensors;
   Table<AllocationEntry> allocations;
-  Table<const void*> constants;
+  Table<ConstantEntry> constants;
   Table<i64> integers;  // at the example sizes
   Table<Formula> formulas;
   int value_count, real_count;

@@ -1,4 +1,4 @@
-// Library routines: the steps of a compiled program that are not generated kernels.
+// Routines: the steps of a compiled program.
 #pragma once
 
 #include <dlpack/dlpack.h>
@@ -11,6 +11,7 @@
 namespace graphopt::runtime {
 
 struct Program;
+struct StepEntry;
 
 // A tensor's type at the sizes of one plan. Strides count elements.
 struct Operand {
@@ -28,6 +29,8 @@ struct RoutineSpec {
   const char* text = "";
   int threads = 1;  // OpenMP's thread count whenever the routine is made or run
   const Program* const* subprograms = nullptr;
+  DLDevice device = {kDLCPU, 0};
+  const StepEntry* step = nullptr;
 };
 
 // Made once per plan, then run many times, by several threads at once. Failures are exceptions.
@@ -59,6 +62,9 @@ class RoutinePointer : public std::unique_ptr<Routine> {
  public:
   using unique_ptr::unique_ptr;
 };
+
+// Runs the step's generated kernel.
+RoutinePointer make_cpu_kernel(const RoutineSpec& spec);
 
 // Products, convolutions and attention take f32, f64, bf16 and f16, and any size including 0.
 // The two half types accumulate in f32.

@@ -12,13 +12,9 @@ class TorchCall final : public Routine {
     call_ = graphopt_torch_prepare(spec_.text, &error);
     if (call_ == nullptr) throw Failure(GRAPHOPT_FAILED, error.message);
     for (Operand& operand : spec_.operands) {
-      tensors_.push_back({nullptr,
-                          {kDLCPU, 0},
+      tensors_.push_back({nullptr, spec_.device,
                           operand.present ? static_cast<int32_t>(operand.sizes.size()) : -1,
-                          operand.dtype,
-                          operand.sizes.data(),
-                          operand.strides.data(),
-                          0});
+                          operand.dtype, operand.sizes.data(), operand.strides.data(), 0});
     }
   }
   TorchCall(const TorchCall&) = delete;

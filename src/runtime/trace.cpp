@@ -34,14 +34,15 @@ Trace::Trace(const Program& program)
 
 void Trace::add_event(const StepEntry& step, const Sizes& sizes) {
   const Clock::duration elapsed = Clock::now() - start_;
-  events_ += R"({"ph":"X","name":)" + json_string(step.name) + R"(,"cat":)" +
-             json_string(step.kernel != nullptr ? std::to_string(library_) : "routine") +
-             R"(,"pid":)" + std::to_string(getpid()) + R"(,"tid":)" +
-             std::to_string(syscall(SYS_gettid)) + R"(,"ts":)" +
-             microseconds(start_.time_since_epoch()) + R"(,"dur":)" + microseconds(elapsed) +
-             R"(,"args":{"origin":)" + json_string(step.origin) + R"(,"flops":)" +
-             std::to_string(sizes.integers[step.cost]) + R"(,"bytes":)" +
-             std::to_string(sizes.integers[step.cost + 1]) + "}},\n";
+  events_ +=
+      R"({"ph":"X","name":)" + json_string(step.name) + R"(,"cat":)" +
+      json_string(std::string_view(step.name).starts_with("kernel_") ? std::to_string(library_)
+                                                                     : "routine") +
+      R"(,"pid":)" + std::to_string(getpid()) + R"(,"tid":)" + std::to_string(syscall(SYS_gettid)) +
+      R"(,"ts":)" + microseconds(start_.time_since_epoch()) + R"(,"dur":)" + microseconds(elapsed) +
+      R"(,"args":{"origin":)" + json_string(step.origin) + R"(,"flops":)" +
+      std::to_string(sizes.integers[step.cost]) + R"(,"bytes":)" +
+      std::to_string(sizes.integers[step.cost + 1]) + "}},\n";
   start_ = Clock::now();
 }
 

@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "support/format.h"
+#include "targets/queries.h"
 
 namespace graphopt::targets {
 namespace {
@@ -41,10 +42,10 @@ std::vector<NativeOp> overloads(std::string_view names) {
   return natives;
 }
 
-// Puts `layer` between the CPU and what extends it.
+// Puts `layer` between a built-in target and what extends it.
 std::shared_ptr<const Target> with_layer(const Target& target, Target layer) {
-  if (&target == cpu_target().get()) {
-    layer.base = cpu_target();
+  if (is_built_in(target)) {
+    layer.base = target.backend == "cuda" ? cuda_target() : cpu_target();
     return std::make_shared<const Target>(std::move(layer));
   }
   auto copy = std::make_shared<Target>(target);

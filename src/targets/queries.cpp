@@ -64,6 +64,15 @@ bool has_fallback(const Target& target) {
   return std::ranges::any_of(with_bases(target), &Target::has_fallback);
 }
 
+bool is_built_in(const Target& target) {
+  return &target == cpu_target().get() || &target == cuda_target().get();
+}
+
+std::string backend_of(const Target& target) {
+  if (!target.backend.empty()) return target.backend;
+  return target.base ? backend_of(*target.base) : "cpu";
+}
+
 bool takes_whole(const Target& target, const Node& node) {
   return std::ranges::any_of(natives_for(target, node.op()), [&](const NativeOp* native) {
     return !native->is_generated && native->kernel.empty() && !native->build &&

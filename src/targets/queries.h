@@ -20,6 +20,8 @@ void check_name(std::string_view name, OpTable& ops);
 std::vector<const NativeOp*> natives_for(const Target& target, const Op& op);
 bool forbids(const Target& target, const Op& op);
 bool has_fallback(const Target& target);
+bool is_built_in(const Target& target);
+std::string backend_of(const Target& target);
 
 // Whether the target asks for the node as it is, so that calling it is no fallback.
 bool takes_whole(const Target& target, const Node& node);

@@ -12,95 +12,20 @@ namespace {
 
 using Kind = ExprNode::Kind;
 
-template <class T>
-size_t position_in(std::vector<T>& list, const T& element) {
-  const size_t position = std::ranges::find(list, element) - list.begin();
-  if (position == list.size()) list.push_back(element);
-  return position;
-}
-
-// The prelude's functions between the two forms of the dtypes that have two.
-std::string unpacked(DType dtype, const std::string& text) {
-  return dtype == DType::Bool || is_half(dtype) ? fmt::format("from_{}({})", dtype, text) : text;
-}
-std::string packed(DType dtype, const std::string& text) {
-  return dtype == DType::Bool || is_half(dtype) ? fmt::format("to_{}({})", dtype, text) : text;
-}
-
-}  // namespace
-
-const char* memory_type(DType dtype) {
-  constexpr std::array kNames = {"u8", "u8", "i8", "i16", "i32", "i64", "u16", "u16", "f32", "f64"};
-  return kNames.at(static_cast<size_t>(dtype));
-}
-
 const char* register_type(DType dtype) {
   return dtype == DType::Bool ? "i32" : memory_type(compute_dtype(dtype));
 }
 
-std::string ExprEmitter::close_scope() {
-  std::string text = std::move(scopes_.back().text);
-  scopes_.pop_back();
-  return text;
-}
+}  // namespace
 
-void ExprEmitter::define_variable(int id, std::string name, bool varies) {
-  variables_[id] = {std::move(name), DType::I64, depth(), varies};
-}
-
-Code ExprEmitter::define(DType dtype, size_t depth, bool varies, const std::string& text) {
-  const std::string type =
-      varies ? fmt::format("Vec<{}, W>", register_type(dtype)) : register_type(dtype);
-  Scope& scope = scopes_[depth];
-  std::string& name = scope.definitions[type + text];
-  if (name.empty()) {
-    name = new_name('t');
-    scope.text += fmt::format("const {} {} = {};\n", type, name, text);
-  }
-  return {name, dtype, depth, varies};
+std::string ExprEmitter::type_name(DType dtype, bool varies) const {
+  return varies ? fmt::format("Vec<{}, W>", register_type(dtype)) : register_type(dtype);
 }
 
 Code ExprEmitter::as_vector(const Code& value) {
   return value.varies
              ? value
              : define(value.dtype, value.depth, true, fmt::format("splat<W>({})", value.text));
-}
-
-std::string ExprEmitter::pointer(int buffer, DType dtype) {
-  std::string& name = pointers_[buffer];
-  if (name.empty()) {
-    const size_t position = position_in(arguments_.buffers, buffer);
-    name = fmt::format("p{}", position);
-    scopes_[0].text += fmt::format("{0}* const {1} = static_cast<{0}*>(call.data[{2}]);\n",
-                                   memory_type(dtype), name, position);
-  }
-  return name;
-}
-
-AtomNamer ExprEmitter::namer(bool per_lane) {
-  return [this, per_lane](const Atom& atom) -> std::optional<std::string> {
-    if (atom.kind != Atom::Kind::Variable && !has_variables(atom.lhs) && !has_variables(atom.rhs)) {
-      const size_t position = position_in(arguments_.integers, Sym(std::make_shared<Atom>(atom)));
-      return define(DType::I64, 0, false, fmt::format("call.integers[{}]", position)).text;
-    }
-    if (atom.kind != Atom::Kind::Variable) return std::nullopt;
-    const Code& variable = variables_.at(atom.id);
-    if (!variable.varies || !per_lane) return variable.text;
-    return atom.id >= kFirstBoundVariable ? variable.text + "[lane]"
-                                          : fmt::format("({} + lane)", variable.text);
-  };
-}
-
-std::string ExprEmitter::text(const Sym& value) { return cxx(value, namer(false)); }
-
-ExprEmitter::Dependence ExprEmitter::dependence(const auto& symbolic) const {
-  Dependence found;
-  symbolic.visit([&](const Atom& atom) {
-    if (atom.kind != Atom::Kind::Variable) return;
-    const Code& variable = variables_.at(atom.id);
-    found = {std::max(found.depth, variable.depth), found.varies || variable.varies};
-  });
-  return found;
 }
 
 std::optional<Sym> ExprEmitter::lane_step(const Sym& value) const {
@@ -118,28 +43,13 @@ std::optional<Sym> ExprEmitter::lane_step(const Sym& value) const {
   return dependence(value).varies ? std::nullopt : std::optional<Sym>(0);
 }
 
-Code ExprEmitter::emit(const Expr& expr) {
-  std::unordered_map<const ExprNode*, Code> done;
-  for_each_node(expr, [&](const ExprNode& node) {
-    std::vector<Code> operands;
-    for (const Expr& operand : node.operands) operands.push_back(done.at(operand.get()));
-    done.emplace(&node, emit_node(node, operands));
-  });
-  return done.at(expr.get());
-}
-
 Code ExprEmitter::emit_node(const ExprNode& node, const std::vector<Code>& operands) {
   switch (node.kind) {
     case Kind::Integer:
       if (!node.index.is_constant()) return emit_integer(node.index);
       return {fmt::format("{}({})", register_type(node.dtype), text(node.index)), node.dtype};
     case Kind::Real:
-      if (node.real.is_constant()) {
-        return {fmt::format("{}({})", register_type(node.dtype), cxx_double(node.real.example())),
-                node.dtype};
-      }
-      return define(node.dtype, 0, false,
-                    fmt::format("call.reals[{}]", position_in(arguments_.reals, node.real)));
+      return emit_real(node);
     case Kind::Holds:
       return emit_condition(node.guard);
     case Kind::Load:
@@ -197,14 +107,10 @@ Code ExprEmitter::emit_condition(const Condition& condition) {
 }
 
 Code ExprEmitter::emit_load(const ExprNode& node) {
-  for (const Scope& scope : scopes_) {
-    if (const auto found = scope.forwarded.find(node.id); found != scope.forwarded.end())
-      return found->second;
-  }
+  if (const Code* known = forwarded(node.id)) return *known;
   const Dependence address = dependence(node.index);
   const Dependence guard = dependence(node.guard);
   const bool varies = address.varies || guard.varies;
-  const bool changes = std::ranges::find(changing_, node.id) != changing_.end();
   const std::string base = pointer(node.id, node.dtype);
   const char* type = memory_type(node.dtype);
   const bool is_contiguous = varies && !guard.varies && lane_step(node.index) == 1;
@@ -219,7 +125,7 @@ Code ExprEmitter::emit_load(const ExprNode& node) {
   }
   if (varies && !is_contiguous)
     value = fmt::format("gather<{}, W>(lanes, [&](int lane) {{ return {}; }})", type, value);
-  return define(node.dtype, changes ? depth() : std::max(address.depth, guard.depth), varies,
+  return define(node.dtype, load_depth(node.id, std::max(address.depth, guard.depth)), varies,
                 unpacked(node.dtype, value));
 }
 
@@ -228,11 +134,10 @@ void ExprEmitter::fail_where(const Code& is_wrong, const Condition& guard,
   const Code fails = is_true(guard)
                          ? is_wrong
                          : apply(Primitive::And, {is_wrong, emit_condition(guard)}, DType::Bool);
-  Scope& scope = scopes_[fails.depth];
-  const std::string check = fmt::format(
-      "if ({}) return {};\n", fails.varies ? fmt::format("any({}, lanes)", fails.text) : fails.text,
-      fault(fails));
-  if (scope.definitions.emplace(check, "").second) scope.text += check;
+  add_once(fails.depth,
+           fmt::format("if ({}) return {};",
+                       fails.varies ? fmt::format("any({}, lanes)", fails.text) : fails.text,
+                       fault(fails)));
 }
 
 Code ExprEmitter::emit_bind(const ExprNode& node, const Code& value, const Code& size) {
@@ -253,10 +158,7 @@ Code ExprEmitter::emit_bind(const ExprNode& node, const Code& value, const Code&
 
 // The stream is an argument, so that every dropout layer shares one kernel.
 Code ExprEmitter::emit_random(const ExprNode& node) {
-  const std::string stream =
-      define(DType::I64, 0, false,
-             fmt::format("call.integers[{}]", position_in(arguments_.integers, Sym(node.id))))
-          .text;
+  const std::string stream = integer_argument(node.id);
   const auto [depth, varies] = dependence(node.index);
   std::string value =
       fmt::format("uniform<1>(call.seed, {}, {}, 0)", stream, cxx(node.index, namer(true)));

@@ -6,8 +6,9 @@
 #include <ranges>
 #include <set>
 
+#include "codegen/cpu/expr_emitter.h"
 #include "codegen/cpu/schedule.h"
-#include "codegen/cpu/transposes.h"
+#include "codegen/transposes.h"
 #include "support/format.h"
 
 namespace graphopt::cpu {
@@ -17,16 +18,9 @@ using Kind = Computation::Kind;
 
 // A sum longer than this is flushed to a double now and then.
 constexpr int64_t kLongSum = 1 << 13;
+constexpr int64_t kBandRows = 16;
 constexpr size_t kMostSegments = 8;
 constexpr int64_t kLargeKernel = 1 << 17;  // in elements
-
-std::string indented(const std::string& text) {
-  std::string result;
-  for (const auto line : std::views::split(text, '\n')) {
-    if (!line.empty()) result += fmt::format("  {}\n", std::string_view(line.begin(), line.end()));
-  }
-  return result;
-}
 
 // Adds the values of `axis` at which a condition changes, as that of a concatenation does.
 void add_turning_points(const Condition& condition, const Atom& axis, Shape& points) {
@@ -47,6 +41,7 @@ class KernelEmitter {
       : kernel_(std::move(kernel)), axes_(axes(kernel_.extents)), split_(kernel_.split.value()) {}
 
   KernelSource run() {
+    Shape settings = {kernel_.rows(), rows_per_part(kernel_), work(kernel_)};
     keep_rows_in_scratch();
     const std::optional<int> widest = widest_lane();
     is_vectorized_ = widest.has_value();
@@ -63,7 +58,8 @@ class KernelEmitter {
     const std::string row = out_.close_scope();
     out_.statement(fmt::format("for (i64 row = begin; row < end; ++row) {{\n{}}}\nreturn true;",
                                indented(row)));
-    return {indented(out_.close_scope()), out_.arguments(), scratch_bytes_};
+    settings.push_back(scratch_bytes_);
+    return {indented(out_.close_scope()), out_.arguments(), std::move(settings)};
   }
 
  private:
@@ -80,7 +76,8 @@ class KernelEmitter {
     return name;
   }
 
-  // See transposes.h. Bands are numbered as buffers, from -1 down.
+  // A band of rows of each operand that lies across them is transposed into scratch memory. Bands
+  // are numbered as buffers, from -1 down.
   void transpose_bands() {
     const Kernel original = kernel_;
     const Sym& row = axes_[split_ - 1];
@@ -118,12 +115,8 @@ class KernelEmitter {
   void keep_rows_in_scratch() {
     for (Member& member : kernel_.members) {
       const int buffer = member.buffer();
-      const bool is_needed_later = std::ranges::any_of(kernel_.members, [&](const Member& other) {
-        return other.stage > member.stage &&
-               std::ranges::count(accesses(other.computation).reads, buffer) > 0;
-      });
       if (member.is_stored || member.is_per_row || member.computation.kind != Kind::Map ||
-          !is_needed_later)
+          !is_needed_later(kernel_, member))
         continue;
       put_in_scratch(buffer, member.computation.target->dtype, kernel_.row_length());
       member.is_stored = true;

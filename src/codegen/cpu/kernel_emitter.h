@@ -1,17 +1,10 @@
 #pragma once
 
-#include "codegen/cpu/expr_emitter.h"
-#include "codegen/kernel.h"
+#include "codegen/backend.h"
 
 namespace graphopt::cpu {
 
-struct KernelSource {
-  std::string body;  // of a runtime::KernelFunction; equal bodies are compiled once
-  KernelArguments arguments;
-  Sym scratch_bytes;  // per thread
-};
-
-// `kernel` has been scheduled.
+// The body of a runtime::KernelFunction. `kernel` has been scheduled.
 KernelSource emit_kernel(const Kernel& kernel);
 
 }  // namespace graphopt::cpu

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "codegen/cpu/transposes.h"
+#include "codegen/transposes.h"
 #include "loops/access.h"
 
 namespace graphopt::cpu {
@@ -12,10 +12,6 @@ constexpr int64_t kGoodRowLength = 512;
 constexpr int64_t kGoodRowCount = 16;
 constexpr int64_t kTile = 2048;
 constexpr int64_t kBandLength = 256;
-
-bool reduces_columns(const Member& member) {
-  return member.computation.kind == Computation::Kind::ColumnReduce;
-}
 
 // Splits the last axis into tiles, which an axis at `position` counts. All but the last count rows.
 void tile_last_axis(Kernel& kernel, int64_t tile, size_t position) {
@@ -56,15 +52,9 @@ std::optional<RoutineCall> accumulate_in_parts(const Kernel& kernel, Member& mem
   const Sym length = kernel.row_length();
   const int result = member.buffer();
   const DType dtype = buffers[result].dtype;
-  const auto partials = static_cast<int>(buffers.size());
-  buffers.push_back(
-      {.dtype = dtype, .elements = parts * length, .name = buffers[result].name + " in parts"});
-  ExprNode target = *member.computation.target.get();
-  target.id = partials;
-  target.index = target.index + Sym::variable(kPartVariable, max(parts, 2)) * length;
-  member.computation.target = Expr(std::move(target));
+  reduce_in_parts(kernel, member, parts, buffers);
   return RoutineCall{.routine = "combine",
-                     .reads = {Strided{partials, contiguous_type(dtype, {parts, length})}},
+                     .reads = {Strided{member.buffer(), contiguous_type(dtype, {parts, length})}},
                      .writes = {Strided{result, contiguous_type(dtype, {length})}},
                      .integers = {static_cast<int64_t>(member.computation.combiner.value())}};
 }
@@ -80,7 +70,7 @@ std::vector<Launch> schedule(std::vector<Launch> launches, std::vector<Buffer>& 
       if (!kernel->split) choose_rows(*kernel, transposes);
       if (kernel->split == kernel->extents.size()) kernel->extents.emplace_back(1);
       for (Member& member : kernel->members) {
-        if (!reduces_columns(member)) continue;
+        if (!member.reduces_columns()) continue;
         if (auto call = accumulate_in_parts(*kernel, member, buffers)) {
           combinations.push_back({*std::move(call), launch.phase, launch.node, launch.is_frozen});
         }
@@ -99,7 +89,7 @@ Sym rows_per_part(const Kernel& kernel) {
   constexpr int64_t kFewestRows = 16;
   constexpr int64_t kMostRows = 256;
   constexpr int64_t kFewestElements = 1 << 14;
-  if (std::ranges::none_of(kernel.members, reduces_columns)) return 0;
+  if (std::ranges::none_of(kernel.members, &Member::reduces_columns)) return 0;
   const int64_t fewest =
       std::clamp(kFewestElements / std::max<int64_t>(kernel.row_length().example(), 1), kFewestRows,
                  kMostRows / 4);

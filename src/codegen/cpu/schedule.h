@@ -8,9 +8,6 @@ namespace graphopt::cpu {
 // Every vector's lane count divides this.
 inline constexpr int64_t kMostLanes = 16;
 
-// The variable that numbers the parts of a kernel with column reductions.
-inline constexpr int kPartVariable = kFirstBoundVariable - 1;
-
 // Gives every kernel rows and at least one inner axis. A column reduction is made to accumulate
 // each part of the rows apart, in a buffer that is added here, and a routine then combines those.
 std::vector<Launch> schedule(std::vector<Launch> launches, std::vector<Buffer>& buffers);

@@ -2,18 +2,9 @@
 // plain scalar, and every function takes both. A bool is an i32 of all ones or all zeros.
 #pragma once
 
-#include "codegen/cpu/prelude/integers.h"
+#include "codegen/prelude/integers.h"
 
 namespace graphopt::generated {
-
-using i8 = signed char;
-using u8 = unsigned char;
-using i16 = short;
-using u16 = unsigned short;
-using i32 = int;
-using u32 = unsigned;
-using f32 = float;
-using f64 = double;
 
 #if defined(__AVX512BW__) && defined(__AVX512VL__)
 #define GRAPHOPT_AVX512

@@ -1,4 +1,4 @@
-// The C++ of a compiled library.
+// The source of a compiled library.
 #pragma once
 
 #include <set>
@@ -7,9 +7,11 @@
 
 #include "codegen/memory_plan.h"
 
-namespace graphopt::cpu {
+namespace graphopt {
 
-// A function, which needs the prelude. It is the same text in any library that has it.
+class Backend;
+
+// What defines a kernel, given the prelude. It is the same text in any library that has it.
 struct KernelText {
   std::string body;
   std::string first_use;
@@ -21,20 +23,22 @@ struct KernelText {
 struct Source {
   std::vector<KernelText> kernels;
   std::string tables;              // defines `program`, which needs program.h
-  std::set<std::string> routines;  // that the tables name; no other is linked in
+  std::set<std::string> routines;  // whose factories the tables name; no other is linked in
   std::vector<int> kernel_of;      // for each launch, its place among `kernels`, or -1
   std::string description;         // the JSON that the library gives about itself
 };
 
 // `subgraphs` are the program's, in their order.
-Source emit_source(const Graph& graph, const LoopProgram& program,
+Source emit_source(const Backend& backend, const Graph& graph, const LoopProgram& program,
                    const std::vector<Launch>& launches, const MemoryPlan& memory,
                    const std::vector<Source>& subgraphs);
 
-// Self-contained translation units: those of a few kernels each, and last the tables. Adding or
-// removing a kernel leaves most of them as they were.
-std::vector<std::string> translation_units(const Source& source);
+// Self-contained translation units, of a few kernels each. Adding or removing a kernel leaves most
+// of them as they were.
+std::vector<std::string> kernel_units(const Backend& backend, const Source& source);
+// Plain C++, whatever the back end.
+std::string table_unit(const Backend& backend, const Source& source);
 // All of it as one.
-std::string single_unit(const Source& source);
+std::string single_unit(const Backend& backend, const Source& source);
 
-}  // namespace graphopt::cpu
+}  // namespace graphopt

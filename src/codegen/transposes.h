@@ -1,12 +1,10 @@
-// Operands that lie across a kernel's rows. A band of rows of each is transposed into scratch
-// memory, so that the kernel reads every cache line once, and in vectors.
+// Operands that lie across a kernel's rows. A back end transposes a piece of each at a time, so
+// that every cache line is read once.
 #pragma once
 
 #include "codegen/kernel.h"
 
-namespace graphopt::cpu {
-
-inline constexpr int64_t kBandRows = 16;
+namespace graphopt {
 
 // How far the load moves along the last axis, if it is such an operand and contiguous along `axis`.
 std::optional<Sym> stride_across(const Kernel& kernel, const ExprNode& load, size_t axis);
@@ -15,4 +13,4 @@ std::optional<Sym> stride_across(const Kernel& kernel, const ExprNode& load, siz
 // Returns whether there is one.
 bool turn_towards_transposes(Kernel& kernel);
 
-}  // namespace graphopt::cpu
+}  // namespace graphopt

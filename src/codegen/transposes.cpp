@@ -1,8 +1,8 @@
-#include "codegen/cpu/transposes.h"
+#include "codegen/transposes.h"
 
 #include <algorithm>
 
-namespace graphopt::cpu {
+namespace graphopt {
 
 std::optional<Sym> stride_across(const Kernel& kernel, const ExprNode& load, size_t axis) {
   constexpr int64_t kShortest = 8;
@@ -47,4 +47,4 @@ bool turn_towards_transposes(Kernel& kernel) {
   return true;
 }
 
-}  // namespace graphopt::cpu
+}  // namespace graphopt

@@ -1,11 +1,8 @@
 // Writes the tables of runtime/program.h.
-#include "codegen/cpu/source.h"
-
 #include <algorithm>
 #include <map>
 
-#include "codegen/cpu/kernel_emitter.h"
-#include "codegen/cpu/schedule.h"
+#include "codegen/backend.h"
 #include "codegen/launch_cost.h"
 #include "codegen/symbol_binding.h"
 #include "graphopt/abi.h"
@@ -13,7 +10,7 @@
 #include "support/encoding.h"
 #include "support/format.h"
 
-namespace graphopt::cpu {
+namespace graphopt {
 namespace {
 
 // A C++ array, and the Table that refers to it.
@@ -41,9 +38,10 @@ std::string byte_literal(std::string_view bytes) {
 
 class TableWriter {
  public:
-  TableWriter(const Graph& graph, const LoopProgram& program, const std::vector<Launch>& launches,
-              const MemoryPlan& memory)
-      : graph_(graph),
+  TableWriter(const Backend& backend, const Graph& graph, const LoopProgram& program,
+              const std::vector<Launch>& launches, const MemoryPlan& memory)
+      : backend_(backend),
+        graph_(graph),
         program_(program),
         memory_(memory),
         bindings_(graph, launches),
@@ -69,18 +67,18 @@ class TableWriter {
     const size_t identity = std::hash<std::string>()(text);
     const auto forward_steps = std::ranges::count(launches, Phase::Forward, &Launch::phase);
     source_.tables +=
-        text + fmt::format(
-                   "constexpr Program program = {{\n"
-                   "  description, {}U, missing_extension, {}, {}, {},\n  {}, {}, {}, {},\n"
-                   "  {}, {}, {}, {}, {}, {}, {}, {}, {}, {},\n  {}, {}, {}, {}, {}, bind, "
-                   "failed_guard, evaluate}};\n\n",
-                   identity, graph_.has_backward, is_random_[0], is_random_[1], inputs_.table(),
-                   outputs_.table(), tangents_.table(), gradients_.table(), steps_.table(),
-                   std::ranges::count(launches, true, &Launch::is_frozen), forward_steps,
-                   tensors_.table(), allocations_.table(), constants_.table(), integers_.table(),
-                   formulas_.table(), values_.size(), reals_.size(), symbols_.table(),
-                   observations_.table(), late_steps_.table(), guards_.table(),
-                   subprograms_.table());
+        text +
+        fmt::format(
+            "constexpr Program program = {{\n"
+            "  description, {}U, missing_extension, {}_device, {}, {}, {},\n  {}, {}, {}, {},\n"
+            "  {}, {}, {}, {}, {}, {}, {}, {}, {}, {},\n  {}, {}, {}, {}, {}, bind, "
+            "failed_guard, evaluate}};\n\n",
+            identity, backend_.name(), graph_.has_backward, is_random_[0], is_random_[1],
+            inputs_.table(), outputs_.table(), tangents_.table(), gradients_.table(),
+            steps_.table(), std::ranges::count(launches, true, &Launch::is_frozen), forward_steps,
+            tensors_.table(), allocations_.table(), constants_.table(), integers_.table(),
+            formulas_.table(), values_.size(), reals_.size(), symbols_.table(),
+            observations_.table(), late_steps_.table(), guards_.table(), subprograms_.table());
     return std::move(source_);
   }
 
@@ -146,6 +144,10 @@ class TableWriter {
     return entry->second;
   }
 
+  std::string use_factory(const std::string& name) {
+    return "make_" + *source_.routines.insert(name).first;
+  }
+
   static std::string origin(const Launch& launch) {
     return quote(launch.node != nullptr ? describe(*launch.node) : to_string(launch.phase));
   }
@@ -159,13 +161,13 @@ class TableWriter {
     Shape integers;
     source_.kernel_of.push_back(-1);
     if (const auto* kernel = std::get_if<Kernel>(&launch.work)) {
-      const KernelSource emitted = emit_kernel(*kernel);
+      const KernelSource emitted = backend_.emit(*kernel, program_.buffers);
       const size_t number = add_kernel(emitted.body, launch);
       source_.kernel_of.back() = static_cast<int>(number);
       name = fmt::format("kernel_{}", number);
-      function = source_.kernels[number].name() + ", nullptr";
+      function = source_.kernels[number].name() + ", " + use_factory(backend_.name() + "_kernel");
       for (const int buffer : emitted.arguments.buffers) tensors_.entries.push_back(tensor(buffer));
-      integers = {kernel->rows(), rows_per_part(*kernel), work(*kernel), emitted.scratch_bytes};
+      integers = emitted.settings;
       integers.insert(integers.end(), emitted.arguments.integers.begin(),
                       emitted.arguments.integers.end());
       reals_.insert(reals_.end(), emitted.arguments.reals.begin(), emitted.arguments.reals.end());
@@ -175,9 +177,8 @@ class TableWriter {
       });
     } else {
       const auto& call = std::get<RoutineCall>(launch.work);
-      function = call.routine == kBindSize
-                     ? "nullptr, nullptr"
-                     : "nullptr, make_" + *source_.routines.insert(call.routine).first;
+      const std::string factory = backend_.factory(call);
+      function = "{}, " + (factory == kBindSize ? "nullptr" : use_factory(factory));
       for (const auto* list : {&call.reads, &call.writes}) {
         for (const auto& operand : *list)
           tensors_.entries.push_back(operand ? tensor(operand->buffer, &operand->type) : "{}");
@@ -263,7 +264,8 @@ class TableWriter {
     std::string text;
     constants_.entries.resize(used_constants_.size());
     for (const auto& [constant, index] : used_constants_) {
-      constants_.entries[index] = fmt::format("constant_{}", index);
+      constants_.entries[index] =
+          fmt::format("{{constant_{}, {}}}", index, graph_.constants()[constant].bytes->size());
       text += fmt::format("alignas(64) static const char constant_{}[] = {};\n\n", index,
                           byte_literal(*graph_.constants()[constant].bytes));
     }
@@ -305,6 +307,7 @@ class TableWriter {
     return text + "}\n\n";
   }
 
+  const Backend& backend_;
   const Graph& graph_;
   const LoopProgram& program_;
   const MemoryPlan& memory_;
@@ -325,7 +328,7 @@ class TableWriter {
   Array steps_{"StepEntry", "steps"};
   Array tensors_{"TensorEntry", "tensors"};
   Array allocations_{"AllocationEntry", "allocations"};
-  Array constants_{"const void*", "constants"};
+  Array constants_{"ConstantEntry", "constants"};
   Array integers_{"i64", "integers"};
   Array formulas_{"Formula", "formulas"};
   Array symbols_{"const char*", "symbols"};
@@ -337,10 +340,10 @@ class TableWriter {
 
 }  // namespace
 
-Source emit_source(const Graph& graph, const LoopProgram& program,
+Source emit_source(const Backend& backend, const Graph& graph, const LoopProgram& program,
                    const std::vector<Launch>& launches, const MemoryPlan& memory,
                    const std::vector<Source>& subgraphs) {
-  return TableWriter(graph, program, launches, memory).run(launches, subgraphs);
+  return TableWriter(backend, graph, program, launches, memory).run(launches, subgraphs);
 }
 
-}  // namespace graphopt::cpu
+}  // namespace graphopt

@@ -1,0 +1,126 @@
+#include "codegen/building.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <future>
+#include <mutex>
+
+#include "support/cache.h"
+#include "support/format.h"
+#include "support/process.h"
+
+namespace graphopt {
+namespace {
+
+size_t usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+}  // namespace
+
+std::string host_compiler() {
+  const char* chosen = std::getenv("GRAPHOPT_CXX");  // NOLINT(concurrency-mt-unsafe)
+  if (chosen != nullptr && *chosen != '\0') return chosen;
+  std::error_code missing;
+  return std::filesystem::exists(GRAPHOPT_DEFAULT_CXX, missing) ? GRAPHOPT_DEFAULT_CXX : "g++";
+}
+
+std::string Workshop::run(const Command& command, const std::string& log) const {
+  constexpr size_t kLongestLog = 4000;
+  Process process(command, folder(), log);
+  if (process.wait() != 0)
+    fail<SystemError>("{} failed:\n{}", command[0], process.output().substr(0, kLongestLog));
+  return process.output();
+}
+
+void Workshop::compile(const std::vector<Unit>& units, const std::string& identity,
+                       const Progress& progress) {
+  const Cache cache;
+  const auto key = [&](const Unit& unit) {
+    return fmt::format("{}{}\n{}", identity, fmt::join(unit.command, " "), unit.text);
+  };
+  // An object holds its source's name, which must not depend on the library that first needed it.
+  const auto stem = [](const Unit& unit) {
+    return fmt::format("unit_{:016x}", std::hash<std::string>()(unit.text));
+  };
+  std::vector<const Unit*> missing;
+  for (const Unit& unit : units) {
+    objects_.push_back(stem(unit) + ".o");
+    if (const auto object = cache.find(key(unit))) {
+      write_file(folder() / objects_.back(), *object);
+    } else {
+      missing.push_back(&unit);
+    }
+  }
+  std::ranges::sort(missing, std::greater(), [](const Unit* unit) { return unit->text.size(); });
+  std::atomic<size_t> next = 0;
+  std::mutex mutex;
+  int done = 0;
+  const auto work = [&] {
+    for (size_t taken = next++; taken < missing.size(); taken = next++) {
+      const Unit& unit = *missing[taken];
+      const std::string file = stem(unit);
+      write_file(folder() / (file + ".cpp"), unit.text);
+      Command command = unit.command;
+      command.insert(command.end(), {"-c", file + ".cpp", "-o", file + ".o"});
+      run(command, file + ".log");
+      cache.store(key(unit), read_file(folder() / (file + ".o")));
+      const std::scoped_lock lock(mutex);
+      progress(++done, static_cast<int>(missing.size()));
+    }
+  };
+  std::vector<std::future<void>> workers;
+  while (workers.size() < std::min(usable_cores(), missing.size()))
+    workers.push_back(std::async(std::launch::async, work));
+  for (std::future<void>& worker : workers) worker.get();
+  cache.trim();
+}
+
+// Assembles the table that the runtime calls graphopt_weights. The linker puts .lrodata last, so
+// that its size is no obstacle to addressing the rest.
+void Workshop::add_weights(const std::vector<Input>& inputs) {
+  if (std::ranges::none_of(inputs, [](const Input& input) { return input.weight != nullptr; }))
+    return;
+  std::string table =
+      ".section .data.rel.ro,\"aw\"\n.globl graphopt_weights\n"
+      ".hidden graphopt_weights\n.balign 8\ngraphopt_weights:\n";
+  std::string data = ".section .note.GNU-stack,\"\",%progbits\n.section .lrodata,\"a\"\n";
+  for (const Input& input : inputs) {
+    const std::string name = fmt::format("weight_{}", input.value->index());
+    table += fmt::format(".quad {}\n", input.weight ? name : "0");
+    if (!input.weight) continue;
+    write_file(folder() / name, *input.weight);
+    data += fmt::format(".balign 64\n{0}:\n.incbin \"{0}\"\n", name);
+  }
+  write_file(folder() / "weights.s", table + data);
+  run({host_compiler(), "-c", "weights.s", "-o", "weights.o"});
+  objects_.emplace_back("weights.o");
+}
+
+std::string Workshop::link(Command command, const Command& options, const std::string& search_path,
+                           bool calls_torch) const {
+  const std::string own = library_directory().string();
+  write_file(folder() / "exports.map", "{ global: graphopt_entry; local: *; };\n");
+  command.insert(command.end(), {"-shared", "-o", "out.so"});
+  command.insert(command.end(), objects_.begin(), objects_.end());
+  // -Xlinker, unlike -Wl, does not split a path at its commas. A bundle overwrites the search path,
+  // for which the extra slashes keep room.
+  for (const std::string& option :
+       Command{"--undefined=graphopt_entry", "--version-script=exports.map", "--no-undefined",
+               "--as-needed", "--gc-sections", "-rpath", search_path + "/////"}) {
+    command.insert(command.end(), {"-Xlinker", option});
+  }
+  command.push_back(own + "/libgraphopt_runtime.a");
+  command.insert(command.end(), options.begin(), options.end());
+  if (calls_torch)
+    command.insert(command.end(),
+                   {"-L" + own, "-lgraphopt_torch", "-Xlinker", "-rpath", "-Xlinker", own});
+  run(command);
+  return read_file(folder() / "out.so");
+}
+
+}  // namespace graphopt

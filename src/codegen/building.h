@@ -1,0 +1,43 @@
+// The steps from source to a library that every toolchain shares.
+#pragma once
+
+#include <filesystem>
+
+#include "codegen/backend.h"
+#include "support/files.h"
+
+namespace graphopt {
+
+using Command = std::vector<std::string>;
+
+// The system's C++ compiler.
+std::string host_compiler();
+
+struct Unit {
+  std::string text;
+  Command command;  // to which "-c FILE.cpp -o FILE.o" is added
+};
+
+// A folder in which one library is built.
+class Workshop {
+ public:
+  [[nodiscard]] const std::filesystem::path& folder() const { return folder_.path(); }
+
+  // Returns what it printed, or throws a SystemError.
+  std::string run(const Command& command, const std::string& log = "tool.log") const;
+  // Compiles the units that the cache lacks, the longest first, and one on each core at a time.
+  // `identity` is all else that decides an object file's bytes.
+  void compile(const std::vector<Unit>& units, const std::string& identity,
+               const Progress& progress);
+  void add_weights(const std::vector<Input>& inputs);
+  // `command` is given the objects, the runtime, and then `options`. A bundle can replace
+  // `search_path`.
+  std::string link(Command command, const Command& options, const std::string& search_path,
+                   bool calls_torch) const;
+
+ private:
+  TemporaryDirectory folder_;
+  std::vector<std::string> objects_;
+};
+
+}  // namespace graphopt

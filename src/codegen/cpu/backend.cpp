@@ -1,0 +1,122 @@
+#include "codegen/cpu/backend.h"
+
+#include "codegen/building.h"
+#include "codegen/cpu/kernel_emitter.h"
+#include "codegen/cpu/schedule.h"
+#include "codegen/fusion.h"
+#include "embedded_headers.h"
+#include "support/format.h"
+
+namespace graphopt::cpu {
+namespace {
+
+// Products, convolutions and attention choose their instructions at run time, whatever this is.
+std::string machine_flag(const std::string& arch) {
+#ifdef __x86_64__
+  constexpr const char* kBaseline = "x86-64";
+#else
+  constexpr const char* kBaseline = "armv8-a";
+#endif
+  return "-march=" + (arch == "portable" ? kBaseline : arch);
+}
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(std::string arch) : arch_(std::move(arch)) {}
+
+  [[nodiscard]] std::string name() const override { return "cpu"; }
+  [[nodiscard]] bool can_freeze() const override { return true; }
+
+  void check_devices(const Graph& graph) const override {
+    const auto check = [](const Value* value) {
+      if (value == nullptr || value->type().device == "cpu") return;
+      const std::string& device = value->type().device;
+      fail<UnsupportedError>("'{}' is on device {}, but the target is the CPU{}", value->name(),
+                             device,
+                             device.starts_with("cuda") ? "\n  help: add --target cuda" : "");
+    };
+    for (const Input& input : graph.inputs()) check(input.value);
+    for (const Node* node : graph.nodes()) {
+      for (const Value* result : node->results()) check(result);
+    }
+  }
+
+  [[nodiscard]] std::vector<Launch> schedule(LoopProgram& program) const override {
+    return cpu::schedule(fuse(program), program.buffers);
+  }
+  [[nodiscard]] KernelSource emit(const Kernel& kernel,
+                                  const std::vector<Buffer>& /*buffers*/) const override {
+    return emit_kernel(kernel);
+  }
+  [[nodiscard]] std::string factory(const RoutineCall& call) const override { return call.routine; }
+  [[nodiscard]] std::string kernel_type() const override { return "KernelFunction"; }
+
+  [[nodiscard]] std::string definition(const KernelText& kernel) const override {
+    return fmt::format(
+        "bool {}(const KernelCall& call, i64 begin, i64 end, i64 part, char* scratch, Fault* "
+        "fault) {{\n{}}}\n\n",
+        kernel.name(), kernel.body);
+  }
+  [[nodiscard]] std::string prelude(std::span<const KernelText> /*kernels*/) const override {
+    return kCpuHeaders;
+  }
+
+  [[nodiscard]] std::string build(const Source& source, const std::vector<Input>& inputs,
+                                  const Progress& progress) const override {
+    std::vector<Unit> units = {{table_unit(*this, source), compile_command("-O0")}};
+    for (std::string& text : kernel_units(*this, source))
+      units.push_back({std::move(text), compile_command("-O2")});
+    Workshop workshop;
+    try {
+      workshop.compile(units, describe_compiler(workshop), progress);
+    } catch (const SystemError& error) {
+      if (std::string_view(error.what()).find("-march=") == std::string_view::npos) throw;
+      fail("'{}' is not a CPU that the compiler knows: {}", arch_, error.what());
+    }
+    workshop.add_weights(inputs);
+    const std::string onednn = GRAPHOPT_ONEDNN_DIR;  // NOLINT(readability-redundant-string-init)
+    Command options = {"-fopenmp"};
+    if (!onednn.empty()) options.insert(options.end(), {"-L" + onednn, "-ldnnl"});
+    return workshop.link({host_compiler()}, options,
+                         onednn.empty() ? library_directory().string() : onednn,
+                         source.routines.contains("torch_call"));
+  }
+
+ private:
+  // No fast math and no contraction: an expression must give the same bits wherever it is fused.
+  [[nodiscard]] Command compile_command(const char* optimization) const {
+    return {host_compiler(),
+            "-std=c++20",
+            optimization,
+            machine_flag(arch_),
+            "-fPIC",
+            "-fvisibility=hidden",
+            "-fwrapv",
+            "-ffp-contract=off",
+            "-fno-math-errno",
+            "-fno-trapping-math",
+            "-fno-strict-aliasing",
+            "-fno-exceptions",
+            "-fno-tree-vectorize",
+            "-pipe",
+            "-w"};
+  }
+
+  // Its own account of what it would run has its version, and the features of "native".
+  [[nodiscard]] std::string describe_compiler(const Workshop& workshop) const {
+    Command command = compile_command("-O2");
+    command.insert(command.end(), {"-###", "-fsyntax-only", "unit.cpp"});
+    write_file(workshop.folder() / "unit.cpp", "");
+    return workshop.run(command);
+  }
+
+  std::string arch_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(std::string arch) {
+  return std::make_unique<CpuBackend>(std::move(arch));
+}
+
+}  // namespace graphopt::cpu

@@ -1,0 +1,110 @@
+#include "codegen/cuda/backend.h"
+
+#include <algorithm>
+
+#include "codegen/cuda/kernel_emitter.h"
+#include "codegen/cuda/schedule.h"
+#include "codegen/cuda/toolchain.h"
+#include "embedded_headers.h"
+#include "support/format.h"
+
+namespace graphopt::cuda {
+namespace {
+
+void refuse_host_decisions(const Step& step, const RoutineCall& call) {
+  const std::string place = step.node != nullptr ? describe(*step.node) : call.routine;
+  if (call.routine == "projected_loss") {
+    fail<UnsupportedError>(
+        "{} was lowered for the CPU\n  help: compile the graph as it was captured", place);
+  }
+  if (call.routine != kBindSize && call.routine != "cond" && call.routine != "while_loop") return;
+  fail<UnsupportedError>(
+      "{} takes a size or a branch from the data, which the CUDA target does not support", place);
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(Options options) : options_(std::move(options)) {}
+
+  [[nodiscard]] std::string name() const override { return "cuda"; }
+  [[nodiscard]] bool can_freeze() const override { return false; }
+
+  // Everything moves to the GPU. That is right for a graph that was captured on the CPU, and for
+  // the scalars and constants beside a GPU's tensors, but not for what the caller keeps elsewhere.
+  void check_devices(const Graph& graph) const override {
+    std::vector<const Value*> ports;
+    for (const Input& input : graph.inputs()) {
+      const TensorType& type = input.value->type();
+      if (type.rank() > 0 || type.device != "cpu") ports.push_back(input.value);
+    }
+    for (const Exit& exit : graph.exits()) {
+      ports.push_back(exit.value);
+      if (exit.input >= 0) ports.push_back(graph.inputs()[exit.input].value);
+    }
+    for (const Value* port : ports) {
+      const std::string& device = port->type().device;
+      if (device != "cpu" && !device.starts_with("cuda"))
+        fail<UnsupportedError>("'{}' is on device {}, but the target is CUDA", port->name(),
+                               device);
+      if (device != ports[0]->type().device) {
+        fail<UnsupportedError>("'{}' is on {} and '{}' on {}, but a library runs on one device",
+                               ports[0]->name(), ports[0]->type().device, port->name(), device);
+      }
+    }
+  }
+
+  [[nodiscard]] std::vector<Launch> schedule(LoopProgram& program) const override {
+    for (Step& step : program.steps) {
+      auto* call = std::get_if<RoutineCall>(&step.work);
+      if (call == nullptr) continue;
+      refuse_host_decisions(step, *call);
+      if (call->routine == "matmul") call->integers.emplace_back(options_.tf32_products ? 1 : 0);
+      if (call->routine.starts_with("convolution"))
+        call->integers.emplace_back(options_.tf32_convolutions ? 1 : 0);
+    }
+    return cuda::schedule(program);
+  }
+
+  [[nodiscard]] KernelSource emit(const Kernel& kernel,
+                                  const std::vector<Buffer>& buffers) const override {
+    return emit_kernel(kernel, buffers);
+  }
+
+  [[nodiscard]] std::string factory(const RoutineCall& call) const override {
+    if (!call.routine.starts_with("attention")) return "cuda_" + call.routine;
+    return fmt::format("cuda_{}_{}", call.routine, call.reads.at(0).value().type.dtype);
+  }
+
+  [[nodiscard]] std::string kernel_type() const override { return "LaunchFunction"; }
+
+  [[nodiscard]] std::string definition(const KernelText& kernel) const override {
+    return fmt::format(
+        "namespace {0}_code {{\n{1}}}  // namespace {0}_code\n\n"
+        "int {0}(const GridLaunch& grid) {{ return {0}_code::launch(grid); }}\n\n",
+        kernel.name(), kernel.body);
+  }
+
+  // NVIDIA's headers for the half types take longer to compile than most kernels.
+  [[nodiscard]] std::string prelude(std::span<const KernelText> kernels) const override {
+    const bool has_halves = std::ranges::any_of(kernels, [](const KernelText& kernel) {
+      return kernel.body.find("f16(") != std::string::npos;
+    });
+    return std::string(kCudaHeaders) + (has_halves ? kCudaHalfHeaders : "");
+  }
+
+  [[nodiscard]] std::string build(const Source& source, const std::vector<Input>& inputs,
+                                  const Progress& progress) const override {
+    return build_library(*this, source, inputs, options_.arch, progress);
+  }
+
+ private:
+  Options options_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(Options options) {
+  return std::make_unique<CudaBackend>(std::move(options));
+}
+
+}  // namespace graphopt::cuda

@@ -1,0 +1,152 @@
+#include "codegen/cuda/toolchain.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <ranges>
+
+#include "codegen/building.h"
+#include "support/format.h"
+
+namespace graphopt::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value != nullptr ? value : "";
+}
+
+fs::path find_nvcc() {
+  std::vector<fs::path> places = {variable("GRAPHOPT_NVCC")};
+  if (places[0].empty()) {
+    if (!variable("CUDA_HOME").empty()) places.emplace_back(variable("CUDA_HOME") + "/bin/nvcc");
+    const std::string search_path = variable("PATH");
+    for (const auto folder : std::views::split(search_path, ':')) {
+      if (!folder.empty())
+        places.push_back(fs::path(std::string(folder.begin(), folder.end())) / "nvcc");
+    }
+    places.emplace_back("/usr/local/cuda/bin/nvcc");
+  }
+  for (const fs::path& place : places) {
+    if (std::error_code missing; fs::is_regular_file(place, missing)) return fs::absolute(place);
+  }
+  fail<SystemError>(
+      "the CUDA target needs nvcc, which was not found\n  help: install the CUDA toolkit and "
+      "cuDNN, and put nvcc on PATH or name it in GRAPHOPT_NVCC; --emit source needs neither");
+}
+
+// Asks the driver, which is loaded only for this.
+std::string arch_of_first_gpu() {
+  constexpr int kMajorVersion = 75;
+  constexpr int kMinorVersion = 76;
+  int major = 0;
+  int minor = 0;
+  if (void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL)) {
+    const auto start = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
+    const auto ask =
+        reinterpret_cast<int (*)(int*, int, int)>(dlsym(driver, "cuDeviceGetAttribute"));
+    if (start != nullptr && ask != nullptr && start(0) == 0 && ask(&major, kMajorVersion, 0) == 0 &&
+        ask(&minor, kMinorVersion, 0) == 0)
+      return fmt::format("sm_{}{}", major, minor);
+  }
+  fail("this machine has no GPU to compile for\n  help: name one, as in --arch sm_90");
+}
+
+// nvcc adds PTX, from which a driver compiles for any later GPU.
+std::string arch_flag(const std::string& arch) {
+  if (arch == "native") return "-arch=" + arch_of_first_gpu();
+  if (arch == "portable") return "-arch=sm_80";
+  if (!arch.starts_with("sm_")) fail("'{}' is not a GPU's architecture, such as sm_90", arch);
+  return "-arch=" + arch;
+}
+
+std::string including(std::string_view file) {
+  return fmt::format("#include \"runtime/cuda/{}\"\n", file);
+}
+
+// `routine` is such as cuda_attention_gradient_bf16.
+std::string attention_unit(const std::string& routine) {
+  std::string type = routine.substr(routine.rfind('_') + 1);
+  std::ranges::transform(type, type.begin(),
+                         [](unsigned char letter) { return std::toupper(letter); });
+  return including("attention.h") +
+         fmt::format(
+             "namespace graphopt::runtime {{\nRoutinePointer make_{}(const RoutineSpec& spec) {{\n"
+             "  return std::make_unique<cuda::AttentionRoutine<cuda::Float::{}, "
+             "{}>>(spec);\n}}\n}}\n",
+             routine, type, routine.starts_with("cuda_attention_gradient"));
+}
+
+bool uses(const Source& source, std::string_view prefix) {
+  return std::ranges::any_of(source.routines,
+                             [&](const std::string& name) { return name.starts_with(prefix); });
+}
+
+std::vector<std::string> runtime_units(const Source& source) {
+  std::vector<std::string> units = {including("device.cpp")};
+  if (uses(source, "cuda_copy") || uses(source, "cuda_matmul") || uses(source, "cuda_convolution"))
+    units.push_back(including("copy.cpp"));
+  for (const std::string file : {"matmul", "convolution", "torch_call"}) {
+    if (uses(source, "cuda_" + file)) units.push_back(including(file + ".cpp"));
+  }
+  for (const std::string& routine : source.routines) {
+    if (routine.starts_with("cuda_attention")) units.push_back(attention_unit(routine));
+  }
+  return units;
+}
+
+// Stands for the runtime's sources in the cache's keys.
+size_t hash_of_files(const fs::path& folder) {
+  size_t sum = 0;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    if (entry.is_regular_file()) sum += std::hash<std::string>()(read_file(entry.path()));
+  }
+  return sum;
+}
+
+}  // namespace
+
+std::string build_library(const Backend& backend, const Source& source,
+                          const std::vector<Input>& inputs, const std::string& arch,
+                          const Progress& progress) {
+  const fs::path nvcc = find_nvcc();
+  const fs::path installed = library_directory() / "graphopt";
+  const Command driver = {nvcc, "-ccbin", host_compiler(), arch_flag(arch)};
+  // With no contraction, an expression gives the same bits wherever it is fused. With --keep, the
+  // names of nvcc's own files, which end up in the object, are the same each time.
+  Command compile = driver;
+  compile.insert(compile.end(), {"-x", "cu", "-std=c++20", "-O2", "--fmad=false", "--keep", "-w",
+                                 "-Xcompiler", "-fPIC,-fvisibility=hidden"});
+  std::vector<Unit> units = {
+      {table_unit(backend, source),
+       {host_compiler(), "-std=c++20", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-w"}}};
+  for (std::string& text : kernel_units(backend, source))
+    units.push_back({std::move(text), compile});
+  compile.insert(compile.end(), {"-I", installed / "src", "-I", installed / "include"});
+  for (const std::string& text : runtime_units(source))
+    units.push_back({fmt::format("// {}\n{}", hash_of_files(installed), text), compile});
+
+  Workshop workshop;
+  const std::string identity = workshop.run({nvcc, "--version"}) +
+                               workshop.run({host_compiler(), "--version"}) +
+                               variable("NVCC_PREPEND_FLAGS") + variable("NVCC_APPEND_FLAGS");
+  try {
+    workshop.compile(units, identity, progress);
+  } catch (const SystemError& error) {
+    if (std::string_view(error.what()).find("gpu architecture") == std::string_view::npos) throw;
+    fail("'{}' is not an architecture that nvcc knows: {}", arch, error.what());
+  }
+  workshop.add_weights(inputs);
+  // With its own C++ library, it loads into whichever Python the GPU's machine has.
+  Command options = {"--no-device-link", "-Xcompiler", "-static-libstdc++,-static-libgcc,-s"};
+  if (uses(source, "cuda_matmul")) options.emplace_back("-lcublasLt");
+  if (uses(source, "cuda_convolution")) options.emplace_back("-lcudnn");
+  const fs::path toolkit = fs::canonical(nvcc).parent_path().parent_path();
+  return workshop.link(driver, options, fmt::format("{0}/lib64:{0}/lib", toolkit.string()),
+                       uses(source, "cuda_torch_call"));
+}
+
+}  // namespace graphopt::cuda

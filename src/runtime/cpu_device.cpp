@@ -1,0 +1,106 @@
+// OpenMP's threads, and the routine that shares a kernel's rows among them.
+#include <mutex>
+#include <utility>
+
+#include "runtime/device.h"
+#include "runtime/failure.h"
+#include "runtime/routine.h"
+#include "runtime/support/work.h"
+
+namespace graphopt::runtime {
+namespace {
+
+thread_local u64 running_seed = 0;
+
+// Routines that ask OpenMP how many threads there are must get the plan's answer.
+class Entered {
+ public:
+  Entered(int threads, u64 seed)
+      : threads_(omp_get_max_threads()), seed_(std::exchange(running_seed, seed)) {
+    if (threads != threads_) omp_set_num_threads(threads);
+  }
+  Entered(const Entered&) = delete;
+  Entered& operator=(const Entered&) = delete;
+  ~Entered() {
+    if (omp_get_max_threads() != threads_) omp_set_num_threads(threads_);
+    running_seed = seed_;
+  }
+
+ private:
+  int threads_;
+  u64 seed_;
+};
+
+class Cpu final : public Device {
+ public:
+  Cpu() : Device(kDLCPU) {}
+
+  [[nodiscard]] int context_for(const Program& /*program*/,
+                                const DLTensor* /*inputs*/) const override {
+    return omp_get_max_threads();
+  }
+  void enter(int context, const graphopt_call* call,
+             const std::function<void()>& action) const override {
+    const Entered entered(context, call != nullptr ? call->seed : 0);
+    action();
+  }
+};
+
+class CpuKernel final : public Routine {
+  // The first integers. The kernel's own follow.
+  enum : uint8_t { kRows, kRowsPerPart, kWork, kScratchBytes, kSettings };
+
+ public:
+  explicit CpuKernel(const RoutineSpec& spec)
+      : kernel_(spec.step->kernel.on_host),
+        integers_(spec.integers),
+        reals_(spec.reals),
+        threads_(useful_threads(static_cast<double>(integers_[kWork]), spec.threads)) {}
+
+  [[nodiscard]] size_t scratch_bytes() const override {
+    return integers_[kScratchBytes] * threads_;
+  }
+
+  void run(void* const* data, std::byte* scratch) const override {
+    const KernelCall call{data, integers_.data() + kSettings, reals_.data(), running_seed};
+    const i64 rows = integers_[kRows];
+    const i64 rows_per_part = integers_[kRowsPerPart];
+    const i64 parts =
+        rows_per_part > 0 ? ceil_div(rows, rows_per_part) : std::min<i64>(rows, threads_);
+    std::mutex mutex;
+    i64 failed_part = parts;
+    Fault first_fault{};
+    for_each_task(threads_, parts, [&](i64 part, int worker) {
+      const Interval own = rows_per_part > 0
+                               ? block_at(part * rows_per_part, rows_per_part, {0, rows})
+                               : share(rows, part, parts);
+      char* own_scratch = reinterpret_cast<char*>(scratch) + (worker * integers_[kScratchBytes]);
+      Fault fault{};
+      if (kernel_(call, own.begin, own.end, part, own_scratch, &fault)) return;
+      const std::scoped_lock lock(mutex);
+      if (part > failed_part) return;
+      failed_part = part;
+      first_fault = fault;
+    });
+    if (failed_part < parts) throw Failure(first_fault);
+  }
+
+ private:
+  KernelFunction* kernel_;
+  std::vector<int64_t> integers_;
+  std::vector<double> reals_;
+  int threads_;
+};
+
+}  // namespace
+
+const Device& cpu_device() {
+  static const Cpu cpu;
+  return cpu;
+}
+
+RoutinePointer make_cpu_kernel(const RoutineSpec& spec) {
+  return std::make_unique<CpuKernel>(spec);
+}
+
+}  // namespace graphopt::runtime

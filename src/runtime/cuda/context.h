@@ -1,0 +1,57 @@
+// What the GPU's routines share. They are compiled by nvcc with the first library that needs them,
+// so that graphopt itself builds without CUDA. Each does what its namesake in routine.h does.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "runtime/cuda/launch.h"
+#include "runtime/routine.h"
+
+namespace graphopt::runtime::cuda {
+
+// Throws unless `status` is a success.
+void check(cudaError_t status, const char* action);
+
+// That of the call which this thread is running.
+cudaStream_t stream();
+
+template <class Parameter>
+void launch(void (*kernel)(Parameter), i64 blocks, int threads, const Parameter& parameter) {
+  check(launch_on(stream(), kernel, blocks, threads, parameter), "launching a kernel");
+}
+
+constexpr i64 blocks_for(i64 count, i64 per_block) { return (count + per_block - 1) / per_block; }
+
+// Each GPU's one T. It is never destroyed, since at exit the driver may have gone first.
+template <class T>
+T& per_gpu(int ordinal) {
+  static std::mutex mutex;
+  static auto* const all = new std::map<int, T>;
+  const std::scoped_lock lock(mutex);
+  return (*all)[ordinal];
+}
+
+// Divides a routine's scratch memory into pieces that are aligned as cuBLASLt and cuDNN ask.
+class Scratch {
+ public:
+  size_t reserve(size_t bytes) {
+    const size_t offset = bytes_;
+    bytes_ += aligned(bytes);
+    return offset;
+  }
+  [[nodiscard]] size_t bytes() const { return bytes_ > 0 ? bytes_ + kAlignment : 0; }
+
+  static void* at(std::byte* scratch, size_t offset) {
+    const auto address = reinterpret_cast<size_t>(scratch);
+    return scratch + (aligned(address) - address) + offset;
+  }
+
+ private:
+  static constexpr size_t kAlignment = 256;
+  static size_t aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+
+  size_t bytes_ = 0;
+};
+
+}  // namespace graphopt::runtime::cuda

@@ -1,0 +1,238 @@
+// Products through cuBLASLt. Its matrices are column-major, which makes a row-major one its own
+// transpose; so it is asked for out' = b' a'. The one integer says whether TF32 is allowed.
+#include <cublasLt.h>
+
+#include <array>
+#include <optional>
+#include <string>
+
+#include "runtime/cuda/copy.h"
+#include "runtime/cuda/floats.h"
+
+namespace graphopt::runtime {
+namespace cuda {
+namespace {
+
+enum : uint8_t { A, B, Addend, Out };
+
+// What NVIDIA recommends for Hopper, and more than for any earlier GPU.
+constexpr uint64_t kMostWorkspace = 32 << 20;
+constexpr uint32_t kWideAlignment = 16;
+
+void check(cublasStatus_t status) {
+  if (status != CUBLAS_STATUS_SUCCESS)
+    throw std::runtime_error(std::string("cuBLASLt failed: ") + cublasLtGetStatusString(status));
+}
+
+// Threads and streams may share it.
+struct Handle {
+  Handle() { check(cublasLtCreate(&value)); }
+  cublasLtHandle_t value = nullptr;
+};
+
+cudaDataType_t data_type(Float type) {
+  return std::array{CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F, CUDA_R_64F}[static_cast<size_t>(type)];
+}
+
+// The distance between a matrix's lines, if each is contiguous along `dim` and none overlap.
+std::optional<i64> leading_dimension(const Operand& matrix, size_t dim) {
+  const size_t other = (2 * matrix.sizes.size()) - 3 - dim;
+  const i64 length = matrix.sizes[dim];
+  if (length > 1 && matrix.strides[dim] != 1) return std::nullopt;
+  if (matrix.sizes[other] == 1) return length;
+  return matrix.strides[other] >= length ? std::optional(matrix.strides[other]) : std::nullopt;
+}
+
+bool has_rows(const Operand& matrix) {
+  return leading_dimension(matrix, matrix.sizes.size() - 1).has_value();
+}
+
+// An operand as cuBLASLt is told of it. One that it cannot address is first copied.
+class Matrix {
+ public:
+  Matrix(Operand operand, Scratch& scratch) {
+    const size_t columns = operand.sizes.size() - 1;
+    if (!has_rows(operand) && !leading_dimension(operand, columns - 1)) {
+      const Dims dense = row_major_strides(operand.sizes);
+      copy_.emplace(operand.dtype, operand.sizes, operand.strides, dense);
+      offset_ = scratch.reserve(count_of(operand.sizes) * operand.dtype.bits / 8);
+      operand.strides = dense;
+    }
+    operation = has_rows(operand) ? CUBLAS_OP_N : CUBLAS_OP_T;
+    const size_t along = has_rows(operand) ? columns : columns - 1;
+    const size_t across = has_rows(operand) ? columns - 1 : columns;
+    check(cublasLtMatrixLayoutInit(&layout_, data_type(float_of(operand.dtype)),
+                                   operand.sizes[along], operand.sizes[across],
+                                   leading_dimension(operand, along).value()));
+    if (operand.sizes.size() < 3 || operand.sizes[0] == 1) return;
+    if (operand.sizes[0] > INT32_MAX) throw std::length_error("a batch is too large for cuBLASLt");
+    set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(operand.sizes[0]));
+    set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, operand.strides[0]);
+  }
+  Matrix(const Matrix&) = delete;
+  Matrix& operator=(const Matrix&) = delete;
+  ~Matrix() = default;
+
+  cublasOperation_t operation;
+
+  [[nodiscard]] cublasLtMatrixLayout_t layout() const { return &layout_; }
+
+  const void* prepared(const void* data, std::byte* scratch) const {
+    if (!copy_) return data;
+    copy_->assign(data, Scratch::at(scratch, offset_));
+    return Scratch::at(scratch, offset_);
+  }
+
+ private:
+  template <class T>
+  void set(cublasLtMatrixLayoutAttribute_t attribute, T value) {
+    check(cublasLtMatrixLayoutSetAttribute(&layout_, attribute, &value, sizeof value));
+  }
+
+  mutable cublasLtMatrixLayoutOpaque_t layout_{};  // only read, but never taken as const
+  std::optional<StridedCopy> copy_;
+  size_t offset_ = 0;
+};
+
+StridedCopy addend_into_out(const RoutineSpec& spec) {
+  const Operand& out = spec.operands[Out];
+  const Operand& addend = spec.operands[Addend];
+  return {out.dtype, out.sizes, (addend.present ? addend : out).strides, out.strides};
+}
+
+// With nothing to sum over, or nothing to write.
+class EmptyProduct final : public Routine {
+ public:
+  explicit EmptyProduct(const RoutineSpec& spec)
+      : copy_(addend_into_out(spec)), has_addend_(spec.operands[Addend].present) {}
+
+  void run(void* const* data, std::byte* /*scratch*/) const override {
+    copy_.assign(has_addend_ ? data[Addend] : nullptr, data[Out]);
+  }
+
+ private:
+  StridedCopy copy_;
+  bool has_addend_;
+};
+
+class Product final : public Routine {
+  // How the addend gets in: through the epilogue, as the matrix C, or as what `out` starts with.
+  enum class Adding : uint8_t { Nothing, Bias, Matrix, Copy };
+
+ public:
+  explicit Product(const RoutineSpec& spec)
+      : handle_(per_gpu<Handle>(spec.device.device_id).value),
+        type_(float_of(spec.operands[Out].dtype)),
+        allows_tf32_(spec.integers.at(0) != 0),
+        a_(spec.operands[A], scratch_),
+        b_(spec.operands[B], scratch_),
+        out_(spec.operands[Out], scratch_),
+        copy_(addend_into_out(spec)),
+        adding_(way_to_add(spec.operands[Addend], spec.operands[Out])) {
+    if (!has_rows(spec.operands[Out])) throw std::invalid_argument("a product must be row-major");
+    const uint32_t element_bytes = spec.operands[Out].dtype.bits / 8;
+    const auto find_both = [&] { return find(kWideAlignment, wide_) && find(element_bytes, any_); };
+    bool is_found = find_both();
+    if (!is_found && adding_ == Adding::Bias) {
+      adding_ = Adding::Copy;
+      is_found = find_both();
+    }
+    if (!is_found) throw std::runtime_error("cuBLASLt has no algorithm for this product");
+    workspace_bytes_ = std::max(wide_.workspaceSize, any_.workspaceSize);
+    workspace_ = scratch_.reserve(workspace_bytes_);
+  }
+
+  [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
+
+  void run(void* const* data, std::byte* scratch) const override {
+    if (adding_ == Adding::Copy) copy_.assign(data[Addend], data[Out]);
+    const void* a = a_.prepared(data[A], scratch);
+    const void* b = b_.prepared(data[B], scratch);
+    const void* c = data[adding_ == Adding::Matrix ? Addend : Out];
+    const void* bias = adding_ == Adding::Bias ? data[Addend] : nullptr;
+    bool is_wide = true;
+    for (const void* address : {a, b, c, bias, static_cast<const void*>(data[Out])})
+      is_wide = is_wide && reinterpret_cast<uintptr_t>(address) % kWideAlignment == 0;
+    cublasLtMatmulDescOpaque_t operation;
+    describe(operation, bias);
+    check(cublasLtMatmul(handle_, &operation, factor(type_, true), b, b_.layout(), a, a_.layout(),
+                         factor(type_, adding_ >= Adding::Matrix), c, out_.layout(), data[Out],
+                         out_.layout(), &(is_wide ? wide_ : any_).algo,
+                         workspace_bytes_ > 0 ? Scratch::at(scratch, workspace_) : nullptr,
+                         workspace_bytes_, stream()));
+  }
+
+ private:
+  static Adding way_to_add(const Operand& addend, const Operand& out) {
+    if (!addend.present) return Adding::Nothing;
+    if (addend.strides == out.strides) return Adding::Matrix;
+    return addend.strides == Dims{0, 1} ? Adding::Bias : Adding::Copy;
+  }
+
+  void describe(cublasLtMatmulDescOpaque_t& operation, const void* bias) const {
+    const bool is_double = type_ == Float::F64;
+    const cublasComputeType_t single =
+        type_ == Float::F32 && allows_tf32_ ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    check(cublasLtMatmulDescInit(&operation, is_double ? CUBLAS_COMPUTE_64F : single,
+                                 is_double ? CUDA_R_64F : CUDA_R_32F));
+    const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
+      check(cublasLtMatmulDescSetAttribute(&operation, attribute, static_cast<void*>(&value),
+                                           sizeof value));
+    };
+    set(CUBLASLT_MATMUL_DESC_TRANSA, static_cast<int32_t>(b_.operation));
+    set(CUBLASLT_MATMUL_DESC_TRANSB, static_cast<int32_t>(a_.operation));
+    if (adding_ != Adding::Bias) return;
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, static_cast<uint32_t>(CUBLASLT_EPILOGUE_BIAS));
+    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  }
+
+  // The addresses are known only later, so there is one algorithm for aligned ones and one for any.
+  bool find(uint32_t alignment, cublasLtMatmulHeuristicResult_t& found) const {
+    cublasLtMatmulPreferenceOpaque_t preference;
+    check(cublasLtMatmulPreferenceInit(&preference));
+    const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+      check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value));
+    };
+    set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMostWorkspace);
+    // The other schemes round the parts of a long sum to half precision.
+    set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+        static_cast<uint32_t>(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    for (const auto attribute :
+         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES})
+      set(attribute, alignment);
+    // The search takes the bias's alignment from its address, which it does not follow.
+    alignas(2 * kWideAlignment) static constexpr char kAddresses[2 * kWideAlignment] = {};
+    cublasLtMatmulDescOpaque_t operation;
+    describe(operation, kAddresses + alignment);
+    int count = 0;
+    const cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(handle_, &operation, b_.layout(), a_.layout(), out_.layout(),
+                                       out_.layout(), &preference, 1, &found, &count);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status);
+    return count > 0 && found.state == CUBLAS_STATUS_SUCCESS;
+  }
+
+  cublasLtHandle_t handle_;
+  Float type_;
+  bool allows_tf32_;
+  Scratch scratch_;
+  Matrix a_, b_, out_;
+  StridedCopy copy_;
+  Adding adding_;
+  cublasLtMatmulHeuristicResult_t wide_{}, any_{};
+  size_t workspace_bytes_ = 0;
+  size_t workspace_ = 0;
+};
+
+}  // namespace
+}  // namespace cuda
+
+RoutinePointer make_cuda_matmul(const RoutineSpec& spec) {
+  if (cuda::count_of(spec.operands.at(cuda::A).sizes) == 0 ||
+      cuda::count_of(spec.operands.at(cuda::B).sizes) == 0)
+    return std::make_unique<cuda::EmptyProduct>(spec);
+  return std::make_unique<cuda::Product>(spec);
+}
+
+}  // namespace graphopt::runtime

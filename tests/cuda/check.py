@@ -1,0 +1,102 @@
+"""Runs the libraries in this folder on a GPU, and compares them with eager on the CPU."""
+
+import argparse
+import pickle
+import re
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+
+import comparison
+import machines
+from behaviours import BEHAVIOURS
+from conformance.observation import copy_of
+from functions import FUNCTIONS
+from graphopt._callable import Loaded
+from graphopt._cuda.library import Library
+
+FOLDER = Path(__file__).resolve().parent
+# What a library says of sizes that the program was not captured for.
+GUARD = re.compile(r"must hold|must be at (least|most)|expected (sizes|strides)")
+
+
+def tolerance_for(description):
+    return 5e-2 if "float16" in description else 2e-4
+
+
+def check_function(run, machine, name, variants):
+    function, make_arguments = FUNCTIONS[name]
+    for variant in variants:
+        tensors = [x.clone() if x._is_view() else x for x in make_arguments(variant)]
+        reference = comparison.reference_for(function, tensors, tolerance_for(name) / 5)
+        (fault,) = comparison.faults(run, machine, [reference], checks_layout=name == "updates")
+        assert fault is None, f"for {variant}: {fault}"
+
+
+def check_behaviour(run, machine, name):
+    _, make_arguments, check = BEHAVIOURS[name]
+    check(run, machine, *(copy_of(x, device=machine.device) for x in make_arguments()))
+
+
+def check_workload(run, machine, trials):
+    for inputs, eager, exact in trials:
+        found = comparison.train_step(run, [copy_of(x, device=machine.device) for x in inputs])
+        run.synchronize()
+        comparison.assert_trains_alike(found, eager, exact)
+
+
+def check_programs(run, machine, programs, other_sizes=()):
+    for resized in [{}, *other_sizes]:
+        try:
+            references = [
+                comparison.reference_for(p.function(), p.tensors(resized), tolerance_for(str(p)))
+                for p in programs
+            ]
+        except (RuntimeError, IndexError):
+            assert resized
+            continue
+        try:
+            found = list(comparison.faults(run, machine, references))
+        except RuntimeError as error:
+            if resized and GUARD.search(str(error)):
+                continue
+            raise
+        wrong = [
+            f"program {program.seed} {resized}: {fault}\n{program.inputs}\n{program.source()}"
+            for program, fault in zip(programs, found, strict=True)
+            if fault
+        ]
+        assert not wrong, "\n".join(wrong)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
+    parser.add_argument("--emulated", action="store_true", help="the libraries are the emulation's")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    machine = machines.Emulation() if options.emulated else machines.gpu_or_exit()
+    files = [f for f in sorted(FOLDER.glob("cases/*.case")) if re.search(options.pattern, f.stem)]
+    if not files:
+        sys.exit("error: there is nothing to check here; ./dev cuda FOLDER builds the libraries")
+    failures = 0
+    for file in files:
+        kind, arguments = pickle.loads(file.read_bytes())
+        torch.manual_seed(0)
+        try:
+            run = Loaded(Library(str(file.with_suffix(".so"))), None)
+            globals()[f"check_{kind}"](run, machine, *arguments)
+        except Exception:
+            failures += 1
+            print(f"FAILED {file.stem}\n{traceback.format_exc(limit=-2)}", flush=True)
+        else:
+            print(f"passed {file.stem}", flush=True)
+    print(f"{len(files) - failures} of {len(files)} passed on {machine}")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

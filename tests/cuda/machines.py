@@ -1,0 +1,96 @@
+"""Where the checks run: on a GPU, or on the emulation of one."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from graphopt._cuda import gpu
+
+EMULATED_NVCC = Path(__file__).resolve().parent / "emulation/nvcc"
+
+
+def gpu_or_exit():
+    if not torch.cuda.is_available():
+        print(f"skipped: PyTorch {torch.__version__} finds no GPU")
+        sys.exit(0)
+    return Gpu()
+
+
+class Gpu:
+    device = torch.device("cuda")
+
+    def __str__(self):
+        return torch.cuda.get_device_name()
+
+    def wait(self):
+        torch.cuda.synchronize()
+
+    def capture(self, step):
+        """Returns what the step does, and a function that replays it into those tensors."""
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            step()
+        torch.cuda.current_stream().wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=side):
+            results = step()
+        return results, graph.replay
+
+
+class Emulation:
+    """Has the package take the CPU's tensors for a GPU's. It needs `emulation_environment`."""
+
+    device = torch.device("cpu")
+
+    def __init__(self):
+        self._library = ctypes.CDLL(_library_folder() / "libcuda_emulation.so")
+        self._library.emulation_stream.restype = ctypes.c_void_p
+        self._captured = None
+        gpu.current, gpu.ordinal = lambda: self.device, lambda _: 0
+        gpu.stream, gpu.empty = lambda _: self._library.emulation_stream(), self._empty
+
+    def __str__(self):
+        return "the emulation"
+
+    def _empty(self, sizes, strides, dtype, _device):
+        tensor = torch.empty_strided(sizes, strides, dtype=dtype)
+        tensor.untyped_storage().fill_(255)  # What is read before it is written is NaN.
+        if self._captured is not None:
+            self._captured.append(tensor.untyped_storage())
+        return tensor
+
+    def capture(self, step):
+        step()
+        self._captured = memory = []
+        self._library.emulation_capture(True)
+        try:
+            results = step()
+        finally:
+            self._library.emulation_capture(False)
+            self._captured = None
+        return results, lambda _kept=memory: self._library.emulation_replay()
+
+
+def _library_folder():
+    return Path(shutil.which("graphopt")).resolve().parents[1] / "lib"
+
+
+def emulation_environment():
+    """For a process that loads emulated libraries, which are built with ASan."""
+    ask = [
+        [os.environ["CXX"], f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so")
+    ]
+    return os.environ | {
+        "LD_PRELOAD": " ".join(subprocess.check_output(line, text=True).strip() for line in ask),
+        # libtorch keeps what it registers, and the emulation's threads have stacks of their own.
+        "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0:detect_container_overflow=0"
+        ":detect_stack_use_after_return=0:malloc_context_size=0:quarantine_size_mb=16",
+        "GRAPHOPT_NVCC": str(EMULATED_NVCC),
+        "OMP_NUM_THREADS": "1",
+    }

@@ -1,0 +1,193 @@
+"""Builds a folder of CUDA libraries, with check.py to test them and bench.py to time them.
+
+Those two need only Python and PyTorch, so the folder can be copied to a machine with a GPU.
+"""
+
+import argparse
+import contextlib
+import copy
+import functools
+import json
+import logging
+import os
+import pickle
+import random
+import re
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+import comparison
+import graphopt
+import machines
+import small_workloads
+import workloads
+from behaviours import BEHAVIOURS
+from conformance.isolation import isolated
+from conformance.merging import merged
+from conformance.observation import copy_of
+from conformance.random_run import runnable
+from functions import FUNCTIONS, SYMBOLIC
+from graphopt._compiler import run_cli
+
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS_PER_LIBRARY = 20
+# By their place in the folder.
+COPIED = {
+    ".": "tests/cuda/{check,bench,machines,comparison,functions,behaviours}.py "
+    "benchmarks/{measure}.py",
+    "conformance": "conformance/{__init__,database,observation,programs,reference}.py",
+    "graphopt": "python/graphopt/_{callable,errors,structure}.py",
+    "graphopt/_cuda": "python/graphopt/_cuda/{__init__,abi,gpu,library,tensors}.py",
+}
+
+
+def copy_sources(folder):
+    for place, patterns in COPIED.items():
+        (folder / place).mkdir(parents=True, exist_ok=True)
+        for start, names, end in re.findall(r"(\S*){(.*?)}(\S*)", patterns):
+            for name in names.split(","):
+                shutil.copy(ROOT / f"{start}{name}{end}", folder / place)
+    (folder / "graphopt/__init__.py").touch()
+
+
+class Preparer:
+    def __init__(self, folder, arch):
+        self.folder, self.arch = folder, arch
+
+    def graph(self, name):
+        return self.folder / "cases" / (re.sub(r"\W+", "-", name.replace("torch.", "")) + ".json")
+
+    def compile(self, graph, *flags):
+        library = graph.with_suffix(".so")
+        run_cli([graph, "-o", library, "--quiet", "--target=cuda", f"--arch={self.arch}", *flags])
+        graph.unlink()
+
+    def add(self, graph, kind, arguments, *flags):
+        self.compile(graph, *flags)
+        graph.with_suffix(".case").write_bytes(pickle.dumps((kind, arguments)))
+
+    def function(self, title, name, is_symbolic):
+        function, make_arguments = FUNCTIONS[name]
+        tensors = [x.clone() if x._is_view() else x for x in make_arguments(0)]
+        graphopt.export(function, tensors, self.graph(title), dynamic=is_symbolic)
+        flags = [] if name == "libtorch" else ["--no-fallback"]
+        self.add(self.graph(title), "function", (name, range(3 if is_symbolic else 1)), *flags)
+
+    def behaviour(self, title, name):
+        function, make_arguments, _ = BEHAVIOURS[name]
+        graphopt.export(function, make_arguments(), self.graph(title))
+        self.add(self.graph(title), "behaviour", (name,), "--no-fallback")
+
+    def workload(self, title, name, is_symbolic):
+        model, make_arguments = small_workloads.build(name)
+        batches = [make_arguments(n) for n in range(2 if is_symbolic else 1)]
+        dims = is_symbolic and small_workloads.symbolic_dims(batches[0])
+        graphopt.export(model, batches[0], self.graph(title), dynamic=dims)
+
+        def eager_step(arguments, dtype):
+            own = copy.deepcopy(model).to(dtype)
+            arguments = [x.to(dtype) if x.is_floating_point() else x for x in arguments]
+            inputs = [*own.parameters(), *own.buffers(), *arguments]
+            return comparison.train_step(lambda *_: own(*arguments), inputs)
+
+        state = [copy_of(x) for x in (*model.parameters(), *model.buffers())]
+        trials = [
+            (state + batch, eager_step(batch, torch.float32), eager_step(batch, torch.float64))
+            for batch in batches
+        ]
+        self.add(self.graph(title), "workload", (trials,), "--no-fallback")
+
+    def programs(self, title, first):
+        """One of them is symbolic. Those that export refuses make way for others."""
+        graph, chosen, documents = self.graph(title), [], []
+        for seed in range(first, 2**31, 100_003):
+            program, is_last = runnable(seed), len(chosen) + 1 == PROGRAMS_PER_LIBRARY
+            with contextlib.suppress(Exception):
+                tensors = [copy_of(x) for x in program.tensors()]
+                graphopt.export(program.function(), tensors, graph, dynamic=is_last)
+                chosen.append(program)
+                documents.append(json.loads(graph.read_text()))
+            if len(chosen) == PROGRAMS_PER_LIBRARY:
+                break
+        chance = random.Random(first)
+        sizes = sorted({size for each in chosen[-1].inputs for size in each.sizes if size > 1})
+        others = [{s: max(s + chance.randint(-4, 8), 2) for s in sizes} for _ in range(2)]
+        symbolic = graph.rename(self.graph(f"{title} symbolic"))
+        self.add(symbolic, "programs", (chosen[-1:], others))
+        graph.write_text(json.dumps(merged(documents[:-1])))
+        self.add(graph, "programs", (chosen[:-1],))
+
+    def benchmark(self, title, name):
+        torch.manual_seed(0)
+        model, arguments = workloads.WORKLOADS[name]()
+        graph = self.graph(title)
+        graphopt.export(model.train(), arguments, graph)
+        torch.export.save(torch.export.export(model, arguments), graph.with_suffix(".pt2"))
+        self.compile(graph, "--no-fallback", "--tf32-convolutions")  # as PyTorch's defaults are
+
+
+def all_jobs(options):
+    def both(kind, names, symbolic_names):
+        static = {f"{kind} {name}": (kind, name, False) for name in names}
+        return static | {f"{kind} {name} symbolic": (kind, name, True) for name in symbolic_names}
+
+    firsts = range(options.seed, options.seed + -(-options.programs // PROGRAMS_PER_LIBRARY))
+    jobs = both("workload", workloads.WORKLOADS, workloads.WORKLOADS)
+    jobs |= both("function", FUNCTIONS, SYMBOLIC)
+    jobs |= {f"behaviour {name}": ("behaviour", name) for name in BEHAVIOURS}
+    jobs |= {f"programs {first}": ("programs", first) for first in firsts}
+    if not options.emulated:
+        jobs |= {f"benchmark {name}": ("benchmark", name) for name in workloads.WORKLOADS}
+    return {title: job for title, job in jobs.items() if re.search(options.pattern, title)}
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(prog="./dev cuda", description=__doc__)
+    add = parser.add_argument
+    add("folder", type=Path)
+    add("pattern", nargs="?", default="", help="a regular expression for the cases' names")
+    add("--arch", default="portable", help="as for graphopt; by default sm_80 and later")
+    add("--programs", type=int, default=100, metavar="N", help="how many random programs")
+    add("--seed", type=int, default=0, help="chooses them")
+    add("--emulated", action="store_true", help="build for the emulation, and check at once")
+    return parser.parse_args()
+
+
+def main():
+    options = parse_options()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)  # PyTorch logs what it cannot trace.
+    torch.set_num_threads(1)  # A forked process cannot use its parent's threads.
+    if options.emulated:
+        os.environ["GRAPHOPT_NVCC"] = str(machines.EMULATED_NVCC)
+    copy_sources(options.folder)
+    (options.folder / "cases").mkdir(exist_ok=True)
+    preparer, jobs = Preparer(options.folder, options.arch), all_jobs(options)
+
+    def build(titles):
+        kind, *arguments = jobs[titles[0]]
+        torch.manual_seed(0)
+        getattr(preparer, kind)(titles[0], *arguments)
+        return {titles[0]: "built"}
+
+    # Each forked process would otherwise import these again, and compile the runtime.
+    preparer.behaviour("warm-up", "a_step_is_captured_in_a_cuda_graph")
+    for file in (options.folder / "cases").glob("warm-up.*"):
+        file.unlink()
+    outcomes = functools.reduce(dict.__or__, isolated(build, [[title] for title in jobs], str), {})
+    if failed := [title for title, outcome in outcomes.items() if outcome != "built"]:
+        print(f"error: could not build {', '.join(failed)}", file=sys.stderr)
+    print(f"built {len(jobs) - len(failed)} of {len(jobs)} in {options.folder}", flush=True)
+    if not options.emulated:
+        return bool(failed)
+    check = [sys.executable, options.folder / "check.py", "--emulated"]
+    return subprocess.run(check, env=machines.emulation_environment()).returncode or bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
