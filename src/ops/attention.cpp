@@ -24,8 +24,8 @@ void check_operands(const Call& call) {
                      part(call.type("value").sizes, 0, shared_dims));
   if (call.has("is_safe") && !call.arg("dropout_p").is_number(0)) {
     const double dropped = call.real("dropout_p").example();
-    if (!call.has("seed") || call.type("seed") != contiguous_type(DType::F32, {3}) ||
-        !(dropped > 0 && dropped < 1))
+    if (!call.has("seed") || call.type("seed").dtype != DType::F32 ||
+        call.type("seed").sizes != Shape{3} || !(dropped > 0 && dropped < 1))
       fail("dropout needs a seed of type f32[3], and a probability below 1");
   }
   require_same_sizes(call, {query.sizes[0], query.sizes[3]}, {key.sizes[0], key.sizes[3]});

@@ -175,10 +175,9 @@ def main():
         getattr(preparer, kind)(titles[0], *arguments)
         return {titles[0]: "built"}
 
-    # Each forked process would otherwise import these again, and compile the runtime.
-    preparer.behaviour("warm-up", "a_step_is_captured_in_a_cuda_graph")
-    for file in (options.folder / "cases").glob("warm-up.*"):
-        file.unlink()
+    # Each forked process would otherwise import PyTorch's tracer again.
+    graphopt.export(torch.sin, [torch.ones(2, requires_grad=True)], preparer.graph("warm-up"))
+    preparer.graph("warm-up").unlink()
     outcomes = functools.reduce(dict.__or__, isolated(build, [[title] for title in jobs], str), {})
     if failed := [title for title, outcome in outcomes.items() if outcome != "built"]:
         print(f"error: could not build {', '.join(failed)}", file=sys.stderr)

@@ -38,9 +38,11 @@ class KernelEmitter {
     for (const Sym& rest : std::set(out_.remainders.begin(), out_.remainders.end()))
       unsuitable = unsuitable + rest;
     const KernelArguments& arguments = out_.arguments();
+    // Without the second bound, ptxas would spill registers to fit in more blocks.
     const std::string body = fmt::format(
         "template <class Index, int V>\n"
-        "__global__ void __launch_bounds__({}) run(const Arguments<{}, {}, {}> call) {{\n{}}}\n\n",
+        "__global__ void __launch_bounds__({}, 1) run(const Arguments<{}, {}, {}> call) "
+        "{{\n{}}}\n\n",
         grid_.threads, arguments.buffers.size(), arguments.integers.size(), arguments.reals.size(),
         indented(out_.close_scope()));
     return {body + launcher(buffers, is_narrow, unsuitable != 0),
@@ -89,12 +91,18 @@ class KernelEmitter {
   }
 
   void locate_thread() {
-    const std::string spans = operand(grid_.spans);
     line("const Index thread = threadIdx.x % {0}, group = threadIdx.x / {0};", grid_.lanes);
-    line("const Index part = quotient(Index(blockIdx.x), {});", spans);
+    line("const Index block = blockIdx.x;");
+    const bool has_spans = grid_.spans != 1;
+    const std::string spans = operand(grid_.spans);
+    if (has_spans && grid_.parts != 1) {
+      line("const Index part = quotient(block, {0}), span = block - part * {0};", spans);
+    } else {
+      line("const Index {} = block, {} = 0;", has_spans ? "span" : "part",
+           has_spans ? "part" : "span");
+    }
     out_.define_variable(kPartVariable, "part");
     if (!grid_.span) return;
-    line("const Index span_start = (Index(blockIdx.x) - part * {}) * {};", spans, *grid_.span);
     line("constexpr int kSteps = {} / V;", *grid_.span / grid_.lanes);
   }
 
@@ -143,7 +151,8 @@ class KernelEmitter {
                                  : fmt::format("for (Index at = thread * V; at < {}; at += {} * V)",
                                                operand(kernel_.row_length()), grid_.lanes);
     block(head, [&] {
-      if (grid_.span) line("const Index at = span_start + (step * {} + thread) * V;", grid_.lanes);
+      if (grid_.span)
+        line("const Index at = span * {} + (step * {} + thread) * V;", *grid_.span, grid_.lanes);
       at_elements(first, condition, inside);
     });
   }

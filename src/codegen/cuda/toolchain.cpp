@@ -115,11 +115,13 @@ std::string build_library(const Backend& backend, const Source& source,
   const fs::path nvcc = find_nvcc();
   const fs::path installed = library_directory() / "graphopt";
   const Command driver = {nvcc, "-ccbin", host_compiler(), arch_flag(arch)};
-  // With no contraction, an expression gives the same bits wherever it is fused. With --keep, the
-  // names of nvcc's own files, which end up in the object, are the same each time.
+  // With no contraction, an expression gives the same bits wherever it is fused. The names of
+  // nvcc's own files and the source's path end up in the object, so both are made the same each
+  // time.
   Command compile = driver;
-  compile.insert(compile.end(), {"-x", "cu", "-std=c++20", "-O2", "--fmad=false", "--keep", "-w",
-                                 "-Xcompiler", "-fPIC,-fvisibility=hidden"});
+  compile.insert(compile.end(), {"-x", "cu", "-std=c++20", "-O2", "--fmad=false", "--keep",
+                                 "-Xcudafe", "--orig_src_path_name=unit.cpp", "-w", "-Xcompiler",
+                                 "-fPIC,-fvisibility=hidden"});
   std::vector<Unit> units = {
       {table_unit(backend, source),
        {host_compiler(), "-std=c++20", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-w"}}};

@@ -11,7 +11,7 @@ namespace graphopt::runtime::cuda {
 enum class AttentionPart : uint8_t { Output, Deltas, QueryGradient, KeyAndValueGradients };
 
 template <Float kType, AttentionPart kPart>
-__global__ void __launch_bounds__(kTileThreads) attention(const AttentionCall call) {
+__global__ void __launch_bounds__(kTileThreads, 1) attention(const AttentionCall call) {
   using Kernels = Attention<kType>;
   if constexpr (kPart == AttentionPart::Deltas) {
     Kernels::find_deltas(call);

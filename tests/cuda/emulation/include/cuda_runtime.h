@@ -8,7 +8,7 @@
 #define __global__ static
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 // One block runs at a time.
 #define __shared__ static
 
