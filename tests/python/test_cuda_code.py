@@ -162,5 +162,7 @@ def test_what_needs_the_host_is_refused(tmp_path):
     flags = ["--emit=source", "-o", "-", "--target=cuda"]
     assert "from the data, which the CUDA target" in refusal(3, tmp_path / "in.json", *flags)
     assert "CPU can be verified" in refusal(3, PAIR, "--verify", *flags)
+    integer = "symbol n = 4\nargument %n: int(n)\n%z = aten.neg(%n)\noutput %z"
+    assert "stays on the host" in run("-", *flags, input=integer).stderr
     mixed = 'argument %x: f32[2]@"cuda"\nargument %y: f32[2]\n%z = aten.neg(%y)\noutput %z'
     assert "runs on one device" in run("-", *flags, input=mixed).stderr

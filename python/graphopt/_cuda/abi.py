@@ -5,7 +5,6 @@ from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_ui
 
 import torch
 
-VERSION = 1
 CPU, CUDA = 1, 2
 BAD_INDEX = 2
 PARAMETER, BUFFER, INTEGER, SAVED, MUTATED, MUTATED_IN_BACKWARD = (1 << bit for bit in range(6))

@@ -35,6 +35,9 @@ class CudaBackend final : public Backend {
     std::vector<const Value*> ports;
     for (const Input& input : graph.inputs()) {
       const TensorType& type = input.value->type();
+      if (input.integer && input.value->is_used())
+        fail<UnsupportedError>(
+            "the integer '{}' stays on the host, so it cannot be used as a tensor", input.label);
       if (type.rank() > 0 || type.device != "cpu") ports.push_back(input.value);
     }
     for (const Exit& exit : graph.exits()) {
