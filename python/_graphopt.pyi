@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Protocol
 
 from torch import Tensor
 
@@ -8,11 +9,15 @@ def allow_fake_cuda_tensors() -> None:
 def trim_pool() -> None:
     """Returns the memory that is kept for later steps to the system."""
 
-class Port:
-    name: str
-    of: int
-    is_saved: bool
-    is_state: bool
+class Port(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def of(self) -> int: ...
+    @property
+    def is_saved(self) -> bool: ...
+    @property
+    def is_state(self) -> bool: ...
 
 class Library:
     description: str

@@ -38,7 +38,7 @@ class _Plan:
 
     def __init__(self, library: abi.Library, address: int) -> None:
         self.address = address
-        weakref.finalize(self, library.release, address).atexit = False
+        weakref.finalize(self, library.release, address).atexit = False  # type: ignore[misc]
         plan = abi.Plan.from_address(address)
         self.arena_bytes, self.record_bytes = plan.arena_bytes, plan.record_bytes
         self.outputs = [*map(Layout.of, plan.outputs[: library.output_count])]

@@ -90,7 +90,7 @@ class Layout:
 
     def view(self, base: Tensor) -> Tensor:
         is_input = self.storage == abi.INPUT_STORAGE
-        base_bytes = base.storage_offset() * base.itemsize if is_input else 0
+        base_bytes = int(base.storage_offset()) * base.itemsize if is_input else 0
         if base.dtype != self.dtype:
             return self.over(base, base_bytes)
         offset = (base_bytes + self.byte_offset) // base.itemsize
