@@ -39,7 +39,7 @@ std::unique_ptr<Graph> read_text(const std::string& text, const std::filesystem:
 std::unique_ptr<Graph> read_graph(const std::filesystem::path& path, const ReadOptions& options,
                                   std::shared_ptr<OpTable> ops) {
   const std::string name = path == "-" ? "<stdin>" : path.string();
-  if (file_starts_with(path, kZipMagic)) return read_archive(path, name, options, ops);
+  if (file_starts_with(path, kZipMagic)) return read_archive(path, name, options, std::move(ops));
   std::string bytes = read_user_file(path);
   if (bytes.starts_with(kZipMagic)) {  // from a pipe, in which libtorch cannot seek
     const TemporaryDirectory folder;

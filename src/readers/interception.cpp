@@ -160,9 +160,9 @@ IValue from_arg(Recorder& recorder, const Arg& arg, const c10::TypePtr& type,
       list.push_back(from_arg(recorder, item, element, tensor));
     return list;
   }
-  const IValue number = arg.is<std::complex<double>>()
-                            ? IValue(c10::complex<double>(arg.as<std::complex<double>>()))
-                            : stand_in(recorder, to_number(arg).value());
+  IValue number = arg.is<std::complex<double>>()
+                      ? IValue(c10::complex<double>(arg.as<std::complex<double>>()))
+                      : stand_in(recorder, to_number(arg).value());
   if (plain.kind() != TypeKind::TensorType) return number;
   if (number.toScalar().isSymbolic()) return tensor(recorder.tensor_of(to_number(arg).value()));
   return at::native::wrapped_scalar_tensor(number.toScalar());
@@ -184,7 +184,7 @@ void rethrow_torch_error() {
   } catch (const std::bad_alloc&) {
     throw;
   } catch (const c10::Error& error) {
-    const std::string message = error.msg();
+    const std::string& message = error.msg();
     const auto mentions = [&](const char* word) { return message.find(word) != std::string::npos; };
     const bool is_a_limit =
         dynamic_cast<const c10::NotImplementedError*>(&error) != nullptr ||

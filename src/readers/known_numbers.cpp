@@ -65,7 +65,7 @@ std::optional<Number> converted(const Number& number, DType dtype) {
   if (dtype == DType::Bool) return compute("bool", {number});
   if (dtype == DType::I64) return compute("int", {number});
   if (dtype != DType::F32 && dtype != DType::F64) return std::nullopt;
-  const auto real = compute("float", {number});
+  auto real = compute("float", {number});
   if (!real || dtype == DType::F64 || !std::get<Real>(*real).is_constant()) return real;
   return Real(static_cast<float>(std::get<Real>(*real).example()));
 }

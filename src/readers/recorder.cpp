@@ -221,7 +221,7 @@ Number Recorder::number_in(Value* value) {
         "a number or a branch depends on the values in a tensor\n  help: torch.export can record "
         "that, with torch.cond or with an integer's item() and torch._check");
   }
-  const Sym symbol = *std::exchange(next_late_size, {});
+  Sym symbol = *std::exchange(next_late_size, {});
   const std::vector<Arg> args = {value};
   Builder adder = builder();
   late_sizes_.bind(adder, {graph_, graph_.ops().get("aten._local_scalar_dense"), args}, symbol,

@@ -113,7 +113,7 @@ bool compute_in_script(Recorder& recorder, const Interception& interception, std
                                                              : std::nullopt;
     if (number) result = stand_in(recorder, *number);
   }
-  if (result) stack = {*std::move(result)};
+  if (result) stack = {*result};
   return result.has_value();
 }
 

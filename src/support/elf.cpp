@@ -18,7 +18,7 @@ std::string_view stretch(std::string_view image, uint64_t start, uint64_t size) 
 template <class T>
 T load(std::string_view image, uint64_t at) {
   T value;
-  std::memcpy(&value, stretch(image, at, sizeof value).data(), sizeof value);
+  stretch(image, at, sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
   return value;
 }
 
