@@ -142,7 +142,12 @@ Op moments(bool takes_root, bool with_mean) {
     const Real freedom(Real::Kind::Max, {Real(self.count(dims)) - correction, 0.0});
     const Var mean = self.mean(dims);
     // As in eager, squares that single precision could not hold still have a root.
-    const Var variance = square((self - mean).to(DType::F64)).sum(dims) / freedom;
+    const Var deviations = (self - mean).to(DType::F64);
+    Var squares = square(deviations).sum(dims);
+    // A single-precision mean is rounded, which adds the square of its error to each term.
+    if (self.dtype() == DType::F32)
+      squares = (squares - square(deviations.sum(dims)) / self.count(dims))("aten.clamp", {0});
+    const Var variance = squares / freedom;
     std::vector<Var> results = {takes_root ? variance("aten.sqrt") : variance};
     if (with_mean) results.push_back(mean);
     return results;

@@ -42,7 +42,8 @@ Op adaptive_pool(int dims, bool is_backward) {
     }
     if (std::ssize(kernel) == dims) {
       const std::string plain = fmt::format("aten.avg_pool{}d", dims);
-      return is_backward ? x.call(plain + "_backward", {x["grad_output"], x["self"], kernel})
+      return is_backward ? x.call(plain + "_backward", {x["grad_output"], x["self"], kernel, kernel,
+                                                        Shape(dims), false, true, Arg()})
                          : x.call(plain, {x["self"], kernel});
     }
     Var result = x.wide(is_backward ? "grad_output" : "self");

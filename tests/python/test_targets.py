@@ -210,7 +210,7 @@ def test_a_bad_target_is_refused(text, target, tmp_path):
     result = run(graph, "-o", tmp_path / "out.so", "--target", target(text))
     status, message = BAD_TARGETS[text]
     assert result.returncode == status
-    assert message in result.stderr
+    assert message.replace(": ", ": error: ", 1) in result.stderr
 
 
 def test_the_cache_tells_targets_apart_by_their_contents(target):
