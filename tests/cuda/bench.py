@@ -22,8 +22,14 @@ STEPS_PER_SAMPLE = 10
 
 def load(file, device):
     """The model as torch.export recorded it, so that its own Python is not needed."""
-    program = move_to_device_pass(torch.export.load(file), device)
-    return program.module(), [x.to(device) for x in program.example_inputs[0]]
+    program = torch.export.load(file)
+    addresses = {name: tensor.data_ptr() for name, tensor in program.state_dict.items()}
+    model, tied = move_to_device_pass(program, device).module(), {}
+    # Loading makes two parameters of one that is tied.
+    for name, parameter in [*model.named_parameters()]:
+        path, _, key = name.rpartition(".")
+        setattr(model.get_submodule(path), key, tied.setdefault(addresses[name], parameter))
+    return model, [x.to(device) for x in program.example_inputs[0]]
 
 
 def steps_for(file, machine, systems):
@@ -77,9 +83,10 @@ def report(machine, files, systems, seconds):
         steps = steps_for(file, machine, systems)
         check(steps)
         for way, found in ratios.items():
+            launches = steps  # These own the tensors that a replay reads, so they must outlive it.
             if way == "as a CUDA graph":
-                steps = {system: machine.capture(step)[1] for system, step in steps.items()}
-            times = seconds_per_step(steps, machine, seconds)
+                launches = {system: machine.capture(step)[1] for system, step in steps.items()}
+            times = seconds_per_step(launches, machine, seconds)
             found.append(min(t for s, t in times.items() if s != "graphopt") / times["graphopt"])
             cells = " | ".join(f"{time * 1e3:.2f}" for time in times.values())
             print(

@@ -58,6 +58,9 @@ class Emulation:
     def __str__(self):
         return "the emulation"
 
+    def wait(self):
+        """Its launches end before they return."""
+
     def _empty(self, sizes, strides, dtype, _device):
         tensor = torch.empty_strided(sizes, strides, dtype=dtype)
         tensor.untyped_storage().fill_(255)  # What is read before it is written is NaN.

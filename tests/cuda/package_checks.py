@@ -1,15 +1,19 @@
-"""torch.compile, graphopt.load and a GPU's own capture, on the emulation."""
+"""torch.compile, graphopt.load, a GPU's own capture and its benchmark, on the emulation."""
 
+import contextlib
 import copy
+import io
 import os
 import tempfile
 import threading
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
+import bench
 import graphopt
 import machines
 from graphopt._compiler import run_cli
@@ -77,8 +81,30 @@ def brings_stored_weights_along_and_serves_threads():
     torch.testing.assert_close(results, [model(x).detach()] * 4)
 
 
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(10, 8), nn.Linear(8, 10)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        return F.cross_entropy(self.head(self.embedding(tokens).tanh()), tokens)
+
+
+def benchmarks_a_model_with_tied_weights(machine):
+    model, arguments = Tied(), (torch.arange(6),)
+    graphopt.export(model, arguments, "benchmark-tied.json")
+    run_cli(["benchmark-tied.json", "-o", "benchmark-tied.so", *FLAGS])
+    file = Path("benchmark-tied.pt2").resolve()
+    torch.export.save(torch.export.export(model, arguments), file)
+    with contextlib.redirect_stdout(io.StringIO()) as table:
+        bench.report(machine, [file], ("eager", "graphopt"), seconds=0.01)
+    assert "| tied | one by one |" in table.getvalue()
+    assert "| tied | as a CUDA graph |" in table.getvalue()
+
+
 def main():
-    machines.Emulation()
+    machine = machines.Emulation()
     # The compilers that this process starts have no need of its sanitizer.
     del os.environ["LD_PRELOAD"]
     with tempfile.TemporaryDirectory() as folder:
@@ -87,6 +113,7 @@ def main():
         goes_through_autograds_wrappers_for_a_write()
         takes_a_graph_that_was_captured_on_a_gpu()
         brings_stored_weights_along_and_serves_threads()
+        benchmarks_a_model_with_tied_weights(machine)
 
 
 if __name__ == "__main__":
