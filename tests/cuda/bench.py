@@ -83,7 +83,7 @@ def report(machine, files, systems, seconds):
         steps = steps_for(file, machine, systems)
         check(steps)
         for way, found in ratios.items():
-            launches = steps  # These own the tensors that a replay reads, so they must outlive it.
+            launches = steps  # `steps` must stay bound: it owns the tensors that replays read.
             if way == "as a CUDA graph":
                 launches = {system: machine.capture(step)[1] for system, step in steps.items()}
             times = seconds_per_step(launches, machine, seconds)
