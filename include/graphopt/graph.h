@@ -29,6 +29,9 @@ struct Origin {
   int module = -1;
   std::string source;     ///< "model.py:41"
   int64_t sequence = -1;  ///< shared by a forward node and the nodes that differentiate it
+  /// The call of torch.utils.checkpoint that the node, or the node that it differentiates, ran in.
+  int checkpoint = -1;
+  bool is_saved_by_policy = false;  ///< a selective checkpoint saves its results
   friend bool operator==(const Origin&, const Origin&) = default;
 };
 
@@ -159,11 +162,15 @@ struct Guard {
   std::string reason;
 };
 
+/// Throws an InputError unless PyTorch allows the dtype as its default.
+DType parse_default_dtype(std::string_view name);
+
 /// What a graph says about itself.
 struct Declarations {
   std::vector<Sym> symbols;
   std::vector<Module> modules;
   bool has_backward = false;
+  DType default_dtype = DType::F32;  ///< torch.get_default_dtype() at capture
   std::vector<std::string> keep;  ///< ops that must not be decomposed
   std::string metadata;           ///< JSON that is passed through, or empty
   std::string weights_id;         ///< ties a graph's file to that of its stored weights, if any

@@ -78,10 +78,12 @@ def _write_pair(
 ) -> Written:
     forward, results, names = _write_forward(shared, pair, inputs)
     backward = pair.backward and _write_backward(shared, pair, pair.backward, results, names)
+    default_dtype = torch.get_default_dtype()
     document = {
         "format": "graphopt",
         "version": 1,
         "keep": list(keep),
+        "default_dtype": None if default_dtype is torch.float32 else _unqualified(default_dtype),
         "symbols": shared.symbols.declarations(),
         "guards": shared.symbols.guards(only_late=not guarded),
         "schemas": shared.schemas,

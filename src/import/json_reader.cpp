@@ -159,6 +159,8 @@ class Reader {
       define(name,
              graph_.add_constant(name, type_of(constant), decode_base64(text(constant, "data"))));
     });
+    if (optional_member(root, "default_dtype") != nullptr)
+      graph_.default_dtype = parse_default_dtype(text(root, "default_dtype"));
     graph_.opset = optional_text(root, "opset");
     graph_.weights_id = optional_text(root, "weights");
     if (const Json* metadata = optional_member(root, "metadata"))
@@ -193,7 +195,9 @@ class Reader {
       types.push_back(result.is_null() ? std::nullopt : std::optional(type_of(result)));
 
     const Origin origin{module_index(entry, "module"), optional_text(entry, "source"),
-                        integer_or(entry, "seq", -1)};
+                        integer_or(entry, "seq", -1),
+                        static_cast<int>(integer_or(entry, "checkpoint", -1)),
+                        entry.value("saves", Json()) == true};
 
     const std::string& name = text(entry, "op");
     const size_t first_new_value = graph_.value_count();

@@ -57,6 +57,8 @@ class Writer {
       if (graph_.ops().own().contains(node->op().name()))
         root["schemas"][node->op().name()] = node->op().schema.text;
     }
+    if (graph_.default_dtype != DType::F32)
+      root["default_dtype"] = torch_name(graph_.default_dtype);
     if (!graph_.opset.empty()) root["opset"] = graph_.opset;
     if (!graph_.weights_id.empty()) root["weights"] = graph_.weights_id;
     if (!graph_.keep.empty()) root["keep"] = graph_.keep;
@@ -101,6 +103,8 @@ class Writer {
     if (node.origin.module >= 0) entry["module"] = node.origin.module;
     if (!node.origin.source.empty()) entry["source"] = node.origin.source;
     if (node.origin.sequence >= 0) entry["seq"] = node.origin.sequence;
+    if (node.origin.checkpoint >= 0) entry["checkpoint"] = node.origin.checkpoint;
+    if (node.origin.is_saved_by_policy) entry["saves"] = true;
     return entry;
   }
 

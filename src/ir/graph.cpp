@@ -76,6 +76,12 @@ std::string describe(const Node& node) {
                      fmt::join(details, ", "));
 }
 
+DType parse_default_dtype(std::string_view name) {
+  const std::optional<DType> dtype = parse_dtype(name);
+  if (!dtype || !is_float(*dtype)) fail("'{}' cannot be the default dtype", name);
+  return *dtype;
+}
+
 std::unique_ptr<Graph> Graph::clone() const {
   auto copy = std::make_unique<Graph>(ops_);
   static_cast<Declarations&>(*copy) = *this;

@@ -85,6 +85,9 @@ class Parser {
       here([&] { graph_.ops().declare(Schema::parse(schema)); });
     } else if (lexer_.accept("keep")) {
       graph_.keep.push_back(string());
+    } else if (lexer_.accept("default_dtype")) {
+      const std::string name = lexer_.take(Token::Kind::Name, "a dtype");
+      graph_.default_dtype = here([&] { return parse_default_dtype(name); });
     } else if (lexer_.accept("opset")) {
       graph_.opset = string();
     } else if (lexer_.accept("weights")) {
@@ -226,6 +229,9 @@ class Parser {
     if (accept_on_line("in")) node.origin.module = module_reference();
     if (accept_on_line("at")) node.origin.source = string();
     if (accept_on_line("seq")) node.origin.sequence = lexer_.take_integer();
+    if (accept_on_line("checkpoint"))
+      node.origin.checkpoint = static_cast<int>(lexer_.take_integer());
+    node.origin.is_saved_by_policy = accept_on_line("saves");
   }
 
   Node& parse_call(const Types* recorded) {

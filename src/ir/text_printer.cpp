@@ -60,6 +60,7 @@ class Printer {
     }
     for (const std::string& schema : schemas) line("op {}", quote(schema));
     for (const std::string& op : graph_.keep) line("keep {}", quote(op));
+    if (graph_.default_dtype != DType::F32) line("default_dtype {}", graph_.default_dtype);
     if (!graph_.weights_id.empty()) line("weights {}", quote(graph_.weights_id));
     if (!options_.origins) return;
     if (!graph_.opset.empty()) line("opset {}", quote(graph_.opset));
@@ -116,6 +117,8 @@ class Printer {
       if (node.origin.module >= 0) put(" in {}", node.origin.module);
       if (!node.origin.source.empty()) put(" at {}", quote(node.origin.source));
       if (node.origin.sequence >= 0) put(" seq {}", node.origin.sequence);
+      if (node.origin.checkpoint >= 0) put(" checkpoint {}", node.origin.checkpoint);
+      if (node.origin.is_saved_by_policy) put(" saves");
     }
     line("");
   }
