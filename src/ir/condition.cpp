@@ -5,6 +5,7 @@
 #include "graphopt/error.h"
 #include "graphopt/sym.h"
 #include "ir/interval.h"
+#include "ir/sym_growth.h"
 
 namespace graphopt {
 namespace {
@@ -93,10 +94,17 @@ Truth opposite(Truth truth) {
   return truth == Truth::Yes ? Truth::No : Truth::Yes;
 }
 
+bool are_one_size_spelled_apart(const Sym& a, const Sym& b) try {
+  return a.example() == b.example() && tightened(a - b) == 0;
+} catch (const InputError&) {
+  return false;
+}
+
 Truth prove_equal(const Sym& a, const Sym& b) {
   if (a == b) return Truth::Yes;
   if (at_most(a, b, 1) || at_most(b, a, 1) || differ_in_residue(a, b)) return Truth::No;
-  return at_most(a, b, 0) && at_most(b, a, 0) ? Truth::Yes : Truth::Unknown;
+  if (at_most(a, b, 0) && at_most(b, a, 0)) return Truth::Yes;
+  return are_one_size_spelled_apart(a, b) ? Truth::Yes : Truth::Unknown;
 }
 
 Condition join(Kind kind, Condition a, Condition b) {

@@ -4,6 +4,7 @@
 
 #include "graphopt/sym.h"
 #include "ir/interval.h"
+#include "ir/sym_growth.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -111,11 +112,10 @@ Sym to_integer(Atom::Kind rounding, const Real& value) {
   if (!(std::abs(example) < 0x1p63)) fail("{} does not fit in an integer", value);
   if (value.is_constant()) return static_cast<int64_t>(example);
   if (auto integer = exact_integer(value)) return *std::move(integer);
-  return Sym(
-      std::make_shared<Atom>(Atom{.kind = rounding,
-                                  .real = value,
-                                  .bounds = is_nonnegative(value) ? Interval{.min = 0} : kUnbounded,
-                                  .example = static_cast<int64_t>(example)}));
+  return compound({.kind = rounding,
+                   .real = value,
+                   .bounds = is_nonnegative(value) ? Interval{.min = 0} : kUnbounded,
+                   .example = static_cast<int64_t>(example)});
 }
 
 }  // namespace graphopt

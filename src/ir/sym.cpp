@@ -56,19 +56,6 @@ Sym substitute_atom(const AtomRef& atom, const Sym::Substitution& replacement) {
   }
 }
 
-Sym extremum(Atom::Kind kind, const Sym& a, const Sym& b) {
-  const bool is_min = kind == Atom::Kind::Min;
-  if (always(less_equal(a, b))) return is_min ? a : b;
-  if (always(less_equal(b, a))) return is_min ? b : a;
-  const auto pick = [&](int64_t x, int64_t y) { return is_min ? std::min(x, y) : std::max(x, y); };
-  return Sym(std::make_shared<Atom>(
-      Atom{.kind = kind,
-           .lhs = std::min(a, b),
-           .rhs = std::max(a, b),
-           .bounds = {pick(a.bounds().min, b.bounds().min), pick(a.bounds().max, b.bounds().max)},
-           .example = pick(a.example(), b.example())}));
-}
-
 }  // namespace
 
 Sym::Sym(AtomRef atom) : Sym(0, {Term{1, {std::move(atom)}}}) {}
@@ -226,9 +213,6 @@ Sym operator*(const Sym& a, const Sym& b) {
   }
   return {multiply(a.constant_term(), b.constant_term()), std::move(terms)};
 }
-
-Sym min(const Sym& a, const Sym& b) { return extremum(Atom::Kind::Min, a, b); }
-Sym max(const Sym& a, const Sym& b) { return extremum(Atom::Kind::Max, a, b); }
 
 Sym product(std::span<const Sym> factors) {
   Sym result = 1;

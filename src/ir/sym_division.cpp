@@ -5,6 +5,7 @@
 
 #include "graphopt/sym.h"
 #include "ir/interval.h"
+#include "ir/sym_growth.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -88,6 +89,12 @@ std::optional<Sym> merge_divisions(const Sym& a, const Sym& b) {
   if (inner == nullptr || inner->kind != Atom::Kind::FloorDiv || !always(less(0, inner->rhs))) {
     return std::nullopt;
   }
+  // A long chain of halvings would otherwise end in a divisor that overflows.
+  constexpr int64_t kLargestDivisor = int64_t{1} << 40;
+  if (saturate(static_cast<__int128>(leading_term(inner->rhs).coefficient) *
+               leading_term(b).coefficient) > kLargestDivisor) {
+    return std::nullopt;
+  }
   return floordiv(inner->lhs + a.constant_term() * inner->rhs, inner->rhs * b);
 }
 
@@ -99,12 +106,11 @@ Interval quotient_bounds(Interval a, Interval b) {
 
 Sym quotient_atom(const Sym& a, const Sym& b) {
   const int64_t divisor = b.example();
-  return Sym(std::make_shared<Atom>(
-      Atom{.kind = Atom::Kind::FloorDiv,
-           .lhs = a,
-           .rhs = b,
-           .bounds = quotient_bounds(a.bounds(), b.bounds()),
-           .example = divisor == 0 ? 0 : floor_quotient(a.example(), divisor)}));
+  return compound({.kind = Atom::Kind::FloorDiv,
+                   .lhs = a,
+                   .rhs = b,
+                   .bounds = quotient_bounds(a.bounds(), b.bounds()),
+                   .example = divisor == 0 ? 0 : floor_quotient(a.example(), divisor)});
 }
 
 }  // namespace
@@ -128,7 +134,13 @@ Sym floordiv(const Sym& a, const Sym& b) {
   if (is_digit(remainder - b, b)) return quotient + 1;
   if (const auto simpler = cancel_factor(remainder, b)) return quotient + *simpler;
   if (const auto simpler = merge_divisions(remainder, b)) return quotient + *simpler;
-  return quotient + quotient_atom(remainder, b);
+  const Sym lighter = tightened(remainder);
+  if (b.is_constant()) {
+    if (lighter != remainder) return quotient + floordiv(lighter, b);
+    if (const auto simpler = divided_inside(remainder, b.constant_term()))
+      return quotient + *simpler;
+  }
+  return quotient + quotient_atom(lighter, b);
 }
 
 Sym ceildiv(const Sym& a, const Sym& b) {

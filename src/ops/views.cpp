@@ -1,6 +1,7 @@
 // Ops whose results share their operand's storage.
 #include <algorithm>
 
+#include "ir/sym_growth.h"
 #include "ops/pointwise.h"
 
 namespace graphopt::ops {
@@ -210,6 +211,8 @@ Windows split(const Call& call, const TensorType& source, const Sym& length) {
                "the same number of pieces");
   Shape lengths(std::max<int64_t>(count, 1), length);
   lengths.back() = size - length * (std::ssize(lengths) - 1);
+  // The pieces of a plain size stay in the form in which their sum is that size again.
+  if (weight(size) > std::ssize(size.terms())) lengths.back() = tightened(lengths.back());
   return pieces(call, source, lengths);
 }
 
