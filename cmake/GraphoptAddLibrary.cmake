@@ -25,6 +25,8 @@ function(graphopt_add_library name)
     endif()
     list(APPEND sources ${plugin})
   endforeach()
+  # CMake reads the depfile itself, whatever the generator, and by much the same rules as ninja.
+  list(APPEND flags --depfile-for ninja)
   add_custom_command(
     OUTPUT ${library} DEPENDS ${sources} DEPFILE ${library}.d
     COMMAND graphopt::cli ${given_INPUT} -o ${library} --depfile ${library}.d ${flags} ${given_OPTIONS}

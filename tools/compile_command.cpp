@@ -3,21 +3,20 @@
 #include <iostream>
 
 #include "commands.h"
+#include "driver/file_job.h"
 #include "graphopt/compile.h"
 #include "graphopt/text.h"
-#include "support/files.h"
 #include "support/format.h"
 #include "terminal.h"
 
 namespace graphopt::cli {
 namespace {
 
-namespace fs = std::filesystem;
-
 struct Command {
   InputFlags input;
   std::string output;
   std::string depfile;
+  BuildTool depfile_for = BuildTool::Either;
   std::string opset;
   std::string target = "cpu";
   std::vector<std::string> reports;
@@ -101,6 +100,9 @@ void declare_checks(CLI::App& app, Command& command) {
                  "Print the graph after PASS, or after all, on standard error");
   app.add_option("--depfile", command.depfile, "Write what OUT depends on, for make or ninja")
       ->type_name("FILE");
+  add_choice(app, "--depfile-for", {{"make", BuildTool::Make}, {"ninja", BuildTool::Ninja}},
+             command.depfile_for, "Spell the depfile's paths for only one of them")
+      ->needs("--depfile");
   app.add_flag("-q,--quiet", command.quiet, "Print no summary and no progress");
 }
 
@@ -139,14 +141,6 @@ void read_checks(Command& command) {
 
 void watch(Command& command) {
   CompileOptions& options = command.options;
-  const auto is_page = [](const std::string& file) {
-    return file.ends_with(".html") || file.ends_with(".htm");
-  };
-  options.wants_page = std::ranges::any_of(command.reports, is_page);
-  options.on_report = [&command, is_page](const Report& report) {
-    for (const std::string& file : command.reports)
-      replace_file(file, is_page(file) ? report.page : to_json(report));
-  };
   if (!command.quiet) options.on_progress = show_progress;
   options.after_pass = [&command](std::string_view pass, const Graph& graph) {
     if (std::ranges::count(command.dumps, pass) == 0 &&
@@ -157,50 +151,17 @@ void watch(Command& command) {
   };
 }
 
-std::vector<std::string> files_read(const Command& command) {
-  std::vector<std::string> files = command.input.rule_files;
-  files.insert(files.end(), command.input.plugins.begin(), command.input.plugins.end());
-  files.insert(files.begin(), command.input.path);
-  if (fs::path weights = command.input.path;
-      weights.replace_extension(".safetensors") != command.input.path)
-    files.push_back(weights);
-  files.push_back(command.target);
-  std::erase_if(files, [](const std::string& file) {
-    std::error_code missing;
-    return !fs::is_regular_file(file, missing);
-  });
-  return files;
-}
-
-void protect(const std::vector<std::string>& inputs, const Command& command) {
-  std::vector<std::string> outputs = command.reports;
-  outputs.insert(outputs.end(), {command.output, command.depfile});
-  for (const std::string& output : outputs) {
-    for (const std::string& input : inputs) {
-      if (std::error_code missing; fs::equivalent(input, output, missing))
-        fail("{} is both an input and the output", input);
-    }
-    if (!output.empty() && output != "-" && std::ranges::count(outputs, output) > 1)
-      fail("two things would be written to {}", output);
-  }
-}
-
-std::string for_make(const std::string& path) {
-  std::string text;
-  for (const char letter : path) {
-    if (letter == ' ' || letter == '#') text += '\\';
-    text.append(letter == '$' ? 2 : 1, letter);
-  }
-  return text;
-}
-
-void write_depfile(const Command& command, std::vector<std::string> inputs) {
-  for (const char* own : {"libgraphopt.so", "libgraphopt_runtime.a"})
-    inputs.push_back(library_directory() / own);
-  std::string text = for_make(command.output) + ":";
-  for (const std::string& input : inputs)
-    text += " \\\n  " + for_make(fs::absolute(input).lexically_normal());
-  replace_file(command.depfile, text + "\n");
+FileJob files_of(const Command& command) {
+  FileJob job{.input = command.input.path,
+              .output = command.output,
+              .reports = {command.reports.begin(), command.reports.end()},
+              .depfile = command.depfile,
+              .depfile_for = command.depfile_for};
+  for (const auto* files : {&command.input.rule_files, &command.input.plugins})
+    job.other_inputs.insert(job.other_inputs.end(), files->begin(), files->end());
+  if (command.target != "cpu" && command.target != "cuda")
+    job.other_inputs.emplace_back(command.target);
+  return job;
 }
 
 void run(Command& command) {
@@ -208,16 +169,13 @@ void run(Command& command) {
   if (!command.opset.empty() && (options.emit == Emit::Library || options.emit == Emit::Source))
     fail("--opset goes with --emit json, ir or dot");
   const auto start = std::chrono::steady_clock::now();
-  const std::vector<std::string> inputs = files_read(command);
-  protect(inputs, command);
   read_checks(command);
   options.shapes = command.input.hints();
   options.rules = command.input.load_rules();
   options.target = find_target(command.target);
   watch(command);
-  const Report report = compile_file(command.input.path, command.output, options);
+  const Report report = compile_files(files_of(command), options);
   clear_progress();
-  if (!command.depfile.empty()) write_depfile(command, inputs);
   if (command.quiet && options.explain.empty()) return;
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   const bool is_taken = command.output == "-" || std::ranges::count(command.reports, "-") > 0;

@@ -1,4 +1,5 @@
 #include "commands.h"
+#include "support/file_kinds.h"
 #include "support/format.h"
 
 namespace graphopt::cli {
@@ -39,7 +40,11 @@ std::vector<ShapeHint> InputFlags::hints() const {
 std::optional<RuleSet> InputFlags::load_rules() const {
   if (plugins.empty() && rule_files.empty()) return std::nullopt;
   RuleSet rules;
-  for (const std::string& plugin : plugins) rules.load_plugin(plugin);
+  for (const std::string& plugin : plugins) {
+    check_kind(plugin, kind_of_file(plugin), {FileKind::Library},
+               {"a plugin", "--plugin takes a shared library"});
+    rules.load_plugin(plugin);
+  }
   for (const std::string& file : rule_files) rules.read(file);
   return rules;
 }

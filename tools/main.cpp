@@ -4,6 +4,7 @@
 #include <map>
 
 #include "commands.h"
+#include "support/leftovers.h"
 #include "terminal.h"
 
 using graphopt::ErrorKind;
@@ -13,6 +14,7 @@ int main(int argc, char** argv) try {
 #ifdef M_MXFAST
   mallopt(M_MXFAST, 0);  // Merging the fast bins would take a tenth of the time on a large graph.
 #endif
+  graphopt::clean_up_on_signals();
   const std::map<std::string_view, void (*)(int, char**)> commands = {
       {"inspect", inspect_command}, {"bundle", bundle_command}, {"ops", ops_command}};
   const auto command = commands.find(argc > 1 ? argv[1] : "");

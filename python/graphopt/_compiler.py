@@ -8,7 +8,6 @@ import os
 import platform
 import shutil
 import subprocess
-import tempfile
 import warnings
 import zipfile
 import zlib
@@ -21,7 +20,7 @@ import torch
 
 import _graphopt
 from graphopt._errors import Error, UnsupportedError
-from graphopt._files import write_atomically
+from graphopt._files import temporary_folder, write_atomically
 from graphopt._rule import Rule
 
 _EXIT_UNSUPPORTED = 3
@@ -55,20 +54,27 @@ def compile_text(
 
 def run_cli(arguments: Sequence[object]) -> str:
     """Returns what it prints."""
-    run = subprocess.run(
+    with subprocess.Popen(
         [str(_executable()), *map(str, arguments)],
         stdin=subprocess.DEVNULL,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         encoding="utf-8",
         errors="replace",
-        check=False,
-    )
+    ) as run:
+        try:
+            printed, complaint = run.communicate()
+        except BaseException:
+            # Unlike subprocess.run's SIGKILL, this lets it stop its compilers and remove its files.
+            run.terminate()
+            run.wait()
+            raise
     if run.returncode != 0:
-        message = run.stderr.strip() or f"graphopt ended with status {run.returncode}"
+        message = complaint.strip() or f"graphopt ended with status {run.returncode}"
         raise (UnsupportedError if run.returncode == _EXIT_UNSUPPORTED else Error)(message)
-    if run.stderr:
-        warnings.warn(f"graphopt: {run.stderr.strip()}", stacklevel=1)
-    return run.stdout
+    if complaint:
+        warnings.warn(f"graphopt: {complaint.strip()}", stacklevel=1)
+    return printed
 
 
 @functools.cache
@@ -106,7 +112,7 @@ def _processor() -> list[str]:
 
 
 def _run(graph: str, rules: Sequence[Path | Rule], flags: list[str]) -> Compiled:
-    with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
+    with temporary_folder() as folder:
         source, library, report = (Path(folder, n) for n in ("in.json", "out.so", "report.json"))
         source.write_text(graph, encoding="utf-8")
         command = [source, "-o", library, "--report", report, "--quiet", *flags]

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import os
 import struct
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,8 @@ from graphopt._callable import Loaded
 from graphopt._compiler import library_folder
 from graphopt._cuda import library as cuda
 from graphopt._errors import Error
+from graphopt._file_kinds import LIBRARY, read_kind
+from graphopt._files import temporary_folder, temporary_folder_error
 
 Library = _graphopt.Library | cuda.Library
 
@@ -28,7 +29,9 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> Callab
     name. Given `model`, it takes the parameters and buffers from that module at each call.
     Weights that are stored in the library need not be passed, and are its `weights` dict.
     """
-    return Loaded(open_library(Path(path).read_bytes(), os.fspath(path)), model)
+    advice = "compile a graph with 'graphopt FILE -o LIB.so', and load that"
+    image = read_kind(Path(path), LIBRARY, "a library that graphopt compiled", advice)
+    return Loaded(open_library(image, os.fspath(path)), model)
 
 
 def open_library(image: bytes, name: str) -> Library:
@@ -39,7 +42,9 @@ def open_library(image: bytes, name: str) -> Library:
     if headers + header_size * header_count > len(image):
         raise Error(f"cannot load {name}: the file is truncated")
     # dlopen caches by name and maps the file itself. A private copy lets the original be replaced.
-    with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
+    with temporary_folder() as folder:
+        if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+            raise temporary_folder_error("is mounted noexec, so no library can be loaded from it")
         private = Path(folder, Path(name).name)
         private.write_bytes(image)
         # A bundle's libraries lie beside it.

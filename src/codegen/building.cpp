@@ -29,12 +29,12 @@ std::string host_compiler() {
   return std::filesystem::exists(GRAPHOPT_DEFAULT_CXX, missing) ? GRAPHOPT_DEFAULT_CXX : "g++";
 }
 
-std::string Workshop::run(const Command& command, const std::string& log) const {
+std::string Workshop::run(const Command& command) const {
   constexpr size_t kLongestLog = 4000;
-  Process process(command, folder(), log);
-  if (process.wait() != 0)
-    fail<SystemError>("{} failed:\n{}", command[0], process.output().substr(0, kLongestLog));
-  return process.output();
+  const auto [succeeded, output] = run_program(command, folder());
+  if (succeeded) return output;
+  check_for_full_temporary_folder(output);
+  fail<SystemError>("{} failed:\n{}", command[0], output.substr(0, kLongestLog));
 }
 
 void Workshop::compile(const std::vector<Unit>& units, const std::string& identity,
@@ -67,7 +67,7 @@ void Workshop::compile(const std::vector<Unit>& units, const std::string& identi
       write_file(folder() / (file + ".cpp"), unit.text);
       Command command = unit.command;
       command.insert(command.end(), {"-c", file + ".cpp", "-o", file + ".o"});
-      run(command, file + ".log");
+      run(command);
       cache.store(key(unit), read_file(folder() / (file + ".o")));
       const std::scoped_lock lock(mutex);
       progress(++done, static_cast<int>(missing.size()));

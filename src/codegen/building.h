@@ -24,7 +24,7 @@ class Workshop {
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_.path(); }
 
   // Returns what it printed, or throws a SystemError.
-  std::string run(const Command& command, const std::string& log = "tool.log") const;
+  std::string run(const Command& command) const;
   // Compiles the units that the cache lacks, the longest first, and one on each core at a time.
   // `identity` is all else that decides an object file's bytes.
   void compile(const std::vector<Unit>& units, const std::string& identity,

@@ -6,8 +6,10 @@
 #include "driver/description.h"
 #include "graphopt/library.h"
 #include "support/elf.h"
+#include "support/file_kinds.h"
 #include "support/files.h"
 #include "support/format.h"
+#include "support/outputs.h"
 #include "support/process.h"
 
 namespace graphopt {
@@ -44,7 +46,7 @@ class Bundler {
     std::string image = read_file(library);
     const std::vector<std::string> needed = elf::needed_libraries(image);
     elf::set_search_path(image, search_path);
-    replace_file(folder_ / place, image, true);
+    replace_files({{folder_ / place, image, true, {library}}});
     image = {};
     if (std::ranges::any_of(needed,
                             [&](const std::string& name) { return !found_.contains(name); }))
@@ -55,9 +57,8 @@ class Bundler {
  private:
   void ask_loader(const fs::path& library) {
     const TemporaryDirectory scratch;
-    Process loader({"ldd", fs::absolute(library).string()}, scratch.path(), "log");
-    loader.wait();
-    std::istringstream lines(loader.output());
+    std::istringstream lines(
+        run_program({"ldd", fs::absolute(library).string()}, scratch.path()).output);
     for (std::string line; std::getline(lines, line);) {
       const size_t arrow = line.find(" => /");
       if (arrow == std::string::npos) continue;
@@ -98,21 +99,39 @@ class Bundler {
   std::map<fs::path, std::string> names_;  // under which each file was copied
 };
 
+void check_libraries(const fs::path& library, const std::vector<fs::path>& extras) {
+  check_kind(
+      library, kind_of_file(library), {FileKind::Library},
+      {"a library that graphopt compiled", "compile a graph with 'graphopt FILE -o LIB.so'"});
+  for (const char* taken : {"lib", "include", kMarker}) {
+    if (library.filename() == taken)
+      fail("a bundle has a '{}' of its own\n  help: give the library another name", taken);
+  }
+  std::map<fs::path, fs::path> by_name;
+  for (const fs::path& extra : extras) {
+    check_kind(extra, kind_of_file(extra), {FileKind::Library},
+               {"a shared library", "--with takes a library that the bundle should hold too"});
+    if (!file_starts_with(extra, kElfMagic)) fail("{} is not a shared library", extra.string());
+    const fs::path& first = by_name.emplace(extra.filename(), extra).first->second;
+    if (!fs::equivalent(first, extra)) {
+      fail("{} and {} would both be lib/{}\n  help: give one of them another name", first.string(),
+           extra.string(), extra.filename().string());
+    }
+  }
+}
+
 void fill(const fs::path& draft, const fs::path& library, const std::vector<fs::path>& extras) {
   const std::string description =
       in_context([&] { return library.string(); },
                  [&] { return description_in(read_user_file(library, SIZE_MAX)).dump(1); });
   Bundler bundler(draft);
   bundler.add(library, library.filename(), "$ORIGIN/lib");
-  for (const fs::path& extra : extras) {
-    if (!file_starts_with(extra, kElfMagic)) fail("{} is not a shared library", extra.string());
-    bundler.add(extra, "lib" / extra.filename(), "$ORIGIN");
-  }
+  for (const fs::path& extra : extras) bundler.add(extra, "lib" / extra.filename(), "$ORIGIN");
   for (const char* header : {"graphopt/abi.h", "dlpack/dlpack.h"}) {
     fs::create_directories((draft / "include" / header).parent_path());
     fs::copy_file(library_directory() / "graphopt/include" / header, draft / "include" / header);
   }
-  write_file(draft / kMarker, description + "\n");
+  replace_files({{draft / kMarker, description + "\n", false, {library}}});
 }
 
 }  // namespace
@@ -121,14 +140,18 @@ std::vector<fs::path> bundle(const fs::path& library, const fs::path& folder,
                              const std::vector<fs::path>& extras) try {
   if (fs::exists(folder) && !(fs::is_directory(folder) && fs::is_empty(folder)))
     fail("{} exists already\n  help: remove it, or name a new folder", folder.string());
-  const fs::path place = fs::weakly_canonical(fs::absolute(folder) / "").parent_path();
+  check_libraries(library, extras);
+  fs::path place = fs::weakly_canonical(fs::absolute(folder));
+  if (!place.has_filename()) place = place.parent_path();
   fs::create_directories(place.parent_path());
   const TemporaryDirectory draft(place.parent_path());
   fill(draft.path() / "bundle", library, extras);
+  if (const int error = fs::exists(place) ? copy_access(place, draft.path() / "bundle") : 0)
+    throw fs::filesystem_error("", {error, std::generic_category()});
   fs::rename(draft.path() / "bundle", place);
   std::vector<fs::path> files;
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
-    if (!entry.is_directory()) files.push_back(entry.path());
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(place)) {
+    if (!entry.is_directory()) files.push_back(folder / entry.path().lexically_relative(place));
   }
   std::ranges::sort(files);
   return files;

@@ -4,17 +4,16 @@
 #include "codegen/cpu/backend.h"
 #include "codegen/cuda/backend.h"
 #include "driver/budgets.h"
+#include "driver/compilation.h"
 #include "driver/description.h"
 #include "driver/optimization.h"
 #include "driver/program_survey.h"
 #include "driver/verification.h"
-#include "driver/weight_files.h"
 #include "graphopt/json.h"
 #include "graphopt/text.h"
 #include "import/weights.h"
 #include "loops/freezing.h"
 #include "loops/lowering.h"
-#include "ops/shapes.h"
 #include "ops/torch_ops.h"
 #include "passes/contiguous_ports.h"
 #include "support/files.h"
@@ -116,15 +115,19 @@ double verify_rewrites(Graph& original, std::vector<std::string> rewrites,
   });
 }
 
+}  // namespace
+
 void check_options(const CompileOptions& options) {
   if (!options.target) fail("there is no target\n  help: cpu_target() is the default");
   if (options.verify && targets::backend_of(*options.target) != "cpu")
     fail<UnsupportedError>(
         "only a library for the CPU can be verified\n  help: verify the rules with the CPU target");
+  if (options.verify) check_temporary_folder_runs_code();
   check_budget_names(options);
 }
 
-Compilation compile_in(Stages& stages, Graph& graph, const CompileOptions& options) {
+Compilation compile_in(Stages& stages, Graph& graph, const CompileOptions& options,
+                       [[maybe_unused]] const std::filesystem::path& archive) {
   if (options.after_pass) options.after_pass("read", graph);
   targets::declare_ops(*options.target, graph.ops());
   const std::unique_ptr<Graph> original = options.verify ? graph.clone() : nullptr;
@@ -138,33 +141,15 @@ Compilation compile_in(Stages& stages, Graph& graph, const CompileOptions& optio
   }
   if (options.wants_page) report.page = report::to_html(graph, report, stages.details);
   if (options.on_report) options.on_report(report);
-  check_budgets(options, report);
   return {std::move(artifact), std::move(report)};
 }
-
-}  // namespace
 
 Compilation compile(Graph& graph, const CompileOptions& options) {
   check_options(options);
   Stages stages(options);
-  return compile_in(stages, graph, options);
-}
-
-Report compile_file(const std::filesystem::path& input, const std::filesystem::path& output,
-                    const CompileOptions& options) {
-  check_options(options);
-  Stages stages(options);
-  const std::unique_ptr<Graph> graph = stages.run("read", [&] {
-    const auto keep = ops::joined(options.keep, targets::wanted_ops(*options.target));
-    return read_graph(input, {options.shapes, keep},
-                      options.rules ? options.rules->ops() : standard_ops());
-  });
-  if (!has_room_beside(output) || options.emit == Emit::Dot) graph->weights_id.clear();
-  auto [artifact, report] = compile_in(stages, *graph, options);
-  if (options.emit != Emit::Library && !graph->weights_id.empty())
-    write_weights_beside(*graph, output);
-  replace_file(output, artifact, options.emit == Emit::Library);
-  return report;
+  Compilation compilation = compile_in(stages, graph, options, {});
+  check_budgets(options, compilation.report);
+  return compilation;
 }
 
 }  // namespace graphopt

@@ -1,3 +1,5 @@
+#include "driver/reading.h"
+
 #include <dlfcn.h>
 
 #include "driver/specialization.h"
@@ -7,14 +9,15 @@
 #include "graphopt/text.h"
 #include "readers/readers.h"
 #include "support/encoding.h"
-#include "support/files.h"
+#include "support/file_kinds.h"
 #include "support/format.h"
 
 namespace graphopt {
 namespace {
 
-constexpr std::string_view kZipMagic = "PK\x03\x04";
-constexpr char kPickleMagic = '\x80';
+void check_holds_graph(const std::filesystem::path& path, FileKind kind) {
+  check_kind(path, kind, {FileKind::Json, FileKind::Zip}, {"a graph", kHowToSave});
+}
 
 std::unique_ptr<Graph> read_archive(const std::filesystem::path& path, const std::string& name,
                                     const ReadOptions& options, std::shared_ptr<OpTable> ops) {
@@ -36,22 +39,37 @@ std::unique_ptr<Graph> read_text(const std::string& text, const std::filesystem:
 
 }  // namespace
 
+Model read_model(const std::filesystem::path& path, const ReadOptions& options,
+                 std::shared_ptr<OpTable> ops) {
+  const std::string name = name_of_input(path);
+  Model model;
+  const FileKind kind = kind_of_file(path);
+  check_holds_graph(path, kind);
+  std::string bytes;
+  if (kind == FileKind::Zip) {
+    model.archive = path;
+  } else {
+    bytes = read_user_file(path);
+    check_holds_graph(path, kind_of_bytes(bytes));
+  }
+  if (kind_of_bytes(bytes) == FileKind::Zip) {  // from a pipe, in which libtorch cannot seek
+    model.copy = std::make_unique<TemporaryDirectory>();
+    model.archive = model.copy->path() / "archive";
+    write_file(model.archive, bytes);
+  }
+  if (!model.archive.empty()) {
+    model.graph = read_archive(model.archive, name, options, std::move(ops));
+    return model;
+  }
+  model.graph = read_text(decode_text(std::move(bytes)), path, name, ops);
+  model.weights = read_weights_beside(*model.graph, path);
+  if (!options.shapes.empty()) model.graph = specialize(*model.graph, options.shapes, ops);
+  return model;
+}
+
 std::unique_ptr<Graph> read_graph(const std::filesystem::path& path, const ReadOptions& options,
                                   std::shared_ptr<OpTable> ops) {
-  const std::string name = path == "-" ? "<stdin>" : path.string();
-  if (file_starts_with(path, kZipMagic)) return read_archive(path, name, options, std::move(ops));
-  std::string bytes = read_user_file(path);
-  if (bytes.starts_with(kZipMagic)) {  // from a pipe, in which libtorch cannot seek
-    const TemporaryDirectory folder;
-    write_file(folder.path() / "archive", bytes);
-    return read_archive(folder.path() / "archive", name, options, ops);
-  }
-  if (bytes.starts_with(kPickleMagic)) {
-    fail("{}: this is a pickle, which holds no graph\n  help: {}", name, kHowToSave);
-  }
-  std::unique_ptr<Graph> graph = read_text(decode_text(std::move(bytes)), path, name, ops);
-  read_weights_beside(*graph, path);
-  return options.shapes.empty() ? std::move(graph) : specialize(*graph, options.shapes, ops);
+  return read_model(path, options, std::move(ops)).graph;
 }
 
 }  // namespace graphopt

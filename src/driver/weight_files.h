@@ -7,11 +7,16 @@
 
 namespace graphopt {
 
-// If the graph says that it has stored weights. Without a folder to look in, they stay inputs.
-void read_weights_beside(Graph& graph, const std::filesystem::path& graph_file);
+std::filesystem::path weights_path(std::filesystem::path graph_file);
 
-// Whether a file can stand beside this one, which is so unless it is a stream or a device.
-bool has_room_beside(const std::filesystem::path& graph_file);
-void write_weights_beside(const Graph& graph, const std::filesystem::path& graph_file);
+// Returns the file that it read, if the graph says that it has stored weights. Without a folder to
+// look in, they stay inputs.
+std::filesystem::path read_weights_beside(Graph& graph, const std::filesystem::path& graph_file);
+
+// If `file` holds the graph's weights already, makes the graph refer to it and returns true.
+bool adopt_weights_file(Graph& graph, const std::filesystem::path& file);
+
+// Throws if `file` exists and is not as graphopt wrote it.
+void check_replaceable(const Graph& graph, const std::filesystem::path& file);
 
 }  // namespace graphopt

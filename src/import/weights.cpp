@@ -3,17 +3,19 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <list>
 
 #include "graphopt/read.h"
-#include "import/json_text.h"
+#include "import/safetensors.h"
 #include "support/format.h"
 #include "support/hash.h"
 
 namespace graphopt {
 namespace {
 
-constexpr size_t kLengthBytes = sizeof(uint64_t);
-constexpr const char* kNotes = "__metadata__";
+// Keys of a file's metadata.
+constexpr const char* kId = "graphopt";
+constexpr const char* kChecksum = "graphopt_checksum";
 
 const char* safetensors_name(const Input& input) {
   // In the order of DType.
@@ -33,32 +35,52 @@ TensorType row_major_twin(const TensorType& type) {
 
 Json sizes_of(const Input& input) { return write_type(input.value->type())["sizes"]; }
 
-struct Safetensors {
-  Json header;
-  std::string_view data;
-
-  explicit Safetensors(std::string_view file) {
-    uint64_t length = 0;
-    if (file.size() >= kLengthBytes) std::memcpy(&length, file.data(), kLengthBytes);
-    if (length == 0 || length > file.size() - kLengthBytes) fail("it is not a safetensors file");
-    header = parse_document(file.substr(kLengthBytes, length));
-    data = file.substr(kLengthBytes + length);
+// The file's value for `input`, laid out as the graph takes it.
+std::string value_in(const Safetensors& file, const Input& input) {
+  const TensorType& type = input.value->type();
+  const auto found = file.tensors.find(input.label);
+  if (found == file.tensors.end())
+    fail("it lacks '{}', which the graph takes as {}", input.label, type);
+  const StoredTensor& tensor = found->second;
+  if (tensor.dtype != safetensors_name(input) || tensor.shape != sizes_of(input)) {
+    fail("'{}' is {} {}, but the graph takes {}", input.label, tensor.dtype, tensor.shape.dump(),
+         type);
   }
-
-  [[nodiscard]] std::string_view bytes_of(const Input& input) const {
-    const Json& entry = member(header, input.label.c_str());
-    if (member(entry, "dtype") != safetensors_name(input) ||
-        member(entry, "shape") != sizes_of(input)) {
-      fail("'{}' is {} {}, but the graph takes {}", input.label,
-           as_string(entry["dtype"], "a dtype"), entry["shape"].dump(), input.value->type());
-    }
-    const Json& range = as_array(member(entry, "data_offsets"), "\"data_offsets\"");
-    const int64_t start = range.empty() ? -1 : as_integer(range[0], "an offset");
-    const int64_t size = input.value->type().bytes().example();
-    if (start < 0 || start > std::ssize(data) - size) fail("it ends before '{}'", input.label);
-    return data.substr(start, size);
+  if (std::ssize(tensor.bytes) != row_major_twin(type).bytes().example()) {
+    fail("'{}' has {} bytes, but {} needs {}", input.label, tensor.bytes.size(), type,
+         row_major_twin(type).bytes().example());
   }
-};
+  return relaid(tensor.bytes, row_major_twin(type), type);
+}
+
+// `hash_of` gives the hash of an input's value.
+template <class Hash>
+std::string identify(const Graph& graph, const Hash& hash_of) {
+  size_t digest = 0;
+  for (const Input& input : graph.inputs()) {
+    if (!input.weight) continue;
+    digest = hash_combine(digest,
+                          std::hash<std::string>()(input.label + to_string(input.value->type())));
+    digest = hash_combine(digest, hash_of(input));
+  }
+  return fmt::format("{:016x}", digest);
+}
+
+// Of all that a file holds but the checksum itself. Unlike the id, it needs no graph.
+std::string checksum_of(const Safetensors& file) {
+  size_t digest = 0;
+  const auto add = [&](std::string_view part) {
+    digest = hash_combine(digest, std::hash<std::string_view>()(part));
+  };
+  for (const auto& [key, note] : file.metadata) {
+    if (key != kChecksum) add(key + "=" + note);
+  }
+  for (const auto& [name, tensor] : file.tensors) {
+    add(name + tensor.dtype + tensor.shape.dump());
+    add(tensor.bytes);
+  }
+  return fmt::format("{:016x}", digest);
+}
 
 }  // namespace
 
@@ -67,61 +89,61 @@ bool has_weights(const Graph& graph) {
 }
 
 std::string identify_weights(const Graph& graph) {
-  const std::hash<std::string> hash;
-  size_t digest = 0;
-  for (const Input& input : graph.inputs()) {
-    if (!input.weight) continue;
-    digest = hash_combine(digest, hash(input.label + to_string(input.value->type())));
-    digest = hash_combine(digest, hash(*input.weight));
-  }
-  return fmt::format("{:016x}", digest);
+  return identify(graph, [](const Input& x) { return std::hash<std::string>()(*x.weight); });
 }
 
 std::optional<std::string> weights_id_of(std::string_view file) {
-  try {
-    return as_string(member(member(Safetensors(file).header, kNotes), "graphopt"), "an id");
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
+  const auto metadata = parse_safetensors(file).metadata;
+  return metadata.contains(kId) ? std::optional(metadata.at(kId)) : std::nullopt;
+}
+
+bool holds_weights_of(const Graph& graph, std::string_view file) try {
+  const Safetensors parsed = parse_safetensors(file);
+  return std::ranges::all_of(graph.inputs(), [&](const Input& input) {
+    return !input.weight || value_in(parsed, input) == *input.weight;
+  });
+} catch (const InputError&) {
+  return false;
+}
+
+bool is_unedited(const Graph& graph, std::string_view file) try {
+  const Safetensors parsed = parse_safetensors(file);
+  const auto& notes = parsed.metadata;
+  if (notes.contains(kChecksum)) return notes.at(kChecksum) == checksum_of(parsed);
+  // Without a checksum the id can tell, if the file has just the names and types of this graph.
+  const auto stored =
+      std::ranges::count_if(graph.inputs(), [](const Input& x) { return x.weight != nullptr; });
+  return notes.contains(kId) && std::ssize(parsed.tensors) == stored &&
+         notes.at(kId) == identify(graph, [&](const Input& input) {
+           return std::hash<std::string>()(value_in(parsed, input));
+         });
+} catch (const InputError&) {
+  return false;
 }
 
 std::string to_safetensors(const Graph& graph) {
-  std::vector<const Input*> stored;
+  Safetensors file{.metadata = {{"format", "pt"}, {kId, identify_weights(graph)}}};
+  std::list<std::string> row_major_copies;
   for (const Input& input : graph.inputs()) {
-    if (input.weight) stored.push_back(&input);
+    if (!input.weight) continue;
+    const TensorType& type = input.value->type();
+    const TensorType twin = row_major_twin(type);
+    const std::string& bytes =
+        same_strides(type.sizes, type.strides, twin.strides)
+            ? *input.weight
+            : row_major_copies.emplace_back(relaid(*input.weight, type, twin));
+    file.tensors[input.label] = {safetensors_name(input), sizes_of(input), bytes};
   }
-  // The format allows no gaps, so this is what keeps each tensor aligned.
-  std::ranges::stable_sort(stored, std::greater(),
-                           [](const Input* x) { return byte_size(x->value->type().dtype); });
-  Json header = {{kNotes, {{"format", "pt"}, {"graphopt", identify_weights(graph)}}}};
-  size_t end = 0;
-  for (const Input* input : stored) {
-    header[input->label] = {{"dtype", safetensors_name(*input)},
-                            {"shape", sizes_of(*input)},
-                            {"data_offsets", {end, end + input->weight->size()}}};
-    end += input->weight->size();
-  }
-  std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
-  text.append(-text.size() % kLengthBytes, ' ');
-  const uint64_t length = text.size();
-  std::string file(reinterpret_cast<const char*>(&length), kLengthBytes);
-  file.reserve(kLengthBytes + length + end);
-  file += text;
-  for (const Input* input : stored) {
-    const TensorType& type = input->value->type();
-    file += relaid(*input->weight, type, row_major_twin(type));
-  }
-  return file;
+  file.metadata[kChecksum] = checksum_of(file);
+  return to_bytes(file);
 }
 
 void read_safetensors(Graph& graph, std::string_view file) {
-  const Safetensors tensors(file);
+  const Safetensors parsed = parse_safetensors(file);
   for (int index = 0; index < std::ssize(graph.inputs()); ++index) {
     const Input& input = graph.inputs()[index];
-    if (input.role == Input::Role::Argument) continue;
-    const TensorType& type = input.value->type();
-    graph.set_weight(index, std::make_shared<const std::string>(
-                                relaid(tensors.bytes_of(input), row_major_twin(type), type)));
+    if (input.role != Input::Role::Argument)
+      graph.set_weight(index, std::make_shared<const std::string>(value_in(parsed, input)));
   }
 }
 

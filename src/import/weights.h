@@ -13,8 +13,13 @@ bool has_weights(const Graph& graph);
 
 // Follows from the weights' labels, types and values. A graph and its weights' file both hold it.
 std::string identify_weights(const Graph& graph);
-// The one in a safetensors file, if graphopt wrote that.
+// The one in a safetensors file, if graphopt wrote that. An editor may have kept it.
 std::optional<std::string> weights_id_of(std::string_view file);
+
+// Whether the file has each of the graph's stored weights, with the same value.
+bool holds_weights_of(const Graph& graph, std::string_view file);
+// Whether the file is as graphopt wrote it, for this graph or another.
+bool is_unedited(const Graph& graph, std::string_view file);
 
 // Gives each parameter and buffer its value.
 void read_safetensors(Graph& graph, std::string_view file);

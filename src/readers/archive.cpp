@@ -5,6 +5,7 @@
 
 #include "bridge/torch_version.h"
 #include "readers/readers.h"
+#include "readers/zip_checksums.h"
 #include "support/format.h"
 
 namespace graphopt::readers {
@@ -47,12 +48,14 @@ void graphopt_read_archive(const std::filesystem::path& path, graphopt::ReadOpti
   readers::Silence silence;
   const c10::WarningUtils::WarningHandlerGuard without_warnings(&silence);
   const readers::Archive archive(path);
-  if (archive.has("byteorder") && archive.read("byteorder") != "little")
-    fail<UnsupportedError>("it was saved on a big-endian machine");
-  if (archive.has("archive_format")) return read_exported_program(archive, options.keep, *graph);
-  if (!archive.has("constants.pkl"))
+  const bool is_exported = archive.has("archive_format");
+  if (!is_exported && !archive.has("constants.pkl"))
     fail("this file holds tensors, as torch.save writes them, but no graph\n  help: {}",
          kHowToSave);
+  readers::check_checksums(archive);
+  if (archive.has("byteorder") && archive.read("byteorder") != "little")
+    fail<UnsupportedError>("it was saved on a big-endian machine");
+  if (is_exported) return read_exported_program(archive, options.keep, *graph);
   graph = read_torchscript(archive, options, ops);
   options.shapes.clear();
 } catch (const c10::Error& error) {

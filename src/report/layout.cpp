@@ -89,14 +89,15 @@ bool lay_out(std::vector<Scope>& scopes) {
   for (const auto& [text, group] : alike) all += text;
   const TemporaryDirectory folder;
   write_file(folder.path() / "scopes.dot", all);
+  Finished dot;
   try {
-    Process dot({"dot", "-q", "-Tplain", "scopes.dot"}, folder.path(), "scopes.plain");
-    if (dot.wait() != 0) fail<SystemError>("dot failed");
+    dot = run_program({"dot", "-q", "-Tplain", "scopes.dot"}, folder.path());
+    if (!dot.succeeded) fail<SystemError>("dot failed");
   } catch (const SystemError&) {
     for (Scope& scope : scopes) stack(scope);
     return false;
   }
-  std::istringstream plain(read_file(folder.path() / "scopes.plain"));
+  std::istringstream plain(dot.output);
   for (const auto& [text, group] : alike) {
     const auto start = plain.tellg();
     for (Scope* scope : group) {

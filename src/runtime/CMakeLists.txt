@@ -10,7 +10,7 @@ endif()
 add_library(graphopt_runtime STATIC ${sources} ${onednn_sources})
 target_include_directories(graphopt_runtime PUBLIC ${PROJECT_SOURCE_DIR}/src
                                                    ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(graphopt_runtime PUBLIC graphopt_abi OpenMP::OpenMP_CXX
+target_link_libraries(graphopt_runtime PUBLIC graphopt_abi OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS}
                                               $<$<BOOL:${GRAPHOPT_ONEDNN_DIR}>:DNNL::dnnl>)
 set_target_properties(graphopt_runtime PROPERTIES CXX_VISIBILITY_PRESET hidden)
 

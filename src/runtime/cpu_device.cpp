@@ -1,4 +1,6 @@
 // OpenMP's threads, and the routine that shares a kernel's rows among them.
+#include <dlfcn.h>
+
 #include <mutex>
 #include <utility>
 
@@ -31,9 +33,17 @@ class Entered {
   u64 seed_;
 };
 
+// GNU's OpenMP keeps its threads for the next call, and they crash if its code is unloaded together
+// with this library. The library itself can still be unloaded.
+void keep_openmp_loaded() {
+  Dl_info openmp{};
+  if (dladdr(reinterpret_cast<void*>(&omp_get_max_threads), &openmp) != 0)
+    dlopen(openmp.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+}
+
 class Cpu final : public Device {
  public:
-  Cpu() : Device(kDLCPU) {}
+  Cpu() : Device(kDLCPU) { keep_openmp_loaded(); }
 
   [[nodiscard]] int context_for(const Program& /*program*/,
                                 const DLTensor* /*inputs*/) const override {

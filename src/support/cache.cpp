@@ -12,6 +12,7 @@
 
 #include "support/files.h"
 #include "support/format.h"
+#include "support/outputs.h"
 
 namespace graphopt {
 namespace fs = std::filesystem;
@@ -84,7 +85,7 @@ std::optional<std::string> Cache::find(std::string_view key) const {
 void Cache::store(std::string_view key, std::string_view value) const {
   if (folder_.empty()) return;
   try {
-    replace_file(path_of(key), fmt::format("{}{}{}", key, value, checksum(value)));
+    replace_files({{path_of(key), fmt::format("{}{}{}", key, value, checksum(value))}});
   } catch (const SystemError&) {
     return;  // A full disk costs only time.
   }

@@ -69,8 +69,10 @@ std::vector<std::string> needed_libraries(std::string_view image) {
 void set_search_path(std::string& image, std::string_view path) {
   for_each_entry(image, [&](Elf64_Dyn entry, size_t place, std::string_view old) {
     if ((entry.d_tag != DT_RUNPATH && entry.d_tag != DT_RPATH) || old.size() < path.size()) return;
-    // The old string's tail stays, since the linker may have let a symbol's name share it.
+    // The old folders' names are erased. What follows the last slash stays, since the linker may
+    // have let a symbol's name share it.
     char* text = image.data() + (old.data() - image.data());
+    std::memset(text, 0, old.rfind('/') + 1);
     std::memcpy(text, path.data(), path.size());
     text[path.size()] = '\0';
     entry.d_tag = DT_RPATH;  // Unlike DT_RUNPATH, it holds for the libraries that this one loads.

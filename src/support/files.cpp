@@ -2,76 +2,59 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <fstream>
-#include <limits>
-#include <random>
-#include <system_error>
 
 #include "graphopt/version.h"
+#include "support/descriptor.h"
 #include "support/encoding.h"
+#include "support/file_kinds.h"
 #include "support/format.h"
+#include "support/leftovers.h"
 
 namespace graphopt {
 namespace fs = std::filesystem;
 namespace {
 
-std::string describe(int error) { return std::generic_category().message(error); }
-
-// These two return errno, or 0.
-int read_all(const fs::path& path, off_t most_bytes, std::string& bytes) {
-  const int file = path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) return errno;
-  struct stat status{};
-  int error = fstat(file, &status) == 0 && status.st_size > most_bytes ? EFBIG : 0;
-  if (error == 0) bytes.reserve(status.st_size);
-  std::array<char, 1 << 16> chunk{};
-  for (ssize_t count = 0; error == 0 && (count = read(file, chunk.data(), chunk.size())) != 0;) {
-    if (count > 0) bytes.append(chunk.data(), count);
-    if (count < 0 && errno != EINTR) error = errno;
-    if (std::ssize(bytes) > most_bytes) error = EFBIG;
-  }
-  close(file);
-  return error;
-}
-
-int write_all(const fs::path& path, std::string_view bytes, mode_t mode) {
-  const int file = path == "-" ? dup(STDOUT_FILENO)
-                               : open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode);
-  if (file < 0) return errno;
-  int error = 0;
-  while (!bytes.empty() && error == 0) {
-    const ssize_t count = write(file, bytes.data(), bytes.size());
-    if (count >= 0) {
-      bytes.remove_prefix(count);
-    } else if (errno != EINTR) {
-      error = errno;
-    }
-  }
-  return close(file) != 0 && error == 0 ? errno : error;
-}
-
 template <class E>
-std::string read_or_fail(const fs::path& path, off_t most_bytes) {
+std::string read_or_fail(const fs::path& path, size_t most_bytes) {
+  const Descriptor file(path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC));
   std::string bytes;
-  if (const int error = read_all(path, most_bytes, bytes)) {
-    fail<E>("cannot read {}: {}", path.string(), describe(error));
-  }
+  if (const int error = file ? file.read_rest(bytes, most_bytes) : errno)
+    fail<E>("cannot read {}: {}", path.string(), describe_errno(error));
   return bytes;
+}
+
+fs::path temporary_folder() {
+  for (const char* name : {"TMPDIR", "TMP", "TEMP", "TEMPDIR"}) {
+    const char* chosen = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+    if (chosen != nullptr && *chosen != '\0') return chosen;
+  }
+  return "/tmp";
+}
+
+[[noreturn]] void blame_temporary_folder(std::string_view fault) {
+  fail<SystemError>("the temporary folder {} {}\n  help: name another in TMPDIR",
+                    temporary_folder().string(), fault);
 }
 
 }  // namespace
 
-std::string read_text_file(const fs::path& path) { return decode_text(read_user_file(path)); }
+std::string name_of_input(const fs::path& path) { return path == "-" ? "<stdin>" : path.string(); }
+
+std::string read_text_file(const fs::path& path) {
+  check_kind(path, kind_of_file(path), {},
+             {"a text file of rules or of a target",
+              "a graph is the command's first argument, and a library goes with --plugin"});
+  return decode_text(read_user_file(path));
+}
 
 std::string read_user_file(const fs::path& path, size_t most_bytes) {
-  return read_or_fail<InputError>(path,
-                                  static_cast<off_t>(std::min<size_t>(most_bytes, INT64_MAX)));
+  return read_or_fail<InputError>(path, most_bytes);
 }
 
 bool file_starts_with(const fs::path& path, std::string_view magic) {
@@ -82,31 +65,13 @@ bool file_starts_with(const fs::path& path, std::string_view magic) {
   return start == magic;
 }
 
-std::string read_file(const fs::path& path) {
-  return read_or_fail<SystemError>(path, std::numeric_limits<off_t>::max());
-}
+std::string read_file(const fs::path& path) { return read_or_fail<SystemError>(path, SIZE_MAX); }
 
 void write_file(const fs::path& path, std::string_view bytes) {
-  if (const int error = write_all(path, bytes, 0666)) {
-    fail<SystemError>("cannot write {}: {}", path.string(), describe(error));
-  }
-}
-
-void replace_file(const fs::path& path, std::string_view bytes, bool executable) {
-  std::error_code ignored;
-  // Renaming over /dev/null or a pipe would replace the device itself.
-  if (path == "-" || fs::is_other(fs::status(path, ignored))) return write_file(path, bytes);
-
-  const fs::path target = fs::is_symlink(path, ignored) && fs::exists(path, ignored)
-                              ? fs::canonical(path, ignored)
-                              : path;
-  const fs::path draft =
-      target.parent_path() / fmt::format(".graphopt-{:x}", std::random_device()());
-  int error = write_all(draft, bytes, executable ? 0777 : 0666);
-  if (error == 0 && rename(draft.c_str(), target.c_str()) != 0) error = errno;
-  if (error != 0) {
-    fs::remove(draft, ignored);
-    fail<SystemError>("cannot write {}: {}", path.string(), describe(error));
+  Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+  if (const int error = file ? file.write_and_close(bytes) : errno) {
+    check_for_full_temporary_folder(describe_errno(error));
+    fail<SystemError>("cannot write {}: {}", path.string(), describe_errno(error));
   }
 }
 
@@ -127,20 +92,38 @@ void* load_companion(const char* file) {
   return handle;
 }
 
-TemporaryDirectory::TemporaryDirectory(const fs::path& parent) {
-  std::error_code error;
-  std::string name =
-      ((parent.empty() ? fs::temp_directory_path(error) : parent) / "graphopt-XXXXXX").string();
-  if (error || mkdtemp(name.data()) == nullptr) {
-    fail<SystemError>("cannot create a temporary folder: {}",
-                      error ? error.message() : describe(errno));
+void check_for_full_temporary_folder(std::string_view message) {
+  for (const int error : {ENOSPC, EDQUOT}) {
+    if (message.find(describe_errno(error)) != std::string_view::npos)
+      blame_temporary_folder(fmt::format("is full ({})", describe_errno(error)));
   }
-  path_ = name;
+}
+
+void check_temporary_folder_runs_code() {
+  struct statvfs mount{};
+  if (statvfs(temporary_folder().c_str(), &mount) == 0 && (mount.f_flag & ST_NOEXEC) != 0)
+    blame_temporary_folder("is mounted noexec, so no library can be loaded from it");
+}
+
+TemporaryDirectory::TemporaryDirectory(const fs::path& parent) {
+  std::string name = fs::absolute(parent.empty() ? temporary_folder() : parent) / "graphopt-XXXXXX";
+  with_leftovers([&](Leftovers& leftovers) {
+    if (mkdtemp(name.data()) == nullptr) {
+      const std::string reason = describe_errno(errno);
+      if (!parent.empty()) fail<SystemError>("cannot write in {}: {}", parent.string(), reason);
+      check_for_full_temporary_folder(reason);
+      blame_temporary_folder("cannot be used: " + reason);
+    }
+    leftovers.paths.insert(path_ = name);
+  });
 }
 
 TemporaryDirectory::~TemporaryDirectory() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
+  with_leftovers([&](Leftovers& leftovers) {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+    leftovers.paths.erase(path_);
+  });
 }
 
 }  // namespace graphopt

@@ -8,20 +8,20 @@ namespace graphopt {
 
 inline constexpr std::string_view kElfMagic = "\177ELF";
 
-// Reads a file that the user named, as UTF-8. "-" is standard input.
+// For messages: the path, or "<stdin>" for "-".
+std::string name_of_input(const std::filesystem::path& path);
+
+// Reads a rule file or a target file that the user named, as UTF-8. "-" is standard input.
 std::string read_text_file(const std::filesystem::path& path);
 
-// The same as it is.
+// Reads any file that the user named, as it is.
 std::string read_user_file(const std::filesystem::path& path, size_t most_bytes = size_t{2} << 30);
 // False for a pipe, since a look into it would take its first bytes.
 bool file_starts_with(const std::filesystem::path& path, std::string_view magic);
 
 std::string read_file(const std::filesystem::path& path);
+// For a file in the temporary folder. The user's files are written by outputs.h.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
-
-// Replaces `path` whole or not at all. "-" is standard output.
-void replace_file(const std::filesystem::path& path, std::string_view bytes,
-                  bool executable = false);
 
 // The folder that holds libgraphopt, and with it the runtime and the libtorch bridge.
 std::filesystem::path library_directory();
@@ -29,7 +29,12 @@ std::filesystem::path library_directory();
 // Loads for good one of the libraries there, which bring in libtorch.
 void* load_companion(const char* file);
 
-// A private folder that goes with this object.
+// Throws a SystemError that names the temporary folder, if a failure's message says it is full.
+void check_for_full_temporary_folder(std::string_view message);
+// Throws one if no library can be loaded from there.
+void check_temporary_folder_runs_code();
+
+// A private folder that goes with this object, or with a signal: see leftovers.h.
 class TemporaryDirectory {
  public:
   // By default among the system's temporary files.

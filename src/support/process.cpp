@@ -2,45 +2,82 @@
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <system_error>
 
-#include "support/files.h"
+#include "support/descriptor.h"
 #include "support/format.h"
+#include "support/leftovers.h"
 
 namespace graphopt {
+namespace fs = std::filesystem;
+namespace {
 
-Process::Process(std::vector<std::string> command, const std::filesystem::path& folder,
-                 const std::string& log)
-    : log_(std::filesystem::absolute(folder / log)) {
-  if (command[0].find('/') != std::string::npos) command[0] = std::filesystem::absolute(command[0]);
-  std::vector<char*> arguments;
-  for (std::string& argument : command) arguments.push_back(argument.data());
-  arguments.push_back(nullptr);
+std::vector<char*> pointers_to(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  for (std::string& text : strings) pointers.push_back(text.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
 
+// Messages are in English, so that callers can recognize them.
+std::vector<std::string> environment_for(const fs::path& folder) {
+  std::vector<std::string> settings = {"TMPDIR=" + fs::absolute(folder).string(), "LANGUAGE=C"};
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view setting = *entry;
+    if (!setting.starts_with("TMPDIR=") && !setting.starts_with("LANGUAGE="))
+      settings.emplace_back(setting);
+  }
+  return settings;
+}
+
+pid_t start(std::vector<std::string>& command, const fs::path& folder, const Descriptor& output) {
+  std::vector<std::string> environment = environment_for(folder);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log_.c_str(),
-                                   O_WRONLY | O_CREAT | O_TRUNC, 0600);
+  posix_spawn_file_actions_adddup2(&actions, output.get(), STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_addchdir_np(&actions, folder.c_str());
-  const int error = posix_spawnp(&id_, arguments[0], &actions, nullptr, arguments.data(), environ);
+  pid_t id = 0;
+  int error = 0;
+  with_leftovers([&](Leftovers& leftovers) {
+    error = posix_spawnp(&id, command[0].c_str(), &actions, nullptr, pointers_to(command).data(),
+                         pointers_to(environment).data());
+    if (error == 0) leftovers.processes.insert(id);
+  });
   posix_spawn_file_actions_destroy(&actions);
-  if (error != 0)
-    fail<SystemError>("cannot run {}: {}", command[0], std::generic_category().message(error));
+  if (error != 0) fail<SystemError>("cannot run {}: {}", command[0], describe_errno(error));
+  return id;
 }
 
-int Process::wait() {
-  while (id_ != 0 && waitpid(id_, &status_, 0) < 0 && errno == EINTR) {
+// The process is reaped only as it leaves the list, so that no other can have its id there.
+bool wait_for_success(pid_t id) {
+  siginfo_t ending{};
+  while (waitid(P_PID, id, &ending, WEXITED | WNOWAIT) != 0 && errno == EINTR) {
   }
-  id_ = 0;
-  return status_;
+  with_leftovers([&](Leftovers& leftovers) {
+    waitpid(id, nullptr, 0);
+    leftovers.processes.erase(id);
+  });
+  return ending.si_status == 0;
 }
 
-std::string Process::output() const { return read_file(log_); }
+}  // namespace
+
+Finished run_program(std::vector<std::string> command, const fs::path& folder) {
+  if (command[0].find('/') != std::string::npos) command[0] = fs::absolute(command[0]);
+  // In memory, where a complaint about a full disk still fits.
+  const Descriptor output(memfd_create("output", MFD_CLOEXEC));
+  if (!output) fail<SystemError>("cannot run {}: {}", command[0], describe_errno(errno));
+  Finished finished{.succeeded = wait_for_success(start(command, folder, output))};
+  lseek(output.get(), 0, SEEK_SET);
+  if (const int error = output.read_rest(finished.output))
+    fail<SystemError>("cannot read what {} printed: {}", command[0], describe_errno(error));
+  return finished;
+}
 
 }  // namespace graphopt

@@ -75,10 +75,10 @@ class CpuBackend final : public Backend {
     }
     workshop.add_weights(inputs);
     const std::string onednn = GRAPHOPT_ONEDNN_DIR;  // NOLINT(readability-redundant-string-init)
-    Command options = {"-fopenmp"};
+    Command options = {"-fopenmp", "-ldl"};
     if (!onednn.empty()) options.insert(options.end(), {"-L" + onednn, "-ldnnl"});
-    return workshop.link({host_compiler()}, options,
-                         onednn.empty() ? library_directory().string() : onednn,
+    // With nothing to find, the search path only keeps room for a bundle's.
+    return workshop.link({host_compiler()}, options, onednn.empty() ? "/dev/null" : onednn,
                          source.routines.contains("torch_call"));
   }
 

@@ -1,0 +1,25 @@
+// A compilation from files to files.
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "driver/depfile.h"
+#include "graphopt/compile.h"
+
+namespace graphopt {
+
+struct FileJob {
+  std::filesystem::path input;
+  std::vector<std::filesystem::path> other_inputs;  // what the options were read from
+  std::filesystem::path output;
+  std::vector<std::filesystem::path> reports;  // pages or JSON, by their extensions
+  std::filesystem::path depfile;               // or empty
+  BuildTool depfile_for = BuildTool::Either;
+};
+
+// Checks every output before the work, and replaces them together after it. If a budget fails,
+// only the reports are written.
+Report compile_files(const FileJob& job, CompileOptions options);
+
+}  // namespace graphopt
