@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <map>
 #include <sstream>
 
@@ -9,6 +10,7 @@
 #include "support/file_kinds.h"
 #include "support/files.h"
 #include "support/format.h"
+#include "support/leftovers.h"
 #include "support/outputs.h"
 #include "support/process.h"
 
@@ -134,6 +136,22 @@ void fill(const fs::path& draft, const fs::path& library, const std::vector<fs::
   replace_files({{draft / kMarker, description + "\n", false, {library}}});
 }
 
+// The files appear together. An empty folder that exists stays, and with it its permissions.
+void make_folder(const fs::path& folder, const std::function<void(const fs::path&)>& fill_draft) {
+  fs::path place = fs::weakly_canonical(fs::absolute(folder));
+  if (!place.has_filename()) place = place.parent_path();
+  const bool exists = fs::exists(place);
+  fs::create_directories(place.parent_path());
+  const TemporaryDirectory scratch(exists ? place : place.parent_path());
+  const fs::path draft = scratch.path() / "bundle";
+  fill_draft(draft);
+  with_leftovers([&](Leftovers& /*leftovers*/) {
+    if (!exists) return fs::rename(draft, place);
+    const std::vector<fs::path> entries(fs::directory_iterator(draft), {});
+    for (const fs::path& entry : entries) fs::rename(entry, place / entry.filename());
+  });
+}
+
 }  // namespace
 
 std::vector<fs::path> bundle(const fs::path& library, const fs::path& folder,
@@ -141,17 +159,10 @@ std::vector<fs::path> bundle(const fs::path& library, const fs::path& folder,
   if (fs::exists(folder) && !(fs::is_directory(folder) && fs::is_empty(folder)))
     fail("{} exists already\n  help: remove it, or name a new folder", folder.string());
   check_libraries(library, extras);
-  fs::path place = fs::weakly_canonical(fs::absolute(folder));
-  if (!place.has_filename()) place = place.parent_path();
-  fs::create_directories(place.parent_path());
-  const TemporaryDirectory draft(place.parent_path());
-  fill(draft.path() / "bundle", library, extras);
-  if (const int error = fs::exists(place) ? copy_access(place, draft.path() / "bundle") : 0)
-    throw fs::filesystem_error("", {error, std::generic_category()});
-  fs::rename(draft.path() / "bundle", place);
+  make_folder(folder, [&](const fs::path& draft) { fill(draft, library, extras); });
   std::vector<fs::path> files;
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(place)) {
-    if (!entry.is_directory()) files.push_back(folder / entry.path().lexically_relative(place));
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    if (!entry.is_directory()) files.push_back(entry.path());
   }
   std::ranges::sort(files);
   return files;

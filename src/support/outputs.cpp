@@ -84,6 +84,29 @@ mode_t permissions_within(const fs::path& original, const fs::path& folder) {
   return has_same_group && (status.st_mode & S_IRGRP) != 0 ? S_IRWXU | S_IRWXG : S_IRWXU;
 }
 
+// Gives `heir` the owner, group and permissions of `original`. Returns errno, or 0.
+int copy_access(const fs::path& original, const fs::path& heir) {
+  constexpr const char* kAccessList = "system.posix_acl_access";
+  constexpr size_t kLongestAttribute = 1 << 16;
+  struct stat status{};
+  if (stat(original.c_str(), &status) != 0) return errno;
+  // Only root can give a file away, and only a member can give it to a group.
+  const bool has_group = chown(heir.c_str(), status.st_uid, status.st_gid) == 0 ||
+                         chown(heir.c_str(), static_cast<uid_t>(-1), status.st_gid) == 0;
+  std::string list(kLongestAttribute, '\0');
+  const ssize_t length = getxattr(original.c_str(), kAccessList, list.data(), list.size());
+  if (length < 0) {
+    removexattr(heir.c_str(), kAccessList);  // one that the folder handed down
+  } else if (setxattr(heir.c_str(), kAccessList, list.data(), length, 0) != 0) {
+    return errno;
+  }
+  mode_t mode = status.st_mode & ACCESSPERMS;
+  // Another group gets no more than everyone had.
+  if (!has_group) mode &= ~S_IRWXG | (mode & S_IRWXO) << 3;
+  // A file system without permissions, such as FAT, refuses to set any.
+  return chmod(heir.c_str(), mode) == 0 || errno == EPERM || errno == ENOTSUP ? 0 : errno;
+}
+
 // An output's new contents, in a hidden file beside it.
 class Draft {
  public:
@@ -192,28 +215,6 @@ void replace_files(const std::vector<OutputFile>& files) {
       throw;
     }
   });
-}
-
-int copy_access(const fs::path& original, const fs::path& heir) {
-  constexpr const char* kAccessList = "system.posix_acl_access";
-  constexpr size_t kLongestAttribute = 1 << 16;
-  struct stat status{};
-  if (stat(original.c_str(), &status) != 0) return errno;
-  // Only root can give a file away, and only a member can give it to a group.
-  const bool has_group = chown(heir.c_str(), status.st_uid, status.st_gid) == 0 ||
-                         chown(heir.c_str(), static_cast<uid_t>(-1), status.st_gid) == 0;
-  std::string list(kLongestAttribute, '\0');
-  const ssize_t length = getxattr(original.c_str(), kAccessList, list.data(), list.size());
-  if (length < 0) {
-    removexattr(heir.c_str(), kAccessList);  // one that the folder handed down
-  } else if (setxattr(heir.c_str(), kAccessList, list.data(), length, 0) != 0) {
-    return errno;
-  }
-  mode_t mode = status.st_mode & (ACCESSPERMS | (S_ISDIR(status.st_mode) ? S_ISGID | S_ISVTX : 0));
-  // Another group gets no more than everyone had.
-  if (!has_group) mode &= ~S_IRWXG | (mode & S_IRWXO) << 3;
-  // A file system without permissions, such as FAT, refuses to set any.
-  return chmod(heir.c_str(), mode) == 0 || errno == EPERM || errno == ENOTSUP ? 0 : errno;
 }
 
 }  // namespace graphopt

@@ -25,7 +25,4 @@ struct OutputFile {
 // Replaces all of the files whole, or none.
 void replace_files(const std::vector<OutputFile>& files);
 
-// Gives `heir` the owner, group and permissions of `original`. Returns errno, or 0.
-int copy_access(const std::filesystem::path& original, const std::filesystem::path& heir);
-
 }  // namespace graphopt

@@ -1,10 +1,12 @@
 """What graphopt writes: nothing of the user's is lost or opened up, and outputs change together."""
 
 import os
+import re
 import shutil
 import stat
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -168,6 +170,21 @@ def test_a_private_model_stays_private_as_a_library_and_in_a_bundle():
     os.mkdir("shipped", 0o750)
     assert run("bundle", "g.so", "-o", "shipped").returncode == 0
     assert [mode(path) for path in ("g.so", "shipped/g.so", "shipped")] == [0o700, 0o700, 0o750]
+
+
+def test_a_bundle_names_no_folder_of_the_machine_that_made_it():
+    succeed(Path("g.json").absolute(), "-o", Path("g.so").absolute())
+    assert run("bundle", Path("g.so").absolute(), "-o", "shipped/").returncode == 0
+    installed = graphopt._compiler.library_folder()
+    folders = [os.fsencode(path) for path in (Path.cwd(), installed, Path(torch.__file__).parent)]
+    folders += [os.fsencode(f"{sys.prefix}/{name}") for name in ("lib", "include/c10")]
+    for name in ("g.so", "graphopt-bundle.json"):
+        shipped = Path("shipped", name).read_bytes()
+        assert not [folder for folder in folders if folder in shipped]
+    # A bundle with libtorch is too large to make here. Of its files, this one is graphopt's.
+    assert not re.search(
+        rb'["\0]/[^\0"]*\.(h|cpp)["\0]', (installed / "libgraphopt_torch.so").read_bytes()
+    )
 
 
 def test_a_bundle_refuses_two_files_for_one_place():

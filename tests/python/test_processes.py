@@ -140,7 +140,8 @@ def test_load_names_a_temporary_folder_that_it_cannot_use(option, fault):
 
 
 def test_a_library_can_be_unloaded_after_a_threaded_call():
-    graphopt.export(lambda x: (x @ x).tanh(), (torch.ones(256, 256),), "in.json")
+    # A product would bring in oneDNN, which is never unloaded and so holds on to OpenMP.
+    graphopt.export(lambda x: x.tanh().erf(), (torch.ones(256, 256),), "in.json")
     succeed("in.json", "-o", "out.so")
     # conda gives the name libgomp.so.1 to LLVM's OpenMP, which does not have the fault.
     gnu = subprocess.check_output(["/usr/bin/cc", "-print-file-name=libgomp.so.1"], text=True)
