@@ -117,12 +117,26 @@ AtomNamer ExprWriter::namer(bool per_lane) {
   };
 }
 
+Code ExprWriter::emit_draw(const ExprNode& node, const Code& key) {
+  const char* function = info(node.primitive).name;
+  const Dependence position = dependence(node.index);
+  const bool varies = position.varies || key.varies;
+  std::string value = fmt::format("{}({}{}, {})", function, key.text, key.varies ? "[lane]" : "",
+                                  cxx(node.index, namer(varies)));
+  if (const auto step = lane_step(node.index); position.varies && !key.varies && step) {
+    value = fmt::format("{}<W>({}, {}, {})", function, key.text, text(node.index), text(*step));
+  } else if (varies) {
+    value = fmt::format("gather<f32, W>(lanes, [&](int lane) {{ return {}; }})", value);
+  }
+  return define(DType::F32, std::max(position.depth, key.depth), varies, value);
+}
+
 Code ExprWriter::emit(const Expr& expr) {
   std::unordered_map<const ExprNode*, Code> done;
   for_each_node(expr, [&](const ExprNode& node) {
     std::vector<Code> operands;
     for (const Expr& operand : node.operands) operands.push_back(done.at(operand.get()));
-    done.emplace(&node, emit_node(node, operands));
+    done.emplace(&node, is_draw(node) ? emit_draw(node, operands[0]) : emit_node(node, operands));
   });
   return done.at(expr.get());
 }

@@ -73,6 +73,10 @@ class ExprWriter {
 
   [[nodiscard]] virtual std::string type_name(DType dtype, bool varies) const = 0;
   virtual Code emit_node(const ExprNode& node, const std::vector<Code>& operands) = 0;
+  // How much an index grows from one lane to the next, if the code has lanes and that is constant.
+  [[nodiscard]] virtual std::optional<Sym> lane_step(const Sym& /*value*/) const {
+    return std::nullopt;
+  }
 
   // Returns the name of a constant of any type.
   std::string define_as(const std::string& type, size_t depth, const std::string& text);
@@ -103,6 +107,8 @@ class ExprWriter {
     std::unordered_map<std::string, std::string> definitions;
     std::map<int, Code> forwarded;
   };
+
+  Code emit_draw(const ExprNode& node, const Code& key);
 
   std::string index_type_;
   KernelArguments arguments_;

@@ -76,7 +76,10 @@ void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options
   if (opset == Opset::Whole) {
     leave_whole(graph);
   } else {
-    pass("decompose", [&](Graph&) { decompose_for(graph, target); });
+    pass("decompose", [&](Graph&) {
+      if (opset == Opset::Lowered) engine.draw_sites().give_keys(graph, target);
+      decompose_for(graph, target);
+    });
     if (!is_settled) pass("simplify", clean_up);
   }
   if (!is_settled) pass("partition", [&](Graph&) { partition(graph, options.memory_budget); });

@@ -64,8 +64,10 @@ constexpr auto kPrimitives = std::to_array<PrimitiveInfo>({
     {"acosh", kLibraryCall},
     {"atanh", kLibraryCall},
     {"erfc", kLibraryCall},
+    {"draw", 70},
+    {"quick_draw", 20},
 });
-static_assert(kPrimitives.size() == static_cast<size_t>(Primitive::Erfc) + 1);
+static_assert(kPrimitives.size() == static_cast<size_t>(Primitive::QuickDraw) + 1);
 
 bool is_comparison(Primitive primitive) {
   return primitive >= Primitive::Equal && primitive <= Primitive::LessEqual;
@@ -221,6 +223,17 @@ Expr apply(Primitive primitive, std::vector<Expr> operands) {
 Expr select(const Expr& condition, const Expr& if_true, const Expr& if_false) {
   invariant(if_true->dtype == if_false->dtype, "that both choices have one dtype");
   return apply(Primitive::Select, {cast(condition, DType::Bool), if_true, if_false});
+}
+
+Expr draw(Primitive generator, const Expr& key, const Expr& position) {
+  invariant(key->dtype == DType::I64 && is_index(position), "that a draw has a key and an index");
+  std::vector<Expr> operands = {key};
+  operands.insert(operands.end(), position->operands.begin(), position->operands.end());
+  return Expr({.kind = Kind::Apply,
+               .dtype = DType::F32,
+               .operands = std::move(operands),
+               .primitive = generator,
+               .index = position->index});
 }
 
 Expr binary(Primitive primitive, const ExprOperand& a, const ExprOperand& b) {

@@ -62,6 +62,8 @@ enum class Primitive : uint8_t {
   Acosh,
   Atanh,
   Erfc,
+  Draw,  // see draw()
+  QuickDraw,
 };
 
 struct PrimitiveInfo {
@@ -101,7 +103,8 @@ struct ExprNode {
 
   Kind kind;
   DType dtype;
-  // Integer, Holds, Load and Random have as operands the Bind of each bound variable they use.
+  // Integer, Holds, Load and Random have as operands the Bind of each bound variable they use. So
+  // has a draw, after its key.
   std::vector<Expr> operands;
   Primitive primitive = Primitive::Add;
   int id = 0;
@@ -115,6 +118,10 @@ struct ExprNode {
 // Variables from this number on are bound to data. Those below are loop axes.
 inline constexpr int kFirstBoundVariable = 1 << 10;
 
+inline bool is_draw(const ExprNode& node) {
+  return node.primitive == Primitive::Draw || node.primitive == Primitive::QuickDraw;
+}
+
 // The dtype that arithmetic on `dtype` is done in.
 inline DType compute_dtype(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
 
@@ -124,6 +131,10 @@ Expr integer(const Sym& value, DType dtype = DType::I64);
 Expr cast(const Expr& value, DType dtype);
 Expr apply(Primitive primitive, std::vector<Expr> operands);
 Expr select(const Expr& condition, const Expr& if_true, const Expr& if_false);
+// An f32 in [0, 1) with 24 bits, which depends only on an i64 key and on `position`, an Integer
+// node. `generator` is Draw, for Threefry, or QuickDraw, for dropout's cheaper hash. The position
+// becomes the node's index: as an operand, its 64-bit lanes would halve a kernel's vector width.
+Expr draw(Primitive generator, const Expr& key, const Expr& position);
 
 // An operand of the operators below: a bare number takes the other operand's dtype.
 class ExprOperand {

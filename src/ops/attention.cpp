@@ -24,9 +24,12 @@ void check_operands(const Call& call) {
                      part(call.type("value").sizes, 0, shared_dims));
   if (call.has("is_safe") && !call.arg("dropout_p").is_number(0)) {
     const double dropped = call.real("dropout_p").example();
-    if (!call.has("seed") || call.type("seed").dtype != DType::F32 ||
-        call.type("seed").sizes != Shape{3} || !(dropped > 0 && dropped < 1))
-      fail("dropout needs a seed of type f32[3], and a probability below 1");
+    // The routines take the seed's first 8 bytes as the key, whatever its type.
+    const bool has_key =
+        call.has("seed") &&
+        always(less_equal(8, call.type("seed").numel() * byte_size(call.type("seed").dtype)));
+    if (!has_key || !(dropped > 0 && dropped < 1))
+      fail("dropout needs a seed of 8 bytes or more, and a probability below 1");
   }
   require_same_sizes(call, {query.sizes[0], query.sizes[3]}, {key.sizes[0], key.sizes[3]});
   call.require(less(0, key.sizes[1]), "a head");

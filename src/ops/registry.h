@@ -22,6 +22,7 @@ std::string without_defaults(std::string parameters);
 void define_activations(OpTable& table);
 void define_arithmetic(OpTable& table);
 void define_attention(OpTable& table);
+void define_checks(OpTable& table);
 void define_composites(OpTable& table);
 void define_control_flow(OpTable& table);
 void define_convolutions(OpTable& table);

@@ -53,7 +53,8 @@ Engine::Engine(Graph& graph, const std::optional<RuleSet>& rules,
     : graph_(graph),
       book_(rules ? Book::of(*rules) : Book()),
       most_steps_(most_steps),
-      rewriter_(graph) {
+      rewriter_(graph),
+      draw_sites_(graph) {
   if (rules && &graph.ops() != rules->ops().get())
     fail("the graph was not read with the op table of its rules");
   for (const Entry& entry : book_.entries) {
@@ -313,6 +314,7 @@ Rewrite Engine::apply(const Site& site) {
       if (std::ranges::count(site.nodes, value->producer()) > 0) progress.done.insert(value);
     }
   }
+  draw_sites_.follow(site.nodes, rewrite.added);
   ++progress.report.hits;
   progress.report.replaced_backwards += static_cast<int64_t>(rewrite.replaced_backward);
   progress.report.recomputed_nodes += rewrite.recomputed;

@@ -13,6 +13,7 @@
 #include "rules/node_index.h"
 #include "rules/rewrite_log.h"
 #include "rules/rewriter.h"
+#include "targets/draw_keys.h"
 
 namespace graphopt::rules {
 
@@ -35,6 +36,7 @@ class Engine {
   [[nodiscard]] std::vector<RuleReport> reports() const;
   // "rule 'fuse' at forward node...", for each step so far.
   [[nodiscard]] const std::vector<std::string>& steps() const { return steps_; }
+  [[nodiscard]] const targets::DrawSites& draw_sites() const { return draw_sites_; }
 
  private:
   struct Progress {
@@ -74,6 +76,7 @@ class Engine {
   Book fusions_;
   size_t most_steps_;
   Rewriter rewriter_;
+  targets::DrawSites draw_sites_;
   std::map<std::string, Progress> progress_;
   std::vector<std::string> steps_;
 

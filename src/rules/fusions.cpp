@@ -59,7 +59,8 @@ std::string attention_rule(AttentionForm form, int number) {
                fmt::format("{}{}", form.fills ? "mask, fill: Scalar" : "mask: Tensor?",
                            form.drops ? ", p: Scalar" : "")),
       fmt::arg("dropout_condition", form.drops ? "p > 0 and p < 1" : "True"),
-      fmt::arg("p", form.drops ? "p" : "0.0"), fmt::arg("seed", form.drops ? "rand([3])" : "None"),
+      fmt::arg("p", form.drops ? "p" : "0.0"),
+      fmt::arg("seed", form.drops ? "graphopt::random_key()" : "None"),
       fmt::arg("widen", form.has_heads ? "" : ".unsqueeze(0)"),
       fmt::arg("narrow", form.has_heads ? "" : ".squeeze(0)"),
       fmt::arg("flags", fmt::format("{}, {}", spelled(form.is_safe), spelled(form.fills))));

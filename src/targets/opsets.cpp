@@ -65,7 +65,8 @@ std::shared_ptr<const Target> over_aten(const Target& target) {
 std::shared_ptr<const Target> without_internal_ops(const Target& target) {
   return with_layer(target, {.name = "cpu",
                              .native = overloads("full"),
-                             .forbidden = {"graphopt.copy", "graphopt.full", "graphopt.one_hot"}});
+                             .forbidden = {"graphopt.checked", "graphopt.copy", "graphopt.full",
+                                           "graphopt.one_hot"}});
 }
 
 std::shared_ptr<const Target> core_aten() {

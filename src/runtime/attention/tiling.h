@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <optional>
-#include <span>
 
 #include "runtime/kernels/kernels.h"
 #include "runtime/routine.h"
@@ -66,7 +66,7 @@ struct AttentionTiling {
         hidden_rows_are_nan(spec.integers.at(2) != 0 && keys > 0),
         splits_logsumexp(logsumexp.sizes.size() == 4),
         scale(static_cast<T>(spec.reals.at(0))),
-        dropout_probability(static_cast<T>(spec.reals.at(1))),
+        dropout_probability(spec.reals.at(1)),
         tile_keys(even_block(keys, max_tile_keys, matrices.panel_width)),
         threads(useful_threads(static_cast<double>(batch * heads * queries) *
                                    static_cast<double>(keys * (depth + value_depth + 32)),
@@ -134,16 +134,15 @@ struct AttentionTiling {
   [[nodiscard]] Dropout<T> dropout(const void* seed, Head head) const {
     if (dropout_probability == 0) return {};
     uint64_t key = 0;
-    for (const T part : std::span(static_cast<const T*>(seed), 3))
-      key = (key << 24) | static_cast<uint64_t>(part * 0x1p24F);
-    return {dropout_probability, key, ((head.batch * heads) + head.index) * queries};
+    std::memcpy(&key, seed, sizeof key);
+    return {static_cast<T>(dropout_probability), static_cast<float>(1 - dropout_probability), key,
+            ((head.batch * heads) + head.index) * queries * keys, keys};
   }
 
   // `spare` is a tile for a mask whose rows are not contiguous.
   Scores<T> scores(T* tile, Interval rows, Interval visible, Matrix<const T> mask, T* spare,
                    Dropout<T> dropout) const {
-    dropout.first_row += rows.begin;
-    dropout.first_column = visible.begin;
+    dropout.first_position += (rows.begin * keys) + visible.begin;
     Scores<T> result{.queries = rows.size(),
                      .keys = visible.size(),
                      .values = {tile, tile_stride()},
@@ -175,7 +174,7 @@ struct AttentionTiling {
   bool hidden_rows_are_nan;
   bool splits_logsumexp;
   T scale;
-  T dropout_probability;
+  double dropout_probability;
   int64_t tile_keys;
   int threads;
 };

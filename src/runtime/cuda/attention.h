@@ -76,7 +76,7 @@ class AttentionRoutine final : public Routine {
     for (size_t i = 0; i < tensors_.size(); ++i) {
       if (tensors_[i] != nullptr) (call.*tensors_[i]).data = data[i];
     }
-    if (has_seed_) call.seed = static_cast<const f32*>(data[Seed]);
+    if (has_seed_) call.seed = static_cast<const u32*>(data[Seed]);
     call.deltas.data = scratch;
     if constexpr (kIsGradient) {
       start<AttentionPart::Deltas>(call, call.heads, call.queries, 1);

@@ -6,6 +6,7 @@
 
 #include "runtime/cuda/floats.h"
 #include "runtime/cuda/tiles.h"
+#include "runtime/quick_draw.h"
 
 namespace graphopt::runtime::cuda {
 
@@ -21,8 +22,8 @@ struct Heads {
 
 struct AttentionCall {
   Heads query, key, value, mask, out, logsumexp, grad_out, grad_query, grad_key, grad_value;
-  Heads deltas;  // for each query, the product of its output and that one's gradient
-  const f32* seed;
+  Heads deltas;     // for each query, the product of its output and that one's gradient
+  const u32* seed;  // the halves of dropout's key
   Float mask_type;
   int batch, heads, key_heads, queries, keys, depth, value_depth;
   int column_tiles;  // of the result
@@ -105,27 +106,18 @@ struct Attention {
     return tile;
   }
 
-  // The finalizer of SplitMix64.
-  GRAPHOPT_DEVICE u64 mixed(u64 bits) {
-    bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
-    bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
-    return bits ^ (bits >> 31);
-  }
-
   // Drops the same elements of a tile of scores in forward and in backward.
   GRAPHOPT_DEVICE void drop_out(const AttentionCall& call, Place at, Tile<T>& tile) {
     if (call.seed == nullptr) return;
-    u64 key = 0;
-    for (int part = 0; part < 3; ++part)
-      key = (key << 24) | static_cast<u64>(call.seed[part] * 0x1p24F);
+    const u64 key = call.seed[0] | (u64{call.seed[1]} << 32);
     const u64 first_row =
         (((static_cast<u64>(at.batch) * call.heads) + at.head) * call.queries) + at.row;
-    const auto threshold = static_cast<u32>(call.dropout * 0x1p32);
+    const f32 threshold = static_cast<f32>(1 - call.dropout) * 0x1p24F;
     const auto scale = static_cast<T>(1 / (1 - call.dropout));
     for_each_own([&](int i, int j) {
       const u64 position = ((first_row + own_row(i)) * call.keys) + at.column + own_column(j);
-      const u64 bits = mixed(key + (position * 0x9e3779b97f4a7c15));
-      tile.at[i][j] *= static_cast<u32>(bits >> 32) >= threshold ? scale : T{0};
+      const auto bits = quick_bits<u32>(key, position, position >> 32);
+      tile.at[i][j] *= static_cast<f32>(bits) < threshold ? scale : T{0};
     });
   }
 

@@ -1,45 +1,52 @@
 // What attention does between its products.
 #include "runtime/kernels/exponential.h"
 #include "runtime/kernels/kernels.h"
+#include "runtime/quick_draw.h"
 
 namespace graphopt::runtime {
 namespace {
 
-// What dropout multiplies one query's probabilities by.
-template <typename T>
+// What dropout multiplies one query's probabilities by. With `kCarries`, the high half of their
+// positions may change within the row, as it does once in 2^32 scores.
+template <typename T, bool kCarries>
 class DropoutRow {
  public:
   DropoutRow(const Dropout<T>& dropout, int64_t query)
-      : threshold_(dropout.probability * 0x1p24F), factor_(1 / (1 - dropout.probability)) {
-    // SplitMix64 (Steele et al., 2014) gives the row a key.
-    uint64_t key = dropout.key + (static_cast<uint64_t>(dropout.first_row + query) * kGolden);
-    key = (key ^ (key >> 30)) * 0xbf58476d1ce4e5b9;
-    key = (key ^ (key >> 27)) * 0x94d049bb133111eb;
-    key ^= key >> 31;
-    counters_ = __builtin_convertvector(lane_numbers<T>(), Words) +
-                static_cast<uint32_t>(key + dropout.first_column);
-    salt_ = key >> 32;
+      : threshold_(dropout.share_kept * 0x1p24F), factor_(1 / (1 - dropout.probability)) {
+    const int64_t first = dropout.first_position + (query * dropout.row_length);
+    // quick_bits would add each half of the key to that of each position. The row does so once.
+    key_low_ = static_cast<uint32_t>(dropout.key);
+    first_low_ = static_cast<uint32_t>(first);
+    low_ = __builtin_convertvector(lane_numbers<T>(), Words) + (first_low_ + key_low_);
+    high_ = Words{} + static_cast<uint32_t>((first >> 32) + (dropout.key >> 32));
   }
 
   [[gnu::always_inline]] Vector<T> operator[](int64_t column) const {
     using Integers = typename VectorOf<int32_t, lanes<T>>::Type;
-    Words bits = (counters_ + static_cast<uint32_t>(column)) * 0x9e3779b1U;
-    bits = (bits ^ (bits >> 16) ^ salt_) * 0x85ebca6bU;
-    bits = (bits ^ (bits >> 13)) * 0xc2b2ae35U;
-    return __builtin_convertvector(Integers(bits >> 8), Vector<T>) < threshold_
-               ? Vector<T>{}
-               : broadcast(factor_);
+    const Words low = low_ + static_cast<uint32_t>(column);
+    Words high = high_;
+    if constexpr (kCarries) high = low - key_low_ < first_low_ ? high + 1 : high;
+    const auto bits = Integers(quick_bits(0, low, high));
+    return __builtin_convertvector(bits, Vector<T>) < threshold_ ? broadcast(factor_) : Vector<T>{};
   }
 
  private:
   using Words = typename VectorOf<uint32_t, lanes<T>>::Type;
-  static constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
 
   T threshold_;
   T factor_;
-  uint32_t salt_;
-  Words counters_;
+  uint32_t key_low_;
+  uint32_t first_low_;
+  Words low_;
+  Words high_;
 };
+
+// Whether the tile's positions differ in their high halves.
+template <typename T>
+bool carries(const Scores<T>& scores) {
+  const int64_t first = scores.dropout.first_position;
+  return (first ^ (first + (scores.queries * scores.dropout.row_length))) >> 32 != 0;
+}
 
 template <typename T>
 struct NoDropout {
@@ -113,8 +120,11 @@ void advance_softmax_with(const Scores<T>& scores, RunningSoftmax<T> softmax, T*
 
 template <typename T>
 void advance_softmax(const Scores<T>& scores, RunningSoftmax<T> softmax, T* correction) {
-  const auto advance = scores.dropout.probability > 0 ? advance_softmax_with<T, DropoutRow<T>>
-                                                      : advance_softmax_with<T, NoDropout<T>>;
+  auto advance = advance_softmax_with<T, NoDropout<T>>;
+  if (scores.dropout.probability > 0) {
+    advance = carries(scores) ? advance_softmax_with<T, DropoutRow<T, true>>
+                              : advance_softmax_with<T, DropoutRow<T, false>>;
+  }
   advance(scores, softmax, correction);
 }
 
@@ -162,9 +172,11 @@ void softmax_gradient_with(const Scores<T>& scores, const T* maximum, const T* l
 template <typename T>
 void softmax_gradient(const Scores<T>& scores, const T* maximum, const T* log_sum,
                       const T* out_dot_grad, Rows<T> gradients) {
-  const auto differentiate = scores.dropout.probability > 0
-                                 ? softmax_gradient_with<T, DropoutRow<T>>
-                                 : softmax_gradient_with<T, NoDropout<T>>;
+  auto differentiate = softmax_gradient_with<T, NoDropout<T>>;
+  if (scores.dropout.probability > 0) {
+    differentiate = carries(scores) ? softmax_gradient_with<T, DropoutRow<T, true>>
+                                    : softmax_gradient_with<T, DropoutRow<T, false>>;
+  }
   differentiate(scores, maximum, log_sum, out_dot_grad, gradients);
 }
 

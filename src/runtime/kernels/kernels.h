@@ -145,13 +145,14 @@ struct WinogradKernels {
   Decode decode_weight_gradient;  // to 3x3
 };
 
-// Whether a probability is dropped depends only on the key, and on its row and column in the whole.
+// Whether a probability is kept depends only on the key, and on its position among all the scores.
 template <typename T>
 struct Dropout {
   T probability = 0;
+  float share_kept = 1;  // rounded as generated kernels round it
   uint64_t key = 0;
-  int64_t first_row = 0;  // of a tile, like the next
-  int64_t first_column = 0;
+  int64_t first_position = 0;  // of a tile
+  int64_t row_length = 0;
 };
 
 // A tile of attention scores, a row for each query, padded to a whole number of vectors. The logits

@@ -114,7 +114,8 @@ class Widened final : public Routine {
   }
 
   static bool needs_conversion(const Operand& operand, DLDataType wide_type) {
-    return operand.present &&
+    const bool is_key = operand.dtype.code == kDLInt && operand.sizes.empty();  // of a dropout
+    return operand.present && !is_key &&
            (operand.dtype.code != wide_type.code || operand.dtype.bits != wide_type.bits);
   }
 

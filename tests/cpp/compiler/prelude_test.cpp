@@ -12,12 +12,22 @@ TEST_CASE("Threefry gives its published first words") {
   CHECK(generated::threefry(~generated::u64{0}, ~0U, ~0U) == 0x1cb996fcU);
 }
 
-TEST_CASE("a lane draws what a scalar would, across 2^32") {
-  const generated::i64 first = (generated::i64{1} << 32) - 5;
-  const auto lanes = generated::uniform<4>(7, 1, first, 3);
-  for (int lane = 0; lane < 4; ++lane) {
-    CHECK(float{lanes[lane]} == generated::uniform<1>(7, 1, first + (3 * lane), 0));
+TEST_CASE("a lane draws what a scalar would, across 2^32 in either direction") {
+  for (const generated::i64 step : {3, -3}) {
+    const generated::i64 first = (generated::i64{1} << 32) - step - 1;
+    const auto strong = generated::draw<4>(7, first, step);
+    const auto quick = generated::quick_draw<4>(7, first, step);
+    for (int lane = 0; lane < 4; ++lane) {
+      CHECK(float{strong[lane]} == generated::draw(7, first + (step * lane)));
+      CHECK(float{quick[lane]} == generated::quick_draw(7, first + (step * lane)));
+    }
   }
+}
+
+TEST_CASE("a quick draw depends on the high halves of its key and its position") {
+  const generated::i64 high = generated::i64{1} << 32;
+  CHECK(generated::quick_draw(7, 5) != generated::quick_draw(7 + high, 5));
+  CHECK(generated::quick_draw(7, 5) != generated::quick_draw(7, 5 + high));
 }
 
 TEST_CASE("a tail touches only its own elements") {

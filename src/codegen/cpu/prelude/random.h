@@ -2,17 +2,41 @@
 
 #include "codegen/cpu/prelude/vectors.h"
 #include "codegen/prelude/threefry.h"
+#include "runtime/quick_draw.h"
 
 namespace graphopt::generated {
 
-// In [0, 1), for the counters first, first + step and so on.
+// The positions first, first + step and so on, in halves of 32 bits.
+template <int W>
+struct Positions {
+  GRAPHOPT_INLINE Positions(i64 first, i64 step)
+      : low((iota<u32, W>() * static_cast<u32>(step)) + static_cast<u32>(first)),
+        high(splat<W>(static_cast<u32>(first >> 32))) {
+    if constexpr (W > 1) {
+      if ((first ^ (first + ((W - 1) * step))) >> 32 != 0) [[unlikely]] {
+        high = convert<u32>(((iota<i64, W>() * step) + first) >> 32);
+      }
+    }
+  }
+
+  Vec<u32, W> low, high;
+};
+
+// The primitives Draw and QuickDraw of loops/expr.h.
+template <int W = 1>
+GRAPHOPT_INLINE Vec<f32, W> draw(u64 key, i64 first, i64 step = 0) {
+  const Positions<W> at(first, step);
+  return convert<f32>(convert<i32>(threefry(key, at.low, at.high) >> 8)) * 0x1p-24F;
+}
+template <int W = 1>
+GRAPHOPT_INLINE Vec<f32, W> quick_draw(u64 key, i64 first, i64 step = 0) {
+  const Positions<W> at(first, step);
+  return convert<f32>(convert<i32>(quick_bits(key, at.low, at.high))) * 0x1p-24F;
+}
+
 template <int W>
 GRAPHOPT_INLINE Vec<f32, W> uniform(u64 seed, i64 stream, i64 first, i64 step) {
-  const u64 key = stream_key(seed, stream);
-  const auto low = splat<W>(static_cast<u32>(first)) + (iota<u32, W>() * static_cast<u32>(step));
-  const auto high = splat<W>(static_cast<u32>(first >> 32));
-  const auto bits = threefry(key, low, low < static_cast<u32>(first) ? high + 1 : high);
-  return convert<f32>(convert<i32>(bits >> 8)) * 0x1p-24F;
+  return draw<W>(stream_key(seed, stream), first, step);
 }
 
 }  // namespace graphopt::generated
