@@ -5,18 +5,20 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointPolicy
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
 # How Dynamo marks the nodes of a torch.autograd.Function, in their source_fn_stack.
 _IN_FUNCTION = ("autograd.function", "autograd.Function")
+_RECOMPUTES = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def attribute_path(source: str) -> str:
@@ -44,6 +46,7 @@ class OriginRecorder(TorchFunctionMode):
         self._paths = {id(module): path for path, module in modules}
         self._calls: dict[FrameType, str] = {}
         self._outermost = sys._getframe(1)
+        self.code: set[CodeType] = set()  # of the functions that ran ops, or called such ones
 
     def __torch_function__(
         self,
@@ -62,6 +65,7 @@ class OriginRecorder(TorchFunctionMode):
         line = ""
         frame: FrameType | None = sys._getframe(1)
         while frame and frame is not self._outermost:
+            self.code.add(frame.f_code)
             if frame.f_code is nn.Module._call_impl.__code__:
                 module = frame.f_locals["self"]
                 if id(module) in self._paths:
@@ -82,12 +86,13 @@ def _is_in_function(node: fx.Node) -> bool:
 
 
 class Origins:
-    """The `modules` table, and each node's `module`, `source` and `seq`."""
+    """The `modules` table, and each node's `module`, `source`, `seq` and `checkpoint`."""
 
     def __init__(self) -> None:
         self.modules: list[dict[str, Any]] = []
         self._calls: dict[tuple[int | None, str], int] = {}
         self._differentiated: dict[int, dict[str, Any]] = {}
+        self._checkpoints: dict[object, int] = {}
 
     def of_forward(self, node: fx.Node) -> dict[str, Any]:
         origin: dict[str, Any] = {}
@@ -97,6 +102,7 @@ class Origins:
         if frames := [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]:
             file, line = frames[-1]
             origin["source"] = f"{_package_relative(file)}:{line}"
+        origin |= self._checkpoint(node)
         if (number := node.meta.get("seq_nr")) is not None:
             # An op without a gradient repeats the number of the last op with one.
             numbered = (
@@ -108,9 +114,18 @@ class Origins:
         return origin
 
     def of_backward(self, node: fx.Node) -> dict[str, Any]:
-        if node.meta.get("is_gradient_acc") or _is_in_function(node):
+        if node.meta.get("is_gradient_acc"):
             return {}
-        return self._differentiated.get(node.meta.get("seq_nr", -1), {})
+        origin = self._differentiated.get(node.meta.get("seq_nr", -1), {})
+        keys = ("checkpoint",) if _is_in_function(node) else origin.keys() - {"saves"}
+        return {key: value for key, value in origin.items() if key in keys}
+
+    def _checkpoint(self, node: fx.Node) -> dict[str, Any]:
+        if (policy := node.meta.get("recompute")) is None:
+            return {}
+        # PyTorch counts checkpoints across all graphs, and the same model must give the same bytes.
+        number = self._checkpoints.setdefault(node.meta.get("ac_graph_id"), len(self._checkpoints))
+        return {"checkpoint": number} | ({} if policy in _RECOMPUTES else {"saves": True})
 
     def _enter(self, stack: Iterable[tuple[str, tuple[str, type | str]]]) -> int | None:
         parent = None

@@ -7,6 +7,7 @@
 #include "graphopt/passes.h"
 #include "ops/shapes.h"
 #include "passes/decomposition.h"
+#include "passes/partition.h"
 #include "rules/recomposition.h"
 #include "support/format.h"
 #include "targets/opsets.h"
@@ -51,6 +52,7 @@ void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options
   const std::shared_ptr<const Target> chosen = target_of(options);
   const Target& target = *chosen;
   survey_input(graph, report);
+  const std::vector<bool> eager_saves = saved_outputs(graph);
 
   const auto wanted =
       ops::joined(ops::joined(graph.keep, options.keep), targets::wanted_ops(*options.target));
@@ -82,7 +84,8 @@ void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options
     });
     if (!is_settled) pass("simplify", clean_up);
   }
-  if (!is_settled) pass("partition", [&](Graph&) { partition(graph, options.memory_budget); });
+  if (!is_settled)
+    pass("partition", [&](Graph&) { partition(graph, options.memory_budget, eager_saves); });
   const std::vector<Node*> partitioned = graph.nodes();
   if (options.rules) pass("pack", [&](Graph&) { engine.pack_saved(); });
   if (opset != Opset::Whole && (options.rules || !targets::is_built_in(target)))

@@ -1,46 +1,61 @@
 // Each forward value is an edge whose capacity is the cost of saving it. What cannot be recomputed
 // hangs from the source, and what backward uses leads to the sink.
+#include "passes/partition.h"
+
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <unordered_set>
 #include <utility>
 
 #include "graphopt/builder.h"
 #include "graphopt/passes.h"
 #include "ir/consumers.h"
 #include "passes/min_cut.h"
+#include "passes/recomputation.h"
 #include "support/format.h"
 
 namespace graphopt {
 namespace {
 
-// Inputs are overwritten when forward ends, so backward gets a copy of the old value.
-void save_overwritten_inputs(Graph& graph) {
+using Values = std::unordered_set<const Value*>;
+
+// The values whose memory may change before backward runs: the inputs that forward overwrites, and
+// the outputs that the caller is free to write to.
+Values unstable_values(const Graph& graph, const std::vector<bool>& may_save_output) {
+  Values unstable;
+  const std::vector<Exit> outputs = graph.exits(Exit::Kind::Output);
+  for (const Exit& output : outputs) {
+    if (const Value* base = output.value->base(); base->producer() != nullptr && output.input < 0)
+      unstable.insert(base);
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (may_save_output.at(i)) unstable.erase(outputs[i].value->base());
+  }
   for (const Exit& mutation : graph.exits(Exit::Kind::Mutation)) {
-    Value* input = graph.inputs()[mutation.input].value;
-    if (mutation.phase != Phase::Forward) continue;
-    Value* copy = nullptr;
-    const auto old_value = [&](Value* value) {
-      if (value != input) return value;
-      if (copy == nullptr) {
-        const std::vector<Node*> nodes = graph.nodes();
-        copy = Builder(graph, nodes.empty() ? nullptr : nodes.front(), Phase::Forward, {})
-                   .copy_as(input, input->type());
-        copy->producer()->has_recorded_types = true;
-        copy->set_type(input->type());
-      }
-      return copy;
-    };
-    for (Node* user : std::vector(input->users())) {
-      if (user->phase == Phase::Forward) continue;
-      std::vector<Arg> args = user->args();
-      for (Arg& arg : args) arg = arg.map_values(old_value);
-      graph.set_args(*user, std::move(args));
+    if (mutation.phase == Phase::Forward) unstable.insert(graph.inputs()[mutation.input].value);
+  }
+  return unstable;
+}
+
+// Backward gets a copy of each unstable value, which forward makes as soon as it has that value.
+void save_copies(Graph& graph, const Values& unstable) {
+  for (Value* saved : graph.saved()) {
+    if (!unstable.contains(saved)) continue;
+    Node* position = nullptr;
+    if (saved->producer() != nullptr) {
+      position = graph.next(*saved->producer());
+    } else if (graph.node_count() > 0) {
+      position = graph.nodes().front();
     }
-    for (const int exit : std::vector(input->exits())) {
-      if (graph.exits()[exit].phase == Phase::Backward)
-        graph.set_exit_value(exit, old_value(input));
+    Value* copy = Builder(graph, position, Phase::Forward, {}).copy_as(saved, saved->type());
+    copy->producer()->has_recorded_types = true;
+    copy->set_type(saved->type());
+    const auto copied = [&](Value* value) { return value == saved ? copy : value; };
+    for (Node* user : std::vector(saved->users())) {
+      if (user->phase == Phase::Backward) replace_operands(graph, user, copied);
     }
+    if (!saved->exits().empty()) replace_operands(graph, nullptr, copied);
   }
 }
 
@@ -70,31 +85,22 @@ double work(const Node& node) {
 
 class Partitioner {
  public:
-  explicit Partitioner(Graph& graph)
-      : graph_(graph),
-        consumers_(graph),
-        is_overwritten_(graph.inputs().size()),
-        recomputed_(graph.value_count()) {
-    for (const Exit& mutation : graph.exits(Exit::Kind::Mutation)) {
-      if (mutation.phase == Phase::Forward) is_overwritten_[mutation.input] = true;
-    }
-  }
+  Partitioner(Graph& graph, const Values& unstable)
+      : graph_(graph), consumers_(graph), unstable_(unstable) {}
 
   void run(double memory_budget) {
     const int64_t usual_bytes = choose();
     if (memory_budget < 1) fit(memory_budget * static_cast<double>(usual_bytes));
+    Recomputation recomputation(graph_,
+                                [&](const Value& value) { return reaches_sink_[before(&value)]; });
+    const auto supply = [&](Node* user) {
+      replace_operands(graph_, user,
+                       [&](Value* value) { return recomputation.in_backward(value, user); });
+    };
     for (Node* node : graph_.nodes()) {
-      if (node->phase == Phase::Forward) continue;
-      std::vector<Arg> args = node->args();
-      for (Arg& arg : args)
-        arg = arg.map_values([&](Value* value) { return in_backward(value, node); });
-      graph_.set_args(*node, std::move(args));
+      if (node->phase == Phase::Backward) supply(node);
     }
-    for (int exit = 0; exit < std::ssize(graph_.exits()); ++exit) {
-      if (graph_.exits()[exit].phase == Phase::Backward) {
-        graph_.set_exit_value(exit, in_backward(graph_.exits()[exit].value, nullptr));
-      }
-    }
+    supply(nullptr);
   }
 
  private:
@@ -105,6 +111,7 @@ class Partitioner {
     const Node* node = value.producer();
     if (node == nullptr || !node->is_pure()) return false;
     if (node->is_view()) return true;
+    if (node->origin.is_saved_by_policy) return false;
     if (!node->is_pointwise() || node->results().size() > 1) return false;
     // It would take a kernel of its own in backward, for what forward has in memory.
     return !(consumers_.of(value, Phase::Forward).broadcast && !node->operands().empty());
@@ -138,10 +145,8 @@ class Partitioner {
   // The bytes that saving the value adds to what is written and read.
   [[nodiscard]] int64_t cost(const Value& value) const {
     const int64_t bytes = example_bytes(value);
-    if (value.producer() == nullptr) {
-      return value.kind() == Value::Kind::Input && is_overwritten_[value.index()] ? 2 * bytes + 1
-                                                                                  : 0;
-    }
+    if (unstable_.contains(&value)) return 2 * bytes + 1;
+    if (value.producer() == nullptr) return 0;
     if (value.producer()->is_view()) return FlowNetwork::kUncuttable;
     return price_ || is_stored_anyway(value) ? bytes : 2 * bytes;
   }
@@ -201,60 +206,29 @@ class Partitioner {
     return bytes;
   }
 
-  [[nodiscard]] bool needs_recomputing(const Value* value) const {
-    return value->phase() == Phase::Forward && value->producer() != nullptr &&
-           reaches_sink_[before(value)] && recomputed_[value->id()] == nullptr;
-  }
-
-  [[nodiscard]] Value* current(Value* value) const {
-    const bool is_old = std::cmp_less(value->id(), recomputed_.size());
-    return is_old && recomputed_[value->id()] != nullptr ? recomputed_[value->id()] : value;
-  }
-
-  // Recomputes the value just before its first user, unless it is saved.
-  Value* in_backward(Value* value, Node* user) {
-    std::vector<Value*> stack = {value};
-    while (!stack.empty()) {
-      const Value* top = stack.back();
-      if (!needs_recomputing(top)) {
-        stack.pop_back();
-        continue;
-      }
-      const Node& original = *top->producer();
-      const size_t height = stack.size();
-      std::ranges::copy_if(original.operands(), std::back_inserter(stack),
-                           [&](const Value* v) { return needs_recomputing(v); });
-      if (stack.size() == height) repeat(original, user);
-    }
-    return current(value);
-  }
-
-  void repeat(const Node& original, Node* user) {
-    std::vector<Arg> args = original.args();
-    for (Arg& arg : args) arg = arg.map_values([&](Value* value) { return current(value); });
-    Node* copy = graph_.insert(user, original.op(), std::move(args), original.result_types(),
-                               Phase::Backward);
-    copy->origin = original.origin;
-    copy->is_opaque = original.is_opaque;
-    copy->has_recorded_types = original.has_recorded_types;
-    for (const Value* result : original.results()) {
-      if (result == nullptr) continue;
-      recomputed_[result->id()] = copy->result(result->index());
-      recomputed_[result->id()]->set_name(result->name());
-    }
-  }
-
   Graph& graph_;
   ConsumerAnalysis consumers_;
-  std::vector<bool> is_overwritten_;
+  const Values& unstable_;
   std::optional<double> price_;  // of a unit of work, in saved bytes; without it, time comes first
   std::vector<bool> reaches_sink_;
-  std::vector<Value*> recomputed_;
 };
 
 }  // namespace
 
+std::vector<bool> saved_outputs(const Graph& graph) {
+  Values storages;
+  for (Value* saved : graph.saved()) storages.insert(saved->base());
+  std::vector<bool> are_saved;
+  for (const Exit& output : graph.exits(Exit::Kind::Output))
+    are_saved.push_back(storages.contains(output.value->base()));
+  return are_saved;
+}
+
 void partition(Graph& graph, double memory_budget) {
+  partition(graph, memory_budget, saved_outputs(graph));
+}
+
+void partition(Graph& graph, double memory_budget, const std::vector<bool>& may_save_output) {
   if (!(memory_budget >= 0 && memory_budget <= 1))
     fail("the memory budget must be from 0 to 1, not {}", memory_budget);
   if (!graph.has_backward) return;
@@ -262,9 +236,12 @@ void partition(Graph& graph, double memory_budget) {
   for (Node* node : graph.nodes()) {
     if (node->phase == Phase::Backward) graph.move(*node, nullptr);
   }
-  Partitioner(graph).run(memory_budget);
+  recompute_checkpoints(graph);
   eliminate_dead_code(graph);
-  save_overwritten_inputs(graph);
+  const Values unstable = unstable_values(graph, may_save_output);
+  Partitioner(graph, unstable).run(memory_budget);
+  eliminate_dead_code(graph);
+  save_copies(graph, unstable);
 }
 
 }  // namespace graphopt
