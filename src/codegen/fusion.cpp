@@ -94,6 +94,9 @@ class Fuser {
       : program_(program), longest_mixed_row_(longest_mixed_row), uses_(program.buffers.size()) {}
 
   std::vector<Launch> run() {
+    writes_inputs_ = std::ranges::any_of(program_.steps, [&](const Step& step) {
+      return std::ranges::any_of(accesses(step).writes, [&](int b) { return is_input(b); });
+    });
     for (const Step* step : live_steps()) add(*step);
     for (Group& group : groups_) {
       if (Kernel* kernel = group.kernel()) finish(*kernel);
@@ -111,6 +114,10 @@ class Fuser {
 
   [[nodiscard]] bool is_temporary(int buffer) const {
     return program_.buffers[buffer].kind == Buffer::Kind::Temporary;
+  }
+
+  [[nodiscard]] bool is_input(int buffer) const {
+    return program_.buffers[buffer].kind == Buffer::Kind::Input;
   }
 
   [[nodiscard]] std::vector<const Step*> live_steps() const {
@@ -139,6 +146,11 @@ class Fuser {
       overwritten.insert(uses_[buffer].writers.begin(), uses_[buffer].writers.end());
       dependencies.insert(uses_[buffer].readers.begin(), uses_[buffer].readers.end());
     }
+    // A write to an input and a step that can fail keep their order, in kernels of their own.
+    const bool checks = writes_inputs_ && can_fail(step);
+    const bool writes = std::ranges::any_of(touched.writes, [&](int b) { return is_input(b); });
+    if (checks) overwritten.insert(input_writers_.begin(), input_writers_.end());
+    if (writes) overwritten.insert(checkers_.begin(), checkers_.end());
     dependencies.insert(overwritten.begin(), overwritten.end());
 
     std::optional<Fit> best;
@@ -156,6 +168,8 @@ class Fuser {
     const int group = best ? join(*best, *computation, dependencies) : start_group(step);
     if (computation == nullptr && std::get<RoutineCall>(step.work).routine == kBindSize)
       first_open_ = std::ssize(order_);
+    if (checks) checkers_.push_back(group);
+    if (writes) input_writers_.push_back(group);
     dependencies.erase(group);
     groups_[group].dependencies.merge(dependencies);
     for (const int buffer : touched.reads) uses_[buffer].readers.push_back(group);
@@ -300,6 +314,8 @@ class Fuser {
   std::vector<Uses> uses_;
   std::vector<Group> groups_;
   std::vector<int> order_;
+  bool writes_inputs_ = false;
+  std::vector<int> input_writers_, checkers_;  // the groups that write inputs, and that can fail
   int64_t first_open_ = 0;  // the groups before it run before the latest size is known
 };
 

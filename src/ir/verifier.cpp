@@ -63,9 +63,8 @@ class Verifier {
     if (exit.kind == Exit::Kind::Output) return;
     const Input& input = graph_.inputs().at(exit.input);
     const char* what = exit.kind == Exit::Kind::Gradient ? "gradient" : "new value";
-    if (!exits_.emplace(exit.kind, exit.phase, exit.input).second) {
-      fail("input '{}' has more than one {}", input.label, what);
-    }
+    if (exit.kind == Exit::Kind::Gradient && !has_gradient_.insert(exit.input).second)
+      fail("input '{}' has more than one gradient", input.label);
     if (!same_example_shape(exit.value->type(), input.value->type())) {
       fail("input '{}' is {}, but its {} '{}' is {}", input.label, input.value->type(), what,
            exit.value->name(), exit.value->type());
@@ -89,7 +88,7 @@ class Verifier {
 
   Graph& graph_;
   std::vector<bool> is_defined_;
-  std::set<std::tuple<Exit::Kind, Phase, int>> exits_;
+  std::set<int> has_gradient_;
 };
 
 }  // namespace

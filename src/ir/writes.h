@@ -23,4 +23,14 @@ inline std::vector<Value*> written_operands(const Call& call) {
   return written;
 }
 
+// Whether the node gives an input its final value. Its place in the graph then says which failures
+// the write comes before, so no earlier node may stand in for it.
+inline bool is_write_to_input(const Graph& graph, const Node& node) {
+  return std::ranges::any_of(node.results(), [&](const Value* result) {
+    return result != nullptr && std::ranges::any_of(result->exits(), [&](int exit) {
+             return graph.exits()[exit].kind == Exit::Kind::Mutation;
+           });
+  });
+}
+
 }  // namespace graphopt

@@ -70,6 +70,28 @@ Accesses accesses(const Step& step) {
   return std::visit([](const auto& work) { return accesses(work); }, step.work);
 }
 
+bool can_fail(const Expr& expr) {
+  bool checks = false;
+  for_each_node(expr, [&](const ExprNode& node) {
+    const bool divides = node.kind == ExprNode::Kind::Apply && is_integer(node.dtype) &&
+                         node.primitive >= Primitive::TruncDivide &&
+                         node.primitive <= Primitive::Fmod;
+    const bool may_divide_by_zero = divides && (node.operands[1]->kind != ExprNode::Kind::Integer ||
+                                                !always(not_equal(node.operands[1]->index, 0)));
+    checks = checks || may_divide_by_zero || node.kind == ExprNode::Kind::Bind ||
+             node.kind == ExprNode::Kind::Require;
+  });
+  return checks;
+}
+
+bool can_fail(const Step& step) {
+  if (const auto* computation = std::get_if<Computation>(&step.work))
+    return can_fail(computation->value) || can_fail(computation->target);
+  const std::string& routine = std::get<RoutineCall>(step.work).routine;
+  return routine != "copy" && routine != "matmul" && !routine.starts_with("convolution") &&
+         !routine.starts_with("attention");
+}
+
 std::vector<Sym> axes(const Shape& extents) {
   std::vector<Sym> variables;
   variables.reserve(extents.size());

@@ -19,8 +19,9 @@ struct Buffer {
   DType dtype = DType::F32;
   Sym elements;
   std::string name;
-  bool is_frozen = false;  // it holds the same on every call; see freezing.h
-  Sym gaps;                // how many of a temporary's elements its strides step over
+  bool is_frozen = false;          // it holds the same on every call; see freezing.h
+  Sym gaps;                        // how many of a temporary's elements its strides step over
+  std::optional<TensorType> type;  // of the tensor that fills a temporary, if one does
 
   [[nodiscard]] Sym bytes() const { return elements * byte_size(dtype); }
 };
@@ -98,6 +99,10 @@ struct Accesses {
 Accesses accesses(const Computation& computation);
 Accesses accesses(const RoutineCall& call);
 Accesses accesses(const Step& step);
+
+// Whether the data can make it fail, as an index out of range does.
+bool can_fail(const Expr& expr);
+bool can_fail(const Step& step);
 
 struct LoopProgram {
   std::vector<Buffer> buffers;

@@ -56,26 +56,39 @@ Lowering::Lowering(const Graph& graph)
 
 LoopProgram Lowering::run(const Graph& graph,
                           const std::function<void(Lowering&, const Node&)>& call_in_torch) {
-  Lowering lowering(graph);
+  Lowering first(graph);
+  first.lower_graph(call_in_torch);
+  // Only lowering a node shows that it can fail, and by then the writes before it are overdue.
+  Lowering second(graph);
+  second.fallible_nodes_ = first.found_fallible_;
+  if (!second.fallible_nodes_.empty()) second.lower_graph(call_in_torch);
+  LoopProgram& program = (second.fallible_nodes_.empty() ? first : second).program_;
+  update_in_place(program);
+  return std::move(program);
+}
+
+void Lowering::lower_graph(const std::function<void(Lowering&, const Node&)>& call_in_torch) {
   const auto lower_phase = [&](Phase phase) {
-    lowering.phase_ = phase;
-    for (const Node* node : graph.nodes()) {
+    phase_ = phase;
+    start_writes();
+    for (const Node* node : graph_.nodes()) {
       if (node->phase != phase) continue;
-      in_context([&] { return describe(*node); }, [&] { lowering.lower(*node, call_in_torch); });
+      before_node(*node);
+      const size_t first_step = program_.steps.size();
+      in_context([&] { return describe(*node); }, [&] { lower(*node, call_in_torch); });
+      after_node(*node, first_step);
     }
-    lowering.node_ = nullptr;
+    node_ = nullptr;
   };
-  lowering.bind_inputs();
-  lowering.plan_outputs();
-  lowering.plan_gradients();
+  bind_inputs();
+  plan_outputs();
+  plan_gradients();
   lower_phase(Phase::Forward);
-  lowering.finish_forward();
-  lowering.write_mutations();
+  finish_forward();
+  write(pending_writes_);
   lower_phase(Phase::Backward);
-  lowering.finish_gradients();
-  lowering.write_mutations();
-  update_in_place(lowering.program_);
-  return std::move(lowering.program_);
+  finish_gradients();
+  write(pending_writes_);
 }
 
 void Lowering::lower(const Node& node,
@@ -169,8 +182,16 @@ void Lowering::define_as_strided(const Value* result, Value* source, bool has_ex
 }
 
 Strided Lowering::new_temporary(const TensorType& type, const std::string& name) {
-  program_.buffers.push_back({.dtype = type.dtype, .elements = type.numel(), .name = name});
+  program_.buffers.push_back(
+      {.dtype = type.dtype, .elements = type.numel(), .name = name, .type = type});
   return {static_cast<int>(program_.buffers.size()) - 1, type};
+}
+
+Strided Lowering::new_spanning_temporary(const TensorType& type, const std::string& name) {
+  Strided memory = new_temporary(type, name);
+  program_.buffers.back().elements = storage_span(type);
+  program_.buffers.back().gaps = storage_span(type) - type.numel();
+  return memory;
 }
 
 Strided Lowering::place(const Value* value, const DimOrder& order) {
@@ -201,9 +222,7 @@ Strided Lowering::copy_for_update(const Value* result, const Value* source) {
   if (destination && same_strides(type.sizes, type.strides, destination->type.strides)) {
     updated.memory = Strided{destination->buffer, type};
   } else {
-    updated.memory = new_temporary(type, result->name());
-    program_.buffers.back().elements = storage_span(type);
-    program_.buffers.back().gaps = storage_span(type) - type.numel();
+    updated.memory = new_spanning_temporary(type, result->name());
   }
   updated.is_being_updated = is_being_updated(source);
   copy(source, *updated.memory);
@@ -228,6 +247,13 @@ void Lowering::realize(const Value* value, std::optional<DimOrder> order) {
 void Lowering::materialize(Value* value) {
   const Value* base = consumers_.base(value);
   if (!state(base).is_load) realize(base);
+}
+
+void Lowering::separate_from_inputs(Value* value) {
+  const Value* base = consumers_.base(value);
+  if (state(base).is_load && !state(base).memory &&
+      program_.buffers[element(base)->id].kind == Buffer::Kind::Input)
+    realize(base, declared_order(base));
 }
 
 void Lowering::copy(const Value* value, const Strided& destination) {

@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <unordered_set>
 #include <vector>
 
 #include "graphopt/graph.h"
@@ -28,6 +29,15 @@ enum class Layout : uint8_t {
   ChannelsLast,  // and dense
   Declared,      // the graph's, where those are dense
 };
+
+inline TensorType at_start(TensorType type) {
+  type.offset = 0;
+  return type;
+}
+
+inline TensorType densified(const TensorType& type) {
+  return is_dense(type) ? at_start(type) : contiguous_type(type.dtype, type.sizes);
+}
 
 class Lowering {
  public:
@@ -80,6 +90,8 @@ class Lowering {
 
   // Gives the value's base a buffer, for an op that reads each element many times.
   void materialize(Value* value);
+  // The same, even if the base only copies an input: for an op that may keep its operand.
+  void separate_from_inputs(Value* value);
   Strided operand(Value* value, Layout layout);
   Strided allocate(const Value* result, const DimOrder& order);
   // In the graph's order of dims.
@@ -114,6 +126,7 @@ class Lowering {
     int depth = 0;  // of the bodies that `body` calls
     bool is_load = false;
     bool is_being_updated = false;
+    bool is_lowered = false;
     std::map<Layout, Strided> copies;
     // The last read, so that an operand used twice is one subexpression.
     std::tuple<size_t, Index, Condition> last_read;
@@ -124,11 +137,14 @@ class Lowering {
   State& state(const Value* value) { return states_[value->id()]; }
 
   // lowering.cpp: the walk over the graph, and what gets a buffer
+  void lower_graph(const std::function<void(Lowering&, const Node&)>& call_in_torch);
   void lower(const Node& node, const std::function<void(Lowering&, const Node&)>& call_in_torch);
   bool deserves_buffer(const Value& base);
   void realize(const Value* value, std::optional<DimOrder> order = std::nullopt);
   Expr element(const Value* value);
   Strided new_temporary(const TensorType& type, const std::string& name);
+  // With the type's strides, and whatever gaps they leave.
+  Strided new_spanning_temporary(const TensorType& type, const std::string& name);
   Strided place(const Value* value, const DimOrder& order);
   void copy(const Value* value, const Strided& destination);
   std::optional<Strided> in_memory(const Value* value);
@@ -140,10 +156,17 @@ class Lowering {
   void plan_gradients();
   void finish_forward();
   void finish_gradients();
-  void write_mutations();
   Strided new_result(Buffer::Kind kind, size_t index, const TensorType& type,
                      const std::string& name);
   [[nodiscard]] bool is_mutated(int buffer) const;
+
+  // lowering_writes.cpp: the writes to inputs
+  void start_writes();
+  void before_node(const Node& node);
+  void after_node(const Node& node, size_t first_step);
+  void write(const std::vector<Exit>& mutations);
+  bool is_lowered(const Value* value);
+  [[nodiscard]] Strided input_memory(int input) const;
 
   // lowering_loops.cpp: expressions and loop nests
   Expr load(const Strided& tensor, const Index& index);
@@ -160,6 +183,9 @@ class Lowering {
   std::vector<State> states_;
   const Node* node_ = nullptr;
   Phase phase_ = Phase::Forward;
+  std::vector<Exit> pending_writes_;
+  // The nodes that can fail while a write is pending: as an earlier run found, and as this one has.
+  std::unordered_set<const Node*> fallible_nodes_, found_fallible_;
   Condition guard_;
   std::vector<Expr> binds_;  // by variable, from kFirstBoundVariable
   int random_streams_ = 0;

@@ -8,15 +8,6 @@
 namespace graphopt {
 namespace {
 
-TensorType at_start(TensorType type) {
-  type.offset = 0;
-  return type;
-}
-
-TensorType densified(const TensorType& type) {
-  return is_dense(type) ? at_start(type) : contiguous_type(type.dtype, type.sizes);
-}
-
 // Elements may share a place only if they are all the same.
 bool can_be_stored_as_declared(const Value& value) {
   return !may_overlap(value.type()) ||
@@ -161,41 +152,6 @@ void Lowering::finish_gradients() {
     const auto& memory = state(consumers_.base(gradients[i].value)).memory;
     if (!memory || memory->buffer != program_.gradients[i].buffer) {
       copy(gradients[i].value, program_.gradients[i]);
-    }
-  }
-}
-
-// Every new value is a function of the old ones, so one that reads anything but its own old
-// element is computed before any input is written.
-void Lowering::write_mutations() {
-  std::vector<std::pair<Strided, Body>> writes;
-  for (const Exit& mutation : graph_.exits(Exit::Kind::Mutation)) {
-    const Value* value = mutation.value;
-    if (mutation.phase != phase_ || value->type().numel() == 0) continue;
-    const Strided input = *state(graph_.inputs()[mutation.input].value).memory;
-    const Sym own_element = load(input, axes(input.type.sizes))->index;
-    bool reads_others = !is_native(input.type.dtype);
-    for_each_node(element(value), [&](const ExprNode& node) {
-      if (node.kind != ExprNode::Kind::Load || !is_mutated(node.id)) return;
-      reads_others = reads_others || node.id != input.buffer || node.index != own_element;
-    });
-    if (reads_others) {
-      const Strided staged = new_temporary(densified(input.type), value->name());
-      copy(value, staged);
-      writes.emplace_back(input,
-                          [this, staged](const Index& index) { return load(staged, index); });
-    } else {
-      writes.emplace_back(input, [this, value](const Index& index) { return read(value, index); });
-    }
-  }
-  for (const auto& [input, body] : writes) {
-    if (is_native(input.type.dtype)) {
-      store(input, body);
-    } else {
-      const Shape& sizes = input.type.sizes;
-      call({.routine = "copy",
-            .reads = {as_strided_load(body(axes(sizes)), sizes)},
-            .writes = {input}});
     }
   }
 }

@@ -147,6 +147,10 @@ bool is_torch_builtin(const Op& op) {
   return op.name().starts_with("aten.") || op.name().starts_with("prims.");
 }
 
+bool may_keep_operands(const Op& op) {
+  return !is_torch_builtin(op) && !op.lower && !op.decompose && !is_collective(op);
+}
+
 std::optional<Op> resolve_in_torch(const std::string& name, std::optional<Schema> schema) {
   if (name.starts_with("higher_order.")) {
     fail<UnsupportedError>("the higher-order op {} is not supported",
@@ -172,6 +176,15 @@ void lower_in_torch(Lowering& lowering, const Node& node) {
         "{} is supported only within the tensor that it is given, and cannot be kept",
         short_op_name(node.op()));
   TorchCall call(node.call());
+  // The bridge refuses an op that changes a tensor's storage or sizes, which only it can tell.
+  if (is_torch_builtin(node.op()) && writes_arguments(node.op()))
+    static_cast<void>(call.prepare_with_slots());
+  if (may_keep_operands(node.op())) {
+    const std::vector<Value*> updated = written_operands(node.call());
+    for (Value* operand : call.tensors) {
+      if (std::ranges::count(updated, operand) == 0) lowering.separate_from_inputs(operand);
+    }
+  }
   RoutineCall routine{
       .routine = "torch_call", .integers = call.integers, .reals = call.reals, .text = call.text};
   const std::vector<Strided> written = place_written_operands(lowering, node);

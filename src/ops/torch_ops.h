@@ -17,6 +17,8 @@ std::optional<Op> resolve_in_torch(const std::string& name, std::optional<Schema
 
 // Whether libtorch itself defines the op, rather than a user.
 bool is_torch_builtin(const Op& op);
+// Whether it is a custom op, which may hold on to a tensor after it returns.
+bool may_keep_operands(const Op& op);
 
 void lower_in_torch(Lowering& lowering, const Node& node);
 

@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "graphopt/passes.h"
+#include "ir/writes.h"
 #include "support/hash.h"
 
 namespace graphopt {
@@ -43,7 +44,7 @@ void eliminate_common_subexpressions(Graph& graph) {
     });
     const bool is_output = std::ranges::any_of(
         node->results(), [&](const Value* r) { return output_bases.contains(r); });
-    if (twin == last || is_output) {
+    if (twin == last || is_output || is_write_to_input(graph, *node)) {
       seen.emplace(key, node);
       continue;
     }
