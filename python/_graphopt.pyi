@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -9,6 +9,12 @@ def allow_fake_cuda_tensors() -> None:
 def trim_pool() -> None:
     """Returns the memory that is kept for later steps to the system."""
 
+def may_overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two views of one storage could share an element."""
+
+class Refused(RuntimeError):
+    """A library did not accept its arguments, and has written nothing."""
+
 class Port(Protocol):
     @property
     def name(self) -> str: ...
@@ -17,11 +23,13 @@ class Port(Protocol):
     @property
     def is_saved(self) -> bool: ...
     @property
+    def is_mutated(self) -> bool: ...
+    @property
     def is_state(self) -> bool: ...
 
 class Library:
     description: str
-    state_count: int  # of the tensors that forward returns after the outputs
+    state_count: int  # of the tensors to save that come before the saved inputs and outputs
     inputs: list[Port]
     outputs: list[Port]
     tangents: list[Port]
@@ -34,10 +42,13 @@ class Library:
     def call(self, *inputs: Tensor | int) -> tuple[Tensor, ...]:
         """Returns the outputs, with history."""
 
-    def forward(self, *inputs: Tensor | int) -> tuple[Tensor, ...]:
-        """Returns the outputs and then the arena, without history."""
+    def infer(self, *inputs: Tensor | int) -> tuple[Tensor, ...]:
+        """Returns the outputs, without history."""
+
+    def forward(self, *inputs: Tensor | int) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], Any]:
+        """Returns those, the tensors for autograd to save, and whatever else backward needs."""
 
     def backward(
-        self, saved: Sequence[Tensor], tangents: Sequence[Tensor | None]
+        self, saved: Sequence[Tensor], rest: Any, tangents: Sequence[Tensor | None]
     ) -> tuple[Tensor, ...]:
-        """Takes the arena, the saved inputs and the saved outputs, and returns the gradients."""
+        """Returns the gradients."""

@@ -16,7 +16,9 @@ extern "C" {
 
 /* NOLINTBEGIN(modernize-*, readability-identifier-naming, performance-enum-size): this is C. */
 
+/* The least abi_version, and the first that has the members marked "from version 2". */
 #define GRAPHOPT_ABI_VERSION 1
+#define GRAPHOPT_ABI_LISTS_SAVED 2
 #define GRAPHOPT_ENTRY_NAME "graphopt_entry"
 #define GRAPHOPT_ARENA_ALIGNMENT 64
 
@@ -80,6 +82,10 @@ typedef struct {
    * that gradient; or -1. A caller may put any of the gradients there, to save memory. */
   const int64_t* gradient_offsets;
   size_t record_bytes; /* 0 on the CPU */
+  /* From version 2. Of a filled arena, backward needs only the first header_bytes, and these
+   * saved_count tensors, whose byte_offset counts from the arena's start. */
+  size_t header_bytes;
+  const DLTensor* saved;
 } graphopt_plan;
 
 /* The tensors of one call, each array in the order and of the length of the library's ports.
@@ -143,6 +149,9 @@ typedef struct {
    * index out of range. Without it, the first call after the failure reports that. */
   graphopt_status (*synchronize)(const graphopt_plan* plan, const graphopt_call* call,
                                  graphopt_error* error);
+  /* From version 2. */
+  int32_t saved_count;
+  int32_t has_checkpoints; /* whether the model asked to hold little between its passes */
 } graphopt_library;
 
 typedef const graphopt_library* (*graphopt_entry_function)(void);

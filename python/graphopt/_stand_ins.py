@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._custom_class_base import CustomClassBase
 from torch._functorch._aot_autograd import descriptors
 from torch._guards import detect_fake_mode
+from torch._library.opaque_object import register_custom_class
 from torch._prims_common import clone_preserve_strides
 
 from graphopt import _structure
@@ -16,9 +18,19 @@ from graphopt._pair import Pair
 from graphopt._structure import Description
 
 
+class _Carried(CustomClassBase):
+    """AOTAutograd hands such an object from forward to backward as it is, past saved-tensor hooks."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+register_custom_class(_Carried, typ="symbolic")
+
+
 def inference_function(library: Library, results: list[Description]) -> Callable[..., list[Any]]:
     def forward(*inputs: Any) -> list[Any]:
-        outputs = library.forward(*inputs)
+        outputs = library.infer(*inputs)
         return [_structure.build(result, outputs) for result in results]
 
     return forward
@@ -27,42 +39,34 @@ def inference_function(library: Library, results: list[Description]) -> Callable
 def training_modules(
     library: Library, pair: Pair, results: list[Description]
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """A forward and a backward graph of one call each, between which the arena is saved."""
+    """A forward and a backward graph, of one call each."""
     saved_inputs = [index for index, port in enumerate(library.inputs) if port.is_saved]
     saved_outputs = [index for index, port in enumerate(library.outputs) if port.is_saved]
     tangent_of = {results[output]["tensor"]: n for n, output in enumerate(pair.tangents.values())}
     tangents_read = [tangent_of[port.of] for port in library.tangents]
     gradient_of = {port.of: index for index, port in enumerate(library.gradients)}
-    overwritten = _overwritten_after_forward(pair) & set(saved_inputs)
+    positions = {n: position for position, n in enumerate(saved_inputs, library.state_count)}
+    overwritten = {positions[n] for n in _overwritten_after_forward(pair) if n in positions}
 
     def forward(*inputs: Any) -> tuple[Any, ...]:
-        outputs = library.forward(*inputs)
+        outputs, saved, rest = library.forward(*inputs)
         return (
             *(_structure.build(result, outputs) for result in results),
-            *outputs[-library.state_count :],
-            *(
-                clone_preserve_strides(inputs[n]) if n in overwritten else inputs[n]
-                for n in saved_inputs
-            ),
-            *(outputs[n] for n in saved_outputs),
+            *(clone_preserve_strides(x) if n in overwritten else x for n, x in enumerate(saved)),
+            _Carried(rest),
         )
 
     count = library.state_count + len(saved_inputs) + len(saved_outputs)
 
-    def backward(*args: Tensor) -> tuple[Tensor, ...]:
-        return library.backward(args[:count], [args[count + n] for n in tangents_read])
+    def backward(*args: Any) -> tuple[Tensor, ...]:
+        tangents = [args[count + 1 + n] for n in tangents_read]
+        return library.backward(args[:count], args[count].value, tangents)
 
     values = [
         output.meta["val"] if isinstance(output, fx.Node) else None for output in pair.outputs
     ]
-    tensor_values = {r["tensor"]: v for r, v in zip(results, values, strict=True) if "tensor" in r}
     with detect_fake_mode() or torch.device("meta"):
-        arena = torch.empty(0, dtype=torch.uint8)
-    saved = [
-        *[arena] * library.state_count,
-        *(pair.inputs[n].meta["val"] for n in saved_inputs),
-        *(tensor_values[n] for n in saved_outputs),
-    ]
+        saved = [*[torch.empty(0, dtype=torch.uint8)] * count, _Carried(None)]
     gradients = [
         (gradient_of[n], pair.gradients[node].meta["val"]) if n in gradient_of else None
         for n, node in enumerate(pair.inputs)

@@ -7,13 +7,11 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
-#include <cstring>
 #include <mutex>
+#include <optional>
 #include <utility>
 
-#include "bridge/dtypes.h"
 #include "frozen.h"
-#include "pool.h"
 
 namespace graphopt::python {
 namespace {
@@ -22,13 +20,6 @@ namespace autograd = torch::autograd;
 using DLTensors = c10::SmallVector<DLTensor, 32>;
 
 constexpr uint32_t written = GRAPHOPT_MUTATED | GRAPHOPT_MUTATED_IN_BACKWARD;
-
-bool is_plain(const at::Tensor& tensor) {
-  constexpr c10::DispatchKeySet lazy({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative,
-                                      c10::DispatchKey::ZeroTensor, c10::DispatchKey::Python});
-  return tensor.is_cpu() && tensor.layout() == c10::kStrided && !tensor.is_nested() &&
-         tensor.has_storage() && !tensor.key_set().has_any(lazy);
-}
 
 DLTensor describe(const at::Tensor& tensor, const graphopt_port& port) {
   TORCH_CHECK(is_plain(tensor), "'", port.name, "' must be a plain, strided tensor on the CPU, ",
@@ -44,37 +35,6 @@ DLTensor describe(const at::Tensor& tensor, const graphopt_port& port) {
           .shape = const_cast<int64_t*>(tensor.sizes().data()),
           .strides = const_cast<int64_t*>(tensor.strides().data()),
           .byte_offset = static_cast<uint64_t>(tensor.storage_offset() * tensor.element_size())};
-}
-
-c10::IntArrayRef sizes_of(const DLTensor& tensor) {
-  return {tensor.shape, tensor.shape + tensor.ndim};
-}
-c10::IntArrayRef strides_of(const DLTensor& tensor) {
-  return {tensor.strides, tensor.strides + tensor.ndim};
-}
-
-c10::Storage new_storage(size_t bytes) {
-  return {{}, static_cast<int64_t>(bytes), &pooled_allocator(), /*resizable=*/true};
-}
-
-at::Tensor tensor_over(c10::Storage storage, const DLTensor& type, int64_t base_bytes = 0) {
-  const auto dtype = c10::scalarTypeToTypeMeta(bridge::to_torch(type.dtype));
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
-  const auto offset = (base_bytes + type.byte_offset) / dtype.itemsize();
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes_of(type), strides_of(type), offset);
-  return tensor;
-}
-
-at::Tensor allocate(const graphopt_layout& layout) {
-  return tensor_over(new_storage(layout.storage_bytes), layout.tensor);
-}
-
-at::Tensor allocate_arena(size_t bytes) {
-  auto size = static_cast<int64_t>(bytes);
-  int64_t stride = 1;
-  return tensor_over(new_storage(bytes),
-                     {.ndim = 1, .dtype = {kDLUInt, 8, 1}, .shape = &size, .strides = &stride});
 }
 
 // Autograd cannot see through the library to rebase a view's history. So a differentiable view is
@@ -115,17 +75,6 @@ DLTensors describe_all(const Tensors& tensors, Ports ports) {
   return described;
 }
 
-// Takes the tensors for the SAVED ports from the front of `saved`.
-DLTensors describe_saved(c10::ArrayRef<at::Tensor>& saved, Ports ports) {
-  DLTensors described(ports.size());
-  for (size_t i = 0; i < ports.size(); ++i) {
-    if (!(ports[i].flags & GRAPHOPT_SAVED)) continue;
-    described[i] = describe(saved.at(0), ports[i]);
-    saved = saved.slice(1);
-  }
-  return described;
-}
-
 uint64_t draw_seed() {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const std::scoped_lock lock(generator.mutex());
@@ -144,18 +93,6 @@ at::Tensor coerce_tangent(const at::Tensor& tangent, const graphopt_layout& layo
   return dense.copy_(tangent.is_sparse() ? tangent.to_dense() : tangent);
 }
 
-// Backward overwrites the arena, so it gets a copy if the graph may run again.
-at::Tensor consumable(const at::Tensor& arena) {
-  const bool is_aligned =
-      reinterpret_cast<uintptr_t>(arena.const_data_ptr()) % GRAPHOPT_ARENA_ALIGNMENT == 0;
-  if (autograd::get_current_graph_task_keep_graph() || !is_aligned || !arena.is_contiguous()) {
-    return allocate_arena(arena.numel()).copy_(arena);
-  }
-  // If backward fails, autograd keeps the graph, and only this stops a second try.
-  autograd::impl::bump_version(arena);
-  return arena;
-}
-
 // Whether the tensor is all of some ordinary memory that nothing else can reach.
 bool is_spare(const at::Tensor& tensor, size_t bytes) {
   const c10::Storage& storage = tensor.storage();
@@ -170,6 +107,30 @@ void bump_versions(const Tensors& tensors, Ports ports, uint32_t flag) {
   }
 }
 
+bool is_last_run() {
+  return !autograd::get_current_graph_task_keep_graph() &&
+         autograd::get_current_graph_task_id() >= 0;
+}
+
+// Runs a pass that writes the inputs with `flag`. One that fails may have written some of them.
+template <class Pass>
+void writing(const Tensors& inputs, Ports ports, uint32_t flag, const Pass& pass) {
+  for (size_t i = 0; i < ports.size(); ++i) {
+    TORCH_CHECK(
+        !(ports[i].flags & flag) || !inputs[i].is_inference() || c10::InferenceMode::is_enabled(),
+        "'", ports[i].name, "' is an inference tensor, and is written outside InferenceMode");
+  }
+  try {
+    pass();
+  } catch (const Refusal&) {
+    throw;
+  } catch (...) {
+    bump_versions(inputs, ports, flag);
+    throw;
+  }
+  bump_versions(inputs, ports, flag);
+}
+
 // Its inputs are the library's tangents, and its outputs the library's gradients.
 class Backward final : public autograd::Node {
  public:
@@ -179,25 +140,22 @@ class Backward final : public autograd::Node {
   [[nodiscard]] std::string name() const override { return "GraphoptBackward"; }
 
   void save(const Tensors& inputs, const ForwardResult& result) {
-    saved_.reserve(1 + inputs.size() + result.outputs.size());
-    saved_.emplace_back(result.arena, false);
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (library_->inputs()[i].flags & GRAPHOPT_SAVED) saved_.emplace_back(inputs[i], false);
-    }
-    for (size_t i = 0; i < result.outputs.size(); ++i) {
-      if (library_->outputs()[i].flags & GRAPHOPT_SAVED)
-        saved_.emplace_back(result.outputs[i], true);
-    }
+    const Tensors ports = saved_ports(*library_, inputs, result);
+    values_.emplace(*library_, result.plan, result.arena, ports);
+    ports_.reserve(ports.size());
+    for (const at::Tensor& port : ports)
+      ports_.emplace_back(port, /*is_output=*/port.grad_fn().get() == this);
   }
 
   void release_variables() override {
     const std::scoped_lock lock(mutex_);
-    drop_saved();
+    drop_ports();
+    if (values_) values_->release();
   }
 
  private:
-  void drop_saved() {
-    for (autograd::SavedVariable& variable : saved_) variable.reset_data();
+  void drop_ports() {
+    for (autograd::SavedVariable& variable : ports_) variable.reset_data();
   }
 
   Tensors apply(Tensors&& tangents) override {
@@ -205,14 +163,12 @@ class Backward final : public autograd::Node {
     Tensors gradients;
     {
       const std::scoped_lock lock(mutex_);
-      const at::NoGradGuard no_grad;
-      Tensors saved;
-      saved.reserve(saved_.size());
-      for (const auto& variable : saved_) saved.push_back(variable.unpack(getptr()));
-      const bool is_last_run = !autograd::get_current_graph_task_keep_graph() &&
-                               autograd::get_current_graph_task_id() >= 0;
-      if (is_last_run) drop_saved();
-      gradients = run_backward(*library_, saved, tangents, is_last_run);
+      Tensors ports;
+      ports.reserve(ports_.size());
+      for (const auto& variable : ports_) ports.push_back(variable.unpack(getptr()));
+      if (is_last_run()) drop_ports();
+      gradients =
+          run_backward(*library_, values_.value(), std::move(ports), tangents, is_last_run());
     }
     if (creates_graph) refuse_second_derivative(tangents, gradients);
     return gradients;
@@ -228,7 +184,8 @@ class Backward final : public autograd::Node {
   }
 
   std::shared_ptr<const Library> library_;
-  std::vector<autograd::SavedVariable> saved_;
+  std::vector<autograd::SavedVariable> ports_;
+  std::optional<SavedValues> values_;
 };
 
 bool needs_history(const Library& library, const Tensors& inputs) {
@@ -260,9 +217,15 @@ ForwardResult run_forward(const Library& library, const Tensors& inputs) {
   RECORD_FUNCTION("graphopt::forward", c10::ArrayRef<const c10::IValue>());
   at::internal::lazy_init_num_threads();  // so that every thread obeys torch.set_num_threads
   const DLTensors described_inputs = describe_all(inputs, library.inputs());
-  const Plan plan = library.prepare(described_inputs.data());
+  Plan plan = library.prepare(described_inputs.data());
   library.lender().before_forward();
-  ForwardResult result{make_outputs(library, plan, inputs), allocate_arena(plan->arena_bytes)};
+  ForwardResult result{
+      make_outputs(library, plan, inputs), allocate_arena(plan->arena_bytes), {nullptr, nullptr}};
+  // A hook gets a saved output's whole storage, of which the data may fill only a part.
+  for (size_t i = 0; library.abi().has_late_sizes && i < result.outputs.size(); ++i) {
+    if ((library.outputs()[i].flags & GRAPHOPT_SAVED) && has_saved_tensor_hooks())
+      flat_over(result.outputs[i].storage(), at::kByte).zero_();
+  }
   const DLTensors described_outputs = describe_all(result.outputs, library.outputs());
   graphopt_call call{.inputs = described_inputs.data(),
                      .outputs = described_outputs.data(),
@@ -273,28 +236,64 @@ ForwardResult run_forward(const Library& library, const Tensors& inputs) {
     frozen = library.frozen_weights().current(library, plan, inputs, call);
     call.frozen = frozen.mutable_data();
   }
-  library.forward(plan, call);
-  if (library.abi().has_late_sizes)
-    result.outputs = make_outputs(library, library.resume(call.arena), inputs, result.outputs);
+  library.forward(plan, call, inputs);
+  if (library.abi().has_late_sizes) {
+    plan = library.resume(call.arena);
+    result.outputs = make_outputs(library, plan, inputs, result.outputs);
+  }
+  result.plan = std::move(plan);
   return result;
 }
 
-Tensors run_backward(const Library& library, const Tensors& saved, const Tensors& tangents,
-                     bool consumes_saved) {
+Tensors saved_ports(const Library& library, const Tensors& inputs, const ForwardResult& result) {
+  Tensors ports;
+  ports.reserve(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (library.inputs()[i].flags & GRAPHOPT_SAVED) ports.push_back(inputs[i]);
+  }
+  for (size_t i = 0; i < result.outputs.size(); ++i) {
+    if (!(library.outputs()[i].flags & GRAPHOPT_SAVED)) continue;
+    // Backward may read more of the storage than an output that is a view shows.
+    const at::Tensor& output = result.outputs[i];
+    const bool is_whole =
+        output.is_non_overlapping_and_dense() && output.nbytes() == output.storage().nbytes();
+    ports.push_back(is_whole ? output
+                             : view_of(output, flat_over(output.storage(), output.scalar_type()),
+                                       /*is_differentiable=*/false));
+  }
+  return ports;
+}
+
+Tensors run_backward(const Library& library, SavedValues& saved, Tensors ports,
+                     const Tensors& tangents, bool consumes_ports) {
   at::internal::lazy_init_num_threads();
-  c10::ArrayRef<at::Tensor> remaining = c10::ArrayRef(saved).slice(1);
-  const DLTensors inputs = describe_saved(remaining, library.inputs());
-  const DLTensors outputs = describe_saved(remaining, library.outputs());
-  const bool may_lend =
-      consumes_saved && is_spare(saved[0], saved[0].numel()) && is_pooled(saved[0].storage());
-  const at::Tensor arena = consumable(saved[0]);
-  const std::shared_ptr<Loan> loan = may_lend ? library.lender().lend(arena.storage()) : nullptr;
+  const at::NoGradGuard no_grad;
+  const auto [arena, may_lend] = saved.take(library, is_last_run());
+  const std::shared_ptr<Loan> loan =
+      may_lend && is_pooled(arena.storage()) ? library.lender().lend(arena.storage()) : nullptr;
   const Plan plan = library.resume(arena.const_data_ptr());
 
-  c10::SmallVector<size_t, 32> positions;  // of each input in `saved`, if it is there
-  for (size_t position = 1; const graphopt_port& port : library.inputs()) {
-    positions.push_back(position);
-    if (port.flags & GRAPHOPT_SAVED) ++position;
+  size_t next = 0;
+  const auto take_port = [&] {
+    const at::Tensor unpacked = std::move(ports.at(next));
+    return saved.as_it_was(next++, unpacked);
+  };
+  Tensors inputs(library.inputs().size());
+  DLTensors described_inputs(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!(library.inputs()[i].flags & GRAPHOPT_SAVED)) continue;
+    inputs[i] = take_port();
+    described_inputs[i] = describe(inputs[i], library.inputs()[i]);
+  }
+  Tensors outputs(library.outputs().size());
+  DLTensors described_outputs(outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!(library.outputs()[i].flags & GRAPHOPT_SAVED)) continue;
+    outputs[i] = take_port();
+    TORCH_CHECK(outputs[i].storage().nbytes() >= plan->outputs[i].storage_bytes,
+                "the storage of output ", i, ", which backward needs, has been freed");
+    described_outputs[i] = plan->outputs[i].tensor;
+    described_outputs[i].data = const_cast<void*>(outputs[i].const_data_ptr());
   }
 
   Tensors dense_tangents;
@@ -306,25 +305,27 @@ Tensors run_backward(const Library& library, const Tensors& saved, const Tensors
   for (const graphopt_port& port : library.gradients()) {
     const graphopt_layout& layout = plan->gradients[gradients.size()];
     const int64_t offset = plan->gradient_offsets[gradients.size()];
-    if (consumes_saved && (port.flags & GRAPHOPT_MAY_REPLACE_INPUT) &&
-        is_spare(saved[positions[port.of]], layout.storage_bytes)) {
-      gradients.push_back(tensor_over(saved[positions[port.of]].storage(), layout.tensor));
+    if (consumes_ports && (port.flags & GRAPHOPT_MAY_REPLACE_INPUT) &&
+        is_spare(inputs[port.of], layout.storage_bytes)) {
+      // `described_inputs` points into the input, which no custom op may now be given.
+      outputs.push_back(std::move(inputs[port.of]));
+      gradients.push_back(tensor_over(outputs.back().storage(), layout.tensor));
     } else if (loan && offset >= 0) {
       gradients.push_back(tensor_over(borrow(loan, offset, layout.storage_bytes), layout.tensor));
     } else {
       gradients.push_back(allocate(layout));
     }
   }
-  library.backward(plan, {.inputs = inputs.data(),
-                          .outputs = outputs.data(),
-                          .tangents = describe_all(dense_tangents, library.tangents()).data(),
-                          .gradients = describe_all(gradients, library.gradients()).data(),
-                          .arena = arena.mutable_data_ptr(),
-                          .seed = library.abi().backward_is_random ? draw_seed() : 0});
-  for (size_t i = 0; i < positions.size(); ++i) {
-    if (library.inputs()[i].flags & GRAPHOPT_MUTATED_IN_BACKWARD)
-      autograd::impl::bump_version(saved[positions[i]]);
-  }
+  writing(inputs, library.inputs(), GRAPHOPT_MUTATED_IN_BACKWARD, [&] {
+    library.backward(plan,
+                     {.inputs = described_inputs.data(),
+                      .outputs = described_outputs.data(),
+                      .tangents = describe_all(dense_tangents, library.tangents()).data(),
+                      .gradients = describe_all(gradients, library.gradients()).data(),
+                      .arena = arena.mutable_data_ptr(),
+                      .seed = library.abi().backward_is_random ? draw_seed() : 0},
+                     inputs);
+  });
   return gradients;
 }
 
@@ -332,8 +333,9 @@ Tensors call(const std::shared_ptr<const Library>& library, const Tensors& input
   TORCH_CHECK_NOT_IMPLEMENTED(
       std::ranges::none_of(inputs, [](const auto& x) { return autograd::isFwGradDefined(x); }),
       "graphopt does not support forward-mode differentiation");
-  ForwardResult result = run_forward(*library, inputs);
-  bump_versions(inputs, library->inputs(), GRAPHOPT_MUTATED);
+  ForwardResult result{.plan = {nullptr, nullptr}};
+  writing(inputs, library->inputs(), GRAPHOPT_MUTATED,
+          [&] { result = run_forward(*library, inputs); });
   if (needs_history(*library, inputs)) record_history(library, inputs, result);
   return std::move(result.outputs);
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "library.h"
+#include "watch.h"
 
 namespace graphopt::python {
 
@@ -18,16 +19,9 @@ class FrozenWeights {
                        const std::vector<at::Tensor>& inputs, graphopt_call call);
 
  private:
-  struct Stamp {
-    // While this lives, no other storage can have its address.
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-    const void* data;
-    int64_t version;
-  };
-
   std::mutex mutex_;
   std::shared_ptr<const graphopt_plan> plan_;
-  std::vector<Stamp> stamps_;
+  std::vector<Watch> watches_;
   c10::Storage memory_;
 };
 

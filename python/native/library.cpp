@@ -21,6 +21,7 @@ void check(graphopt_status status, const graphopt_error& error) {
     const pybind11::gil_scoped_acquire gil;
     if (PyErr_Occurred() != nullptr) throw pybind11::error_already_set();
   }
+  if (status == GRAPHOPT_BAD_ARGUMENT) throw Refusal(error.message);
   TORCH_CHECK_INDEX(status != GRAPHOPT_BAD_INDEX, error.message);
   TORCH_CHECK(false, error.message);
 }
@@ -39,6 +40,7 @@ Library::Library(const std::string& path)
   TORCH_CHECK(abi_->device_type == kDLCPU, "it is not for the CPU");
   graphopt_error error;  // The CPU is checked before the arguments are.
   TORCH_CHECK(abi_->prepare(nullptr, nullptr, &error) != GRAPHOPT_FAILED, error.message);
+  lend_ = reinterpret_cast<decltype(lend_)>(dlsym(handle_.get(), "graphopt_torch_lend"));
   ++libraries_loaded;
 }
 
@@ -66,14 +68,23 @@ void Library::freeze(const Plan& plan, const graphopt_call& call) const {
   check(abi_->freeze(plan.get(), &call, &error), error);
 }
 
-void Library::forward(const Plan& plan, const graphopt_call& call) const {
+void Library::run(decltype(graphopt_library::forward) pass, const Plan& plan,
+                  const graphopt_call& call, const std::vector<at::Tensor>& inputs) const {
   graphopt_error error;
-  check(abi_->forward(plan.get(), &call, &error), error);
+  const void* outer = lend_ != nullptr ? lend_(&inputs) : nullptr;
+  const graphopt_status status = pass(plan.get(), &call, &error);
+  if (lend_ != nullptr) lend_(outer);
+  check(status, error);
 }
 
-void Library::backward(const Plan& plan, const graphopt_call& call) const {
-  graphopt_error error;
-  check(abi_->backward(plan.get(), &call, &error), error);
+void Library::forward(const Plan& plan, const graphopt_call& call,
+                      const std::vector<at::Tensor>& inputs) const {
+  run(abi_->forward, plan, call, inputs);
+}
+
+void Library::backward(const Plan& plan, const graphopt_call& call,
+                       const std::vector<at::Tensor>& inputs) const {
+  run(abi_->backward, plan, call, inputs);
 }
 
 }  // namespace graphopt::python

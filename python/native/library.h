@@ -4,15 +4,26 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "graphopt/abi.h"
 #include "loans.h"
 
+namespace at {
+class Tensor;
+}  // namespace at
+
 namespace graphopt::python {
 
 class FrozenWeights;
+
+// The library did not accept its arguments, and has written nothing.
+class Refusal : public std::runtime_error {
+ public:
+  using runtime_error::runtime_error;
+};
 
 using Ports = std::span<const graphopt_port>;
 using Plan = std::unique_ptr<const graphopt_plan, void (*)(const graphopt_plan*)>;
@@ -36,15 +47,22 @@ class Library {
   [[nodiscard]] FrozenWeights& frozen_weights() const { return *frozen_weights_; }
   [[nodiscard]] Lender& lender() const { return lender_; }
   void freeze(const Plan& plan, const graphopt_call& call) const;
-  void forward(const Plan& plan, const graphopt_call& call) const;
-  void backward(const Plan& plan, const graphopt_call& call) const;
+  // A custom op whose operand lies in one of `inputs` is given that tensor's own storage.
+  void forward(const Plan& plan, const graphopt_call& call,
+               const std::vector<at::Tensor>& inputs) const;
+  void backward(const Plan& plan, const graphopt_call& call,
+                const std::vector<at::Tensor>& inputs) const;
 
  private:
   static Ports ports(const graphopt_port* first, int32_t count) {
     return {first, static_cast<size_t>(count)};
   }
 
+  void run(decltype(graphopt_library::forward) pass, const Plan& plan, const graphopt_call& call,
+           const std::vector<at::Tensor>& inputs) const;
+
   std::unique_ptr<void, int (*)(void*)> handle_;
+  const void* (*lend_)(const void*) = nullptr;  // graphopt_torch_lend, if it calls libtorch
   const graphopt_library* abi_;
   std::unique_ptr<FrozenWeights> frozen_weights_;
   mutable Lender lender_;

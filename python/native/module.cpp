@@ -15,6 +15,7 @@
 #include "bridge/dtypes.h"
 #include "call.h"
 #include "pool.h"
+#include "runtime/overlap.h"
 
 namespace graphopt::python {
 namespace {
@@ -46,10 +47,17 @@ py::tuple to_tuple(Tensors tensors) {
   return tuple;
 }
 
+py::handle refused_error;  // _graphopt.Refused
+
 template <class Function>
 auto without_gil(Function function) {
-  const py::gil_scoped_release release;
-  return function();
+  try {
+    const py::gil_scoped_release release;
+    return function();
+  } catch (const Refusal& refusal) {
+    PyErr_SetString(refused_error.ptr(), refusal.what());
+    throw py::error_already_set();
+  }
 }
 
 Handle open(const std::string& path) {
@@ -65,22 +73,38 @@ py::tuple call_with_autograd(const Handle& library, const py::args& values) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-py::tuple forward(const Library& library, const py::args& values) {
+py::tuple infer(const Library& library, const py::args& values) {
   HANDLE_TH_ERRORS
   const Tensors inputs = to_inputs(library, values);
-  ForwardResult result = without_gil([&] { return run_forward(library, inputs); });
-  result.outputs.push_back(std::move(result.arena));
-  return to_tuple(std::move(result.outputs));
+  return to_tuple(without_gil([&] { return run_forward(library, inputs).outputs; }));
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
-py::tuple backward(const Library& library, const Tensors& saved,
+py::tuple forward(const Library& library, const py::args& values) {
+  HANDLE_TH_ERRORS
+  const Tensors inputs = to_inputs(library, values);
+  const ForwardResult result = without_gil([&] { return run_forward(library, inputs); });
+  const Tensors ports = saved_ports(library, inputs, result);
+  return py::make_tuple(to_tuple(result.outputs), to_tuple(ports),
+                        std::make_shared<SavedValues>(library, result.plan, result.arena, ports));
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+py::tuple backward(const Library& library, const Tensors& ports, SavedValues& saved,
                    const std::vector<std::optional<at::Tensor>>& optional_tangents) {
   HANDLE_TH_ERRORS
   Tensors tangents;
   for (const auto& tangent : optional_tangents) tangents.push_back(tangent.value_or(at::Tensor()));
-  return to_tuple(without_gil([&] { return run_backward(library, saved, tangents); }));
+  return to_tuple(without_gil([&] { return run_backward(library, saved, ports, tangents); }));
   END_HANDLE_TH_ERRORS_PYBIND
+}
+
+bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
+  const auto footprint = [](const at::Tensor& tensor) {
+    return runtime::Footprint{tensor.storage_offset() * tensor.element_size(),
+                              tensor.element_size(), tensor.sizes(), tensor.strides()};
+  };
+  return a.numel() > 0 && b.numel() > 0 && runtime::may_share_bytes(footprint(a), footprint(b));
 }
 
 // A copy, since the library's own is read-only.
@@ -125,24 +149,30 @@ PYBIND11_MODULE(_graphopt, module) {
   py::module_::import("torch");
   module.def("allow_fake_cuda_tensors", &allow_fake_cuda_tensors);
   module.def("trim_pool", &trim_pool);
+  module.def("may_overlap", &may_overlap);
+  refused_error = py::exception<Refusal>(module, "Refused", PyExc_RuntimeError).release();
+  const py::class_<SavedValues, std::shared_ptr<SavedValues>> saved_values(module, "SavedValues");
   py::class_<Port>(module, "Port")
       .def_readonly("name", &Port::name)
       .def_readonly("of", &Port::of)
       .def_property_readonly("is_saved",
                              [](const Port& p) { return (p.flags & GRAPHOPT_SAVED) != 0; })
+      .def_property_readonly("is_mutated",
+                             [](const Port& p) { return (p.flags & GRAPHOPT_MUTATED) != 0; })
       .def_property_readonly("is_state", [](const Port& p) {
         return (p.flags & (GRAPHOPT_PARAMETER | GRAPHOPT_BUFFER)) != 0;
       });
   py::class_<Library, Handle>(module, "Library")
       .def(py::init(&open))
       .def_property_readonly("description", [](const Library& l) { return l.abi().description; })
-      .def_property_readonly("state_count", [](const Library&) { return 1; })
+      .def_property_readonly("state_count", [](const Library&) { return 0; })
       .def_property_readonly("inputs", &ports<&Library::inputs>)
       .def_property_readonly("outputs", &ports<&Library::outputs>)
       .def_property_readonly("tangents", &ports<&Library::tangents>)
       .def_property_readonly("gradients", &ports<&Library::gradients>)
       .def("stored_weight", &stored_weight)
       .def("call", &call_with_autograd)
+      .def("infer", &infer)
       .def("forward", &forward)
       .def("backward", &backward);
 }

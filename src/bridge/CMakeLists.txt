@@ -1,4 +1,4 @@
-add_library(graphopt_torch SHARED arguments.cpp bridge.cpp)
+add_library(graphopt_torch SHARED arguments.cpp bridge.cpp operands.cpp)
 target_include_directories(graphopt_torch PUBLIC ${PROJECT_SOURCE_DIR}/src
                                                  ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(graphopt_torch PUBLIC graphopt_abi

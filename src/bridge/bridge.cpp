@@ -1,13 +1,11 @@
 #include "bridge/bridge.h"
 
 #include <ATen/Context.h>
-#include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <c10/util/strides.h>
 #include <dlfcn.h>
 
 #include <cstdio>
@@ -19,6 +17,7 @@
 
 #include "bridge/arguments.h"
 #include "bridge/dtypes.h"
+#include "bridge/operands.h"
 #include "bridge/torch_version.h"
 
 struct GraphoptTorchCall {
@@ -26,6 +25,8 @@ struct GraphoptTorchCall {
   c10::OperatorHandle op;
   size_t tensor_count;
   std::vector<graphopt::bridge::Argument> arguments;
+  std::vector<bool> is_written;  // by tensor
+  bool is_custom = false;
 };
 
 namespace graphopt::bridge {
@@ -70,20 +71,26 @@ GraphoptTorchCall parse_call(const nlohmann::json& text) {
   const auto name = text.at("op").get<std::string>();
   const auto op = find_op(name);
   TORCH_CHECK(op, "no such op is registered in this process");
+  TORCH_CHECK(!op->hasTag(at::Tag::inplace_view),
+              "an op that changes a tensor's storage, sizes or strides is not supported");
   GraphoptTorchCall call{name, *op, text.at("tensors").get<size_t>(), {}};
+  call.is_written.resize(call.tensor_count);
+  const std::string& space = op->operator_name().name;
+  call.is_custom = !space.starts_with("aten::") && !space.starts_with("prims::") &&
+                   !space.starts_with("_c10d_functional");
   const auto& parameters = op->schema().arguments();
   const auto& values = text.at("args");
   TORCH_CHECK(values.is_array() && values.size() == parameters.size(), "expected ",
               parameters.size(), " arguments, found ", values.dump());
   for (size_t i = 0; i < parameters.size(); ++i) {
     call.arguments.push_back(parse_argument(values[i], parameters[i], call.tensor_count));
+    if (parameters[i].alias_info() == nullptr || !parameters[i].alias_info()->isWrite()) continue;
+    for (const auto& value :
+         values[i].is_array() ? values[i] : nlohmann::json::array({values[i]})) {
+      if (value.contains("tensor")) call.is_written.at(value["tensor"].get<size_t>()) = true;
+    }
   }
   return call;
-}
-
-c10::Device device_of(DLDevice device) {
-  if (device.device_type != kDLCUDA) return c10::kCPU;
-  return {c10::kCUDA, static_cast<c10::DeviceIndex>(device.device_id)};
 }
 
 // Python has done this already, but a C program has not.
@@ -93,44 +100,7 @@ void start_cuda() {
   at::globalContext().lazyInitDevice(c10::kCUDA);
 }
 
-// A tensor over the caller's memory, or over none on the Meta device.
-at::Tensor borrow(const DLTensor& tensor, bool is_meta = false) {
-  if (tensor.ndim < 0) return {};
-  const c10::Device device = is_meta ? c10::kMeta : device_of(tensor.device);
-  const auto dtype = c10::scalarTypeToTypeMeta(to_torch(tensor.dtype));
-  const c10::IntArrayRef sizes(tensor.shape, tensor.ndim);
-  const c10::DimVector strides = tensor.strides != nullptr
-                                     ? c10::DimVector(tensor.strides, tensor.strides + tensor.ndim)
-                                     : c10::contiguous_strides(sizes);
-  // An offset that is not a whole number of elements can only go into the pointer.
-  const size_t offset = tensor.byte_offset / dtype.itemsize();
-  void* data =
-      is_meta ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset % dtype.itemsize();
-  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, dtype.itemsize(), offset);
-  c10::Storage storage({}, bytes, c10::DataPtr(data, device), c10::GetAllocator(device.type()));
-  const c10::DispatchKeySet keys(c10::computeDispatchKey(std::nullopt, c10::kStrided, device));
-  auto result = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype);
-  result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
-  return result;
-}
-
-std::vector<at::Tensor> borrow_all(std::span<const DLTensor> tensors, bool is_meta) {
-  std::vector<at::Tensor> borrowed;
-  for (const DLTensor& tensor : tensors) borrowed.push_back(borrow(tensor, is_meta));
-  return borrowed;
-}
-
-// A custom op may keep an argument, in a log or in an exception's traceback. That one gets a copy
-// of the data, since the caller is about to reuse its memory.
-void give_back(const std::vector<at::Tensor>& borrowed) {
-  for (const at::Tensor& tensor : borrowed) {
-    if (!tensor.defined()) continue;
-    const c10::Storage& storage = tensor.storage();
-    if (tensor.use_count() > 1 || storage.use_count() > 1) {
-      storage.set_data_ptr(storage.allocator()->clone(storage.data(), storage.nbytes()));
-    }
-  }
-}
+thread_local const std::vector<at::Tensor>* lent_tensors = nullptr;
 
 void flatten(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
   if (value.isTensor()) {
@@ -201,21 +171,20 @@ void run(const GraphoptTorchCall& call, std::span<const DLTensor> tensors, const
   TORCH_CHECK(tensors.size() >= call.tensor_count, "expected ", call.tensor_count,
               " tensors, found ", tensors.size());
   const BelowAutograd below_autograd;
-  const auto borrowed = borrow_all(tensors.first(call.tensor_count), false);
-  try {
-    deliver(call, awaited(call, dispatch(call, stack_of(call, {borrowed, integers, reals}))),
-            tensors.subspan(call.tensor_count));
-  } catch (...) {
-    give_back(borrowed);
-    throw;
-  }
-  give_back(borrowed);
+  const Operands operands(tensors.first(call.tensor_count),
+                          call.is_custom ? lent_tensors : nullptr);
+  const std::vector<at::Tensor> results =
+      awaited(call, dispatch(call, stack_of(call, {operands.tensors(), integers, reals})));
+  operands.write_back(call.is_written);
+  deliver(call, results, tensors.subspan(call.tensor_count));
 }
 
 std::vector<at::Tensor> infer(const GraphoptTorchCall& call, const DLTensor* tensors,
                               const int64_t* integers, const double* reals) {
   const BelowAutograd below_autograd;
-  const auto borrowed = borrow_all({tensors, call.tensor_count}, true);
+  std::vector<at::Tensor> borrowed;
+  for (const DLTensor& tensor : std::span(tensors, call.tensor_count))
+    borrowed.push_back(borrow(tensor, /*is_meta=*/true));
   c10::Stack stack = stack_of(call, {borrowed, integers, reals});
   // A factory op is told where to run by an argument.
   const auto& parameters = call.op.schema().arguments();
@@ -269,6 +238,10 @@ int graphopt_torch_run(const GraphoptTorchCall* call, const DLTensor* tensors, i
   return guarded(call->name, error, [&] {
     run(*call, {tensors, static_cast<size_t>(tensor_count)}, integers, reals);
   });
+}
+
+const void* graphopt_torch_lend(const void* tensors) {
+  return std::exchange(lent_tensors, static_cast<const std::vector<at::Tensor>*>(tensors));
 }
 
 int graphopt_torch_stream(DLDevice device, void** stream, graphopt_error* error) {

@@ -33,6 +33,11 @@ void graphopt_torch_release(GraphoptTorchCall* call);
 int graphopt_torch_run(const GraphoptTorchCall* call, const DLTensor* tensors, int tensor_count,
                        const int64_t* integers, const double* reals, graphopt_error* error);
 
+// Names the tensors of the call that this thread is about to run, as a std::vector<at::Tensor>, or
+// null for none; and returns those named before. While some are named, a custom op gets only
+// tensors that it may keep by any means: views of these, and copies of the library's other memory.
+const void* graphopt_torch_lend(const void* tensors);
+
 // Gives the cudaStream_t on which this thread's ops on a GPU are queued.
 int graphopt_torch_stream(DLDevice device, void** stream, graphopt_error* error);
 

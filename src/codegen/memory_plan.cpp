@@ -90,6 +90,11 @@ MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Lau
       }
     }
   }
+  for (int buffer = 0; buffer < std::ssize(buffers); ++buffer) {
+    if (plan.allocation_of[buffer] >= 0 &&
+        launches[first_use[buffer]].phase != launches[last_use[buffer]].phase)
+      plan.saved.push_back(buffer);
+  }
   return plan;
 }
 

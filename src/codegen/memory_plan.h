@@ -17,6 +17,7 @@ struct Allocation {
 struct MemoryPlan {
   std::vector<Allocation> allocations;
   std::vector<int> allocation_of;  // by buffer; -1 for one that is not in the arena
+  std::vector<int> saved;          // the buffers in the arena that forward leaves for backward
   // The buffers of a gradient and of an input whose memory it could take over.
   std::set<std::pair<int, int>> replacements;
 

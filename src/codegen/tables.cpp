@@ -56,11 +56,12 @@ class TableWriter {
     }
     add_inputs();
     add_results();
+    add_saved();
     std::string text = functions();
     text += constants();
     for (const Array* array : {&inputs_, &outputs_, &tangents_, &gradients_, &steps_, &tensors_,
                                &allocations_, &constants_, &formulas_, &symbols_, &observations_,
-                               &late_steps_, &guards_, &subprograms_}) {
+                               &late_steps_, &guards_, &subprograms_, &saved_}) {
       text += array->definition();
     }
     text += integers_.definition(", ");
@@ -72,13 +73,16 @@ class TableWriter {
             "constexpr Program program = {{\n"
             "  description, {}U, missing_extension, {}_device, {}, {}, {},\n  {}, {}, {}, {},\n"
             "  {}, {}, {}, {}, {}, {}, {}, {}, {}, {},\n  {}, {}, {}, {}, {}, bind, "
-            "failed_guard, evaluate}};\n\n",
+            "failed_guard, evaluate,\n  {}, {}}};\n\n",
             identity, backend_.name(), graph_.has_backward, is_random_[0], is_random_[1],
             inputs_.table(), outputs_.table(), tangents_.table(), gradients_.table(),
             steps_.table(), std::ranges::count(launches, true, &Launch::is_frozen), forward_steps,
             tensors_.table(), allocations_.table(), constants_.table(), integers_.table(),
             formulas_.table(), values_.size(), reals_.size(), symbols_.table(),
-            observations_.table(), late_steps_.table(), guards_.table(), subprograms_.table());
+            observations_.table(), late_steps_.table(), guards_.table(), subprograms_.table(),
+            saved_.table(), std::ranges::any_of(graph_.nodes(), [](const Node* node) {
+              return node->origin.checkpoint >= 0;
+            }));
     return std::move(source_);
   }
 
@@ -260,6 +264,15 @@ class TableWriter {
     }
   }
 
+  void add_saved() {
+    for (const int saved : memory_.saved) {
+      const Buffer& buffer = program_.buffers[saved];
+      const TensorType type =
+          buffer.type.value_or(contiguous_type(buffer.dtype, {buffer.elements}));
+      saved_.entries.push_back(tensor(saved, &type));
+    }
+  }
+
   std::string constants() {
     std::string text;
     constants_.entries.resize(used_constants_.size());
@@ -325,6 +338,7 @@ class TableWriter {
   Array outputs_{"PortEntry", "outputs"};
   Array tangents_{"PortEntry", "tangents"};
   Array gradients_{"PortEntry", "gradients"};
+  Array saved_{"TensorEntry", "saved"};
   Array steps_{"StepEntry", "steps"};
   Array tensors_{"TensorEntry", "tensors"};
   Array allocations_{"AllocationEntry", "allocations"};

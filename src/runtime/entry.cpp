@@ -110,7 +110,7 @@ std::vector<graphopt_port> describe(Table<PortEntry> entries) {
   static const auto tangents = describe(program.tangents);
   static const auto gradients = describe(program.gradients);
   static const graphopt_library library = {
-      .abi_version = GRAPHOPT_ABI_VERSION,
+      .abi_version = GRAPHOPT_ABI_LISTS_SAVED,
       .input_count = program.inputs.count,
       .output_count = program.outputs.count,
       .tangent_count = program.tangents.count,
@@ -133,6 +133,8 @@ std::vector<graphopt_port> describe(Table<PortEntry> entries) {
       .weights = graphopt_weights,
       .device_type = program.device().type,
       .synchronize = synchronize,
+      .saved_count = program.saved.count,
+      .has_checkpoints = program.has_checkpoints ? 1 : 0,
   };
   return &library;
 }

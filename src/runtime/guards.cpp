@@ -5,6 +5,7 @@
 
 #include "runtime/device.h"
 #include "runtime/failure.h"
+#include "runtime/overlap.h"
 
 namespace graphopt::runtime {
 namespace {
@@ -149,25 +150,25 @@ void check_overlap(const Program& program, const Sizes& sizes, const DLTensor* i
   const auto is_written = [&](const PortEntry& port) { return (port.flags & written) != 0; };
   if (std::ranges::none_of(program.inputs, is_written)) return;
   struct Span {
-    const char* begin;
-    const char* end;
+    i64 begin;
+    i64 end;
+    Footprint footprint;
     const PortEntry* port;
   };
   std::vector<Span> spans;
   for (int i = 0; i < program.inputs.count; ++i) {
     const ConcreteType type = sizes.of(program.inputs[i].tensor);
     if (std::ranges::count(type.sizes, 0) > 0) continue;
-    i64 last = 0;
-    for (size_t dim = 0; dim < type.sizes.size(); ++dim)
-      last += (type.sizes[dim] - 1) * type.strides[dim];
-    const char* begin = first_element(inputs[i]);
-    spans.push_back({begin, begin + ((last + 1) * type.element_bytes()), &program.inputs[i]});
+    const auto begin = reinterpret_cast<intptr_t>(first_element(inputs[i]));
+    const Footprint footprint{begin, type.element_bytes(), type.sizes, type.strides};
+    spans.push_back({begin, begin + footprint.reach() + 1, footprint, &program.inputs[i]});
   }
   std::ranges::sort(spans, {}, &Span::begin);
   for (auto a = spans.begin(); a != spans.end(); ++a) {
     for (auto b = a + 1; b != spans.end() && b->begin < a->end; ++b) {
       if ((!is_written(*a->port) && !is_written(*b->port)) ||
-          a->port->alias_group == b->port->alias_group)
+          a->port->alias_group == b->port->alias_group ||
+          !may_share_bytes(a->footprint, b->footprint))
         continue;
       throw Failure(GRAPHOPT_BAD_ARGUMENT,
                     std::string("inputs '") + a->port->name + "' and '" + b->port->name +

@@ -51,6 +51,9 @@ Plan::Plan(const Program& program, Sizes sizes, int context, PlanCache& cache)
   outputs = (output_layouts_ = layouts(program.outputs, Storage::Output)).data();
   tangents = (tangent_layouts_ = layouts(program.tangents, Storage::Tangent)).data();
   gradients = (gradient_layouts_ = layouts(program.gradients, Storage::Gradient)).data();
+  for (const TensorEntry& tensor : program.saved)
+    saved_.emplace_back(without_data(tensor)).byte_offset += places_[tensor.index].offset;
+  saved = saved_.data();
 }
 
 void Plan::lay_out_memory() {
@@ -58,6 +61,7 @@ void Plan::lay_out_memory() {
       round_up(static_cast<i64>(sizeof(ArenaHeader) + (sizes_.symbols.size() * sizeof(i64))),
                GRAPHOPT_ARENA_ALIGNMENT);
   record_bytes = device_.is_host() ? 0 : start;
+  header_bytes = device_.is_host() ? start : 0;
   i64 frozen_end = start;
   const auto freeze_bytes = [&](i64 bytes) {
     return std::exchange(frozen_end, frozen_end + round_up(bytes, GRAPHOPT_ARENA_ALIGNMENT));
@@ -137,18 +141,24 @@ RoutinePointer Plan::make_routine(const StepEntry& entry) const {
   return entry.make_routine(spec);
 }
 
+DLTensor Plan::without_data(const TensorEntry& tensor) {
+  const ConcreteType type = sizes_.of(tensor);
+  const auto rank = static_cast<int32_t>(type.sizes.size());
+  i64* shape = sizes_.integers.data() + tensor.type.first + 1;
+  return {nullptr,
+          device_.place_of(context_),
+          rank,
+          type.dtype,
+          shape,
+          shape + rank,
+          static_cast<uint64_t>(type.offset * type.element_bytes())};
+}
+
 std::vector<graphopt_layout> Plan::layouts(Table<PortEntry> ports, Storage own) {
   std::vector<graphopt_layout> result;
   for (const PortEntry& port : ports) {
-    const ConcreteType type = sizes_.of(port.tensor);
-    const auto rank = static_cast<int32_t>(type.sizes.size());
-    i64* shape = sizes_.integers.data() + port.tensor.type.first + 1;
-    graphopt_layout layout{
-        {nullptr, device_.place_of(context_), rank, type.dtype, shape, shape + rank,
-         static_cast<uint64_t>(type.offset * type.element_bytes())},
-        GRAPHOPT_OWN_STORAGE,
-        port.tensor.index,
-        static_cast<size_t>(sizes_.integers[port.storage_bytes])};
+    graphopt_layout layout{without_data(port.tensor), GRAPHOPT_OWN_STORAGE, port.tensor.index,
+                           static_cast<size_t>(sizes_.integers[port.storage_bytes])};
     if (port.tensor.storage != own) {
       layout.storage = GRAPHOPT_INPUT_STORAGE;
     } else if (port.tensor.index != std::ssize(result)) {

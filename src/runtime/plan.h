@@ -59,6 +59,7 @@ class Plan : public graphopt_plan {
   void start_header(void* memory) const;
   [[nodiscard]] bool is_filled(const void* memory) const;
   [[nodiscard]] RoutinePointer make_routine(const StepEntry& entry) const;
+  DLTensor without_data(const TensorEntry& tensor);
   std::vector<graphopt_layout> layouts(Table<PortEntry> ports, Storage own);
   void check(Table<PortEntry> ports, const DLTensor* tensors, const char* role, Storage own,
              unsigned flags) const;
@@ -79,6 +80,7 @@ class Plan : public graphopt_plan {
   int most_tensors_ = 0;
   i64 own_scratch_bytes_ = 0;  // if its stages need different amounts, which the arena cannot hold
   std::vector<graphopt_layout> output_layouts_, tangent_layouts_, gradient_layouts_;
+  std::vector<DLTensor> saved_;
   mutable std::atomic<int> references_ = 1;
 };
 

@@ -120,6 +120,8 @@ struct Program {
   void (*bind)(const i64* observed, i64* symbols);
   int (*failed_guard)(const i64* symbols, int stage);  // or -1; see Sizes::stage
   void (*evaluate)(const i64* symbols, i64* values, double* reals);
+  Table<TensorEntry> saved;  // what forward leaves in the arena for backward
+  bool has_checkpoints;
 };
 
 // An extension that the including file is compiled for and that this CPU lacks, or null.

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from graphopt._cuda import abi, gpu
-from graphopt._cuda.tensors import Layout, described
+from graphopt._cuda.tensors import Layout, described, whole_storage
 
 _MOST_PLANS = 64
 
@@ -27,6 +27,10 @@ class Port:
     @property
     def is_saved(self) -> bool:
         return bool(self.flags & abi.SAVED)
+
+    @property
+    def is_mutated(self) -> bool:
+        return bool(self.flags & abi.MUTATED)
 
     @property
     def is_state(self) -> bool:
@@ -58,7 +62,7 @@ def _flagged(ports: Sequence[Port], flags: int) -> list[int]:
 
 
 class Library:
-    # Forward returns the arena, and the record that goes with it.
+    # Autograd saves the arena, and the record that goes with it.
     state_count = 2
 
     def __init__(self, path: str) -> None:
@@ -99,7 +103,19 @@ class Library:
         outputs: tuple[Tensor, ...] = _Step.apply(self, *inputs)
         return outputs
 
-    def forward(self, *given: Any) -> tuple[Tensor, ...]:
+    def infer(self, *given: Any) -> tuple[Tensor, ...]:
+        return self._forward(given)[:-2]
+
+    def forward(self, *given: Any) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], Any]:
+        *outputs, arena, record = self._forward(given)
+        ports = [torch.as_tensor(given[n]) for n in self.saved_inputs]
+        ports += [whole_storage(outputs[n]) for n in self.saved_outputs]
+        # A saved-tensor hook may give a tensor back with other strides, or in another dtype.
+        has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        layouts = [(Layout.like(port), port.device) for port in ports] if has_hooks else None
+        return tuple(outputs), (arena, record, *ports), layouts
+
+    def _forward(self, given: Sequence[Any]) -> tuple[Tensor, ...]:
         if len(given) != len(self.inputs):
             raise TypeError(f"expected {len(self.inputs)} inputs, found {len(given)}")
         tensors = (x for x in given if isinstance(x, Tensor))
@@ -122,9 +138,11 @@ class Library:
         return (*outputs, arena, record)
 
     def backward(
-        self, saved: Sequence[Tensor], tangents: Sequence[Tensor | None]
+        self, saved: Sequence[Tensor], layouts: Any, tangents: Sequence[Tensor | None]
     ) -> tuple[Tensor, ...]:
         arena, record, *rest = saved
+        if layouts:
+            rest = [was.holding(x, place) for (was, place), x in zip(layouts, rest, strict=True)]
         device, record = arena.device, record.to("cpu", copy=True)
         # Backward overwrites the arena, so it gets a copy if the graph may run again.
         if torch._C._autograd._get_current_graph_task_keep_graph():
@@ -133,7 +151,10 @@ class Library:
             increment_version(arena)
         plan = self._obtain(self._abi.resume, record.data_ptr())
         by_input = dict(zip(self.saved_inputs, rest, strict=False))
-        by_output = dict(zip(self.saved_outputs, rest[len(by_input) :], strict=True))
+        by_output = {
+            n: plan.outputs[n].over(whole, int(whole.storage_offset()) * whole.itemsize)
+            for n, whole in zip(self.saved_outputs, rest[len(by_input) :], strict=True)
+        }
         inputs = self._as_tensors([by_input.get(n) for n in range(len(self.inputs))], device)
         dense = [
             layout.holding(t, device) for layout, t in zip(plan.tangents, tangents, strict=True)
@@ -207,20 +228,22 @@ class Library:
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, library: Library, *inputs: Any) -> tuple[Tensor, ...]:
-        *outputs, arena, record = library.forward(*inputs)
-        increment_version([inputs[n] for n in library.mutated])
+        try:
+            outputs, saved, ctx.layouts = library.forward(*inputs)
+        finally:  # A call that fails may have written some of them.
+            increment_version([x for n, x in enumerate(inputs) if n in library.mutated])
         ctx.library = library
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(outputs[n] for n in library.constant_outputs))
-        saved = [torch.as_tensor(inputs[n]) for n in library.saved_inputs]
-        ctx.save_for_backward(arena, record, *saved, *(outputs[n] for n in library.saved_outputs))
-        return tuple(outputs)
+        ctx.save_for_backward(*saved)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("graphopt does not support double backward")
         library: Library = ctx.library
-        found = library.backward(ctx.saved_tensors, [given[port.of] for port in library.tangents])
+        tangents = [given[port.of] for port in library.tangents]
+        found = library.backward(ctx.saved_tensors, ctx.layouts, tangents)
         gradients = dict(zip((port.of for port in library.gradients), found, strict=True))
         return (None, *map(gradients.get, range(len(library.inputs))))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import compute_required_storage_length
 
 from graphopt._cuda import abi, gpu
 
@@ -54,6 +55,12 @@ def described(tensors: Sequence[Tensor | None], integers: Sequence[int] = ()) ->
     return array
 
 
+def whole_storage(output: Tensor) -> Tensor:
+    """Backward may read more of its storage than an output that is a view shows."""
+    elements = output.untyped_storage().nbytes() // output.itemsize
+    return output if output.numel() == elements else output.detach().as_strided([elements], [1], 0)
+
+
 @dataclass(frozen=True)
 class Layout:
     sizes: list[int]
@@ -70,6 +77,13 @@ class Layout:
         sizes, strides = tensor.shape[: tensor.ndim], tensor.strides[: tensor.ndim]
         place = tensor.byte_offset, layout.storage, layout.owner, layout.storage_bytes
         return Layout(sizes, strides, abi.DTYPES[tensor.dtype], *place)
+
+    @staticmethod
+    def like(tensor: Tensor) -> "Layout":
+        sizes, strides, offset = [*tensor.shape], [*tensor.stride()], int(tensor.storage_offset())
+        elements = compute_required_storage_length(sizes, strides, offset)
+        place = offset * tensor.itemsize, abi.OWN_STORAGE, 0, elements * tensor.itemsize
+        return Layout(sizes, strides, tensor.dtype, *place)
 
     @functools.cached_property
     def _fills_storage(self) -> bool:
@@ -105,4 +119,8 @@ class Layout:
             found = [*tensor.shape], [*tensor.stride()], tensor.dtype, tensor.device
             if found == (self.sizes, self.strides, self.dtype, device):
                 return tensor
-        return self.allocate(device).copy_(tensor.to_dense())
+        # copy_ refuses to write an expanded dim, all of whose elements are one.
+        unexpanded = tuple(slice(None if step else 1) for step in self.strides)
+        copy = self.allocate(device)
+        copy[unexpanded].copy_(tensor.to_dense()[unexpanded])
+        return copy
