@@ -15,13 +15,15 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 
+import _graphopt
 from graphopt import _stand_ins
 from graphopt._checks import tracing_checks_plainly
 from graphopt._driver import Driver, parse_options
-from graphopt._errors import MistracedError
+from graphopt._errors import MistracedError, UnsupportedError
 from graphopt._gpu_capture import cuda_flags, gpu_among, tracing_without_vendor_ops
 from graphopt._handoff import Handoff
 from graphopt._keep import tracing_whole
+from graphopt._layouts import check_observed_layouts
 from graphopt._load import Library, open_library
 from graphopt._objects import Objects
 from graphopt._pair import Pair
@@ -54,12 +56,27 @@ def compile_graph(
     )
     whole = [*settings.keep, *ops_to_trace_whole(target_file(settings.target))]
     try:
+        check_observed_layouts(driver.calls)
         with tracing_whole(whole), tracing_checks_plainly(), tracing_without_vendor_ops(bool(gpu)):
             wrapped: Callable[..., Any] = through_aot_autograd(module, example_inputs)
     except MistracedError as error:
         driver.leave_to_pytorch(error)
         return module.forward
-    return compilation.direct_call or wrapped
+    call = compilation.direct_call or wrapped
+    return _or_eagerly(call, module, driver) if compilation.writes_inputs else call
+
+
+def _or_eagerly(call: Callable[..., Any], module: fx.GraphModule, driver: Driver) -> Any:
+    """Dynamo does not guard against inputs that were apart at capture and now share memory."""
+
+    def run(*inputs: Any) -> Any:
+        try:
+            return call(*inputs)
+        except _graphopt.Refused as refusal:
+            driver.leave_to_pytorch(UnsupportedError(str(refusal)))
+        return module.forward(*inputs)
+
+    return run
 
 
 def _fix_float_attributes(module: fx.GraphModule) -> None:
@@ -105,6 +122,10 @@ class _Compilation:
         self._gpu = gpu
         self._grad_enabled = torch.is_grad_enabled()
         self._built: _Built | None = None
+
+    @property
+    def writes_inputs(self) -> bool:
+        return bool(self._built and self._built.pair.forward.mutations)
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         objects = Objects(joint, is_joint=True)

@@ -1,32 +1,19 @@
 """A compiled library, called with the model's own arguments."""
 
-import contextlib
 import json
-import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from graphopt import _structure
+from graphopt._binding import Binding, describe_model
 from graphopt._errors import Error
 from graphopt._structure import Description
 
 if TYPE_CHECKING:
     from graphopt._load import Library
-
-
-def _slot(model: nn.Module | None, name: str, stored: dict[str, Tensor]) -> tuple[Any, str]:
-    """Where a module keeps a parameter or buffer, which `to` and others may replace."""
-    prefix, _, key = name.rpartition(".")
-    with contextlib.suppress(AttributeError):
-        module = model.get_submodule(prefix) if model is not None else nn.Module()
-        for table in (module._parameters, module._buffers):
-            if table.get(key) is not None:
-                return table, key
-    if name in stored:
-        return stored, name
-    raise Error(f"the library needs '{name}', but the model has no such parameter or buffer")
 
 
 def _default_convention(library: "Library") -> Description:
@@ -39,6 +26,19 @@ def _default_convention(library: "Library") -> Description:
     }
 
 
+class _WithoutBackward(torch.autograd.Function):
+    """The results need a gradient, as eager's would, and asking for it is an error."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Callable[[], Any], name: str, *_: Tensor) -> Any:
+        ctx.input_name = name
+        return call()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> Any:
+        raise Error(f"'{ctx.input_name}' needs a gradient, but the library has no backward")
+
+
 class Loaded:
     def __init__(self, library: "Library", model: nn.Module | None) -> None:
         metadata = json.loads(library.description).get("metadata") or {}
@@ -47,9 +47,16 @@ class Loaded:
         self.synchronize = getattr(library, "synchronize", lambda: None)
         self._names = [port.name for port in library.inputs]
         self._result: Description = convention["result"]
-        self._frozen: list[int] = convention.get("frozen", []) if library.gradients else []
+        self._assignments: list[Description] = convention.get("assignments", [])
+        self._replaced: list[str] = convention.get("replaced", [])
         self._model = model
-        self._training: bool | None = None if model is None else convention.get("training")
+        # With a backward, or with gradients on at export, any other input is known to need none.
+        self._has_backward = bool(library.gradients)
+        is_known = self._has_backward or convention.get("gradients", False)
+        self._frozen: list[int] = (
+            convention.get("frozen", []) if is_known else [*range(len(self._names))]
+        )
+        self._is_state = [port.is_state for port in library.inputs]
 
         copies = {name: library.stored_weight(n) for n, name in enumerate(self._names)}
         self.weights = {name: copy for name, copy in copies.items() if copy is not None}
@@ -57,9 +64,16 @@ class Loaded:
         ports = enumerate(library.inputs)
         state: list[Description] = [{"name": p.name, "tensor": n} for n, p in ports if p.is_state]
         bound = state if model is not None or self.weights else []
-        slots = [_slot(model, entry["name"], self.weights) for entry in bound]
-        self._tables = [table for table, _ in slots]
-        self._keys = [key for _, key in slots]
+        self._bound_names = [entry["name"] for entry in bound]
+        self._binding = None
+        if model is not None:
+            # A graph that does not describe its model is held to the model as it is now.
+            exported = convention.get("model") or describe_model(model, ())
+            if "model" not in convention and "training" in convention:
+                exported["modules"][""]["training"] = repr(convention["training"])
+            self._binding = Binding(model, self._bound_names, self.weights, exported)
+        elif missing := [name for name in self._bound_names if name not in self.weights]:
+            raise Error(f"the library needs '{missing[0]}', so it must be loaded with the model")
         self._bound_indices = [entry["tensor"] for entry in bound]
         self._parameters: list[Description] = state[len(bound) :] + convention["arguments"]
         indices = self._bound_indices + [entry.get("tensor") for entry in self._parameters]
@@ -68,14 +82,52 @@ class Loaded:
         self._places = sorted(range(len(indices)), key=indices.__getitem__) if is_flat else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        state = map(operator.getitem, self._tables, self._keys)
+        binding = self._binding
+        state = binding.state() if binding else map(self.weights.__getitem__, self._bound_names)
         if self._places is not None and not kwargs and len(args) == len(self._parameters):
             inputs = [*map([*state, *args].__getitem__, self._places)]
         else:
             found = dict(zip(self._bound_indices, state, strict=True)) | self._bind(args, kwargs)
             inputs = [found[index] for index in range(len(self._names))]
-        self._check_mode(inputs)
-        return _structure.build(self._result, self._call(*inputs))
+        if self._model is None or not (self._assignments or self._replaced):
+            return _structure.build(self._result, self._run(inputs))
+        return self._run_and_assign(self._model, inputs)
+
+    def _run(self, inputs: list[Any]) -> Any:
+        if not self._frozen or not torch.is_grad_enabled():
+            return self._call(*inputs)
+        wanting = [n for n in self._frozen if getattr(inputs[n], "requires_grad", False)]
+        if not wanting:
+            return self._call(*inputs)
+        # A model's weights need gradients unless its user has said otherwise, in inference too.
+        for index in wanting:
+            if self._has_backward or not self._is_state[index]:
+                raise Error(
+                    f"'{self._names[index]}' needs a gradient, but did not at export; export it "
+                    "with one, or call the library under no_grad"
+                )
+        weights = (inputs[index] for index in wanting)
+        return _WithoutBackward.apply(
+            lambda: self._call(*inputs), self._names[wanting[0]], *weights
+        )  # type: ignore[no-untyped-call]
+
+    def _run_and_assign(self, model: nn.Module, inputs: list[Any]) -> Any:
+        # The library writes where the model would assign, so others keep the old tensor as it was.
+        replaced = {name: self._names.index(name) for name in self._replaced}
+        for index in replaced.values():
+            inputs[index] = inputs[index].clone()
+        outputs = self._run(inputs)
+        for name, index in replaced.items():
+            path, _, key = name.rpartition(".")
+            setattr(model.get_submodule(path), key, inputs[index])
+        for assignment in self._assignments:
+            attributes = vars(model.get_submodule(assignment["module"]))
+            value = _structure.build(assignment["value"], outputs)
+            if assignment["appends"]:
+                attributes[assignment["name"]].append(value)
+            else:
+                attributes[assignment["name"]] = value
+        return _structure.build(self._result, outputs)
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int, Any]:
         if len(args) > len(self._parameters):
@@ -91,13 +143,3 @@ class Loaded:
             elif any("tensor" in leaf for leaf in _structure.leaves(parameter)):
                 raise TypeError(f"missing argument '{name}'")
         return tensors
-
-    def _check_mode(self, inputs: list[Any]) -> None:
-        """Refuses a call whose answer would differ from eager's without a word."""
-        if self._model is not None and self._training not in (None, self._model.training):
-            mode = "train" if self._training else "eval"
-            raise Error(f"the model was exported in {mode}() mode, but is no longer in it")
-        if torch.is_grad_enabled():
-            for index in self._frozen:
-                if isinstance(inputs[index], Tensor) and inputs[index].requires_grad:
-                    raise Error(f"'{self._names[index]}' needs a gradient, but did not at export")

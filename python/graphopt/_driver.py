@@ -15,6 +15,7 @@ from graphopt import _writer
 from graphopt._compiler import compile_text
 from graphopt._errors import MistracedError, UnsupportedError
 from graphopt._keep import checked_keep
+from graphopt._layouts import calls_in
 from graphopt._origins import attribute_path
 from graphopt._pair import Pair, split
 from graphopt._rule import Rule
@@ -68,13 +69,14 @@ class Driver:
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self.placeholders = module.graph.find_nodes(op="placeholder")
+        self.calls = calls_in(module)
         self.options = options
 
     def compile(self, module: fx.GraphModule, flags: list[str]) -> Output | None:
         """None if the graph is left to PyTorch."""
         options = self.options
         try:
-            pair = split(module)
+            pair = split(module, self.calls)
             fake_mode = detect_fake_mode()
             written = _writer.write(
                 pair,

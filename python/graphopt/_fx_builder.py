@@ -114,6 +114,7 @@ class Builder:
         return self._copy(node) if is_constant else node
 
     def add_mutations(self, entries: Sequence[Json]) -> None:
+        entries = [*{entry["input"]: entry for entry in entries}.values()]  # the last of each
         # They take effect at once, so none may read an input that another has written.
         values = [self.node(entry["value"]) for entry in entries]
         values = [x if self._base(x).op == "call_function" else self._copy(x) for x in values]

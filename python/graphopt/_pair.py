@@ -1,7 +1,7 @@
 """Splits AOTAutograd's joint graph into forward and backward, recomputing nothing."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ from torch._functorch._aot_autograd import descriptors
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
+from graphopt import _writes
 from graphopt._errors import MistracedError, UnsupportedError
+from graphopt._layouts import Call
 from graphopt._symbols import SYMBOLIC
 
 aten = torch.ops.aten
@@ -31,6 +33,8 @@ _TYPE_CHECKS = (
 class Phase:
     nodes: list[fx.Node]
     mutations: dict[fx.Node, fx.Node]  # an input, and the value that it ends with
+    # An input, and a value that it has if the call fails before its next write.
+    earlier_writes: list[tuple[fx.Node, fx.Node]]
 
 
 @dataclass
@@ -76,9 +80,23 @@ def _has_effect(node: fx.Node) -> bool:
         return False
     if reads_integer(node) or node.meta.get("unbacked_bindings"):
         return not is_scalar(node) or reads_integer(node)  # other nodes may use only the size
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return True  # so that the later draws are the same whether or not a gradient needs this one
     if op.namespace.startswith("_c10d_functional"):
         return True  # other ranks take part in a collective, even if this one drops the result
     return op.namespace != "profiler" and (op._schema.is_mutable or not op._schema.returns)
+
+
+def _check_effect(node: fx.Node) -> None:
+    """A functional graph's only writes are the copies into its inputs."""
+    op = node.target
+    if op is torch.ops.higher_order.with_effects:
+        raise UnsupportedError(f"{node.args[1]} has a side effect that must stay in order")
+    if not isinstance(op, torch._ops.OpOverload) or is_input_write(node):
+        return
+    is_hidden = not op._schema.returns and op.namespace in ("inductor", "fsdp", "streams")
+    if op._schema.is_mutable or is_hidden:
+        raise MistracedError(f"{op} changes more than the elements of the graph's inputs")
 
 
 def _zeroes_between_windows(node: fx.Node) -> bool:
@@ -102,7 +120,7 @@ def _ancestors(roots: Iterable[object], known: set[fx.Node]) -> set[fx.Node]:
 
 
 def _phase(nodes: Iterable[fx.Node], inputs: list[fx.Node]) -> Phase:
-    phase = Phase([], {})
+    phase = Phase([], {}, [])
     for node in nodes:
         if is_input_write(node):
             value = node.args[1]
@@ -115,12 +133,12 @@ def _phase(nodes: Iterable[fx.Node], inputs: list[fx.Node]) -> Phase:
     return phase
 
 
-def split(module: fx.GraphModule) -> Pair:
+def split(module: fx.GraphModule, calls: Sequence[Call]) -> Pair:
+    """`calls` are those that were traced."""
     nodes = list(module.graph.nodes)
     placeholders = [node for node in nodes if node.op == "placeholder"]
     for node in nodes:
-        if node.target is torch.ops.higher_order.with_effects:
-            raise UnsupportedError(f"{node.args[1]} has a side effect that must stay in order")
+        _check_effect(node)
         # torch.distributed knows pending work by its tensor, and a library gets only the memory.
         if str(node.target) == _WAIT and node.args[0] in placeholders:
             raise UnsupportedError("the graph waits for a collective that started outside it")
@@ -157,6 +175,13 @@ def split(module: fx.GraphModule) -> Pair:
             "write through slices, or use torch.compile, which runs it eagerly"
         )
 
+    forward_phase = _phase((n for n in nodes if n in forward), inputs)
+    if is_joint:
+        _writes.check_none_is_checkpointed(forward_phase.mutations)
+    forward_phase.nodes = _writes.in_program_order(forward_phase.nodes, forward_phase.mutations)
+    # An op with out= leaves no trace of which of its operands it overwrote, if any.
+    if not any("out" in call.kwargs for call in calls):
+        forward_phase.earlier_writes = _writes.earlier(forward_phase.nodes, forward_phase.mutations)
     return Pair(
         module=module,
         inputs=inputs,
@@ -165,7 +190,7 @@ def split(module: fx.GraphModule) -> Pair:
         tangents={node: _output_of(node, roles) for node in tangents},
         gradients=gradients,
         saved=[node for node in nodes if node in saved],
-        forward=_phase((n for n in nodes if n in forward), inputs),
+        forward=forward_phase,
         backward=_phase((n for n in nodes if n in backward), inputs) if is_joint else None,
     )
 

@@ -205,7 +205,8 @@ class _Graph:
         return name
 
     def mutations(self, phase: Phase, inputs: Mapping[fx.Node, str]) -> Json:
-        entries = [{"input": inputs[x], "value": self.names[y]} for x, y in phase.mutations.items()]
+        writes = (*phase.earlier_writes, *phase.mutations.items())
+        entries = [{"input": inputs[x], "value": self.names[y]} for x, y in writes]
         return {"mutations": entries} if entries else {}
 
     def _add(self, node: fx.Node) -> None:
@@ -287,24 +288,21 @@ class _Graph:
         target = str(node.target)
         tensor = operator.attrgetter(target)(self._shared.module)
         kind = self._shared.type_of(tensor)
-        # A constant is dense, so any other tensor is written as a view of its storage.
-        is_dense = tensor.is_contiguous() and tensor.storage_offset() == 0
+        # A constant is dense, so any other tensor is written as a view, from the start of a storage
+        # that has only its own elements.
+        kind.pop("offset", None)
         if target not in self._shared.constants:
             with _disable_current_modes():
-                stored = tensor.detach().resolve_conj().resolve_neg()
-                extent = torch._prims_common.compute_required_storage_length(
-                    stored.shape, stored.stride(), int(stored.storage_offset())
-                )
-                storage = stored.as_strided([extent], [1], 0)
-                data = bytes(storage.cpu().view(torch.uint8).numpy())
+                storage = _own_elements(tensor)
+                data = bytes(storage.view(torch.uint8).numpy())
             self._shared.constants[target] = {
                 "name": self._shared.fresh_name("constant"),
-                "type": kind if is_dense else self._shared.type_of(storage),
+                "type": kind if tensor.is_contiguous() else kind | _vector(len(storage)),
                 "data": base64.b64encode(data).decode(),
             }
         name = self._shared.constants[target]["name"]
-        if not is_dense:
-            view = [f"%{name}", kind["sizes"], kind["strides"], tensor.storage_offset()]
+        if not tensor.is_contiguous():
+            view = [f"%{name}", kind["sizes"], kind["strides"], 0]
             name = self._shared.fresh_name(f"{name}_view")
             results = [{"name": name, "type": kind}]
             self.nodes.append({"op": "aten.as_strided.default", "args": view, "results": results})
@@ -339,6 +337,20 @@ class _Graph:
             case list() | tuple():
                 return [self._argument(item) for item in value]
         raise UnsupportedError(f"the graph format has no argument of type {type(value).__name__}")
+
+
+def _vector(length: int) -> Json:
+    return {"sizes": [length], "strides": [1]}
+
+
+def _own_elements(tensor: Tensor) -> Tensor:
+    """From its first element to its last, with zeros in the gaps that its strides leave."""
+    sizes, strides = tensor.shape, tensor.stride()
+    extent = torch._prims_common.compute_required_storage_length(sizes, strides, 0)
+    storage = torch.zeros(extent, dtype=tensor.dtype, device="cpu")
+    unexpanded = tuple(slice(None if stride else 1) for stride in strides)
+    storage.as_strided(sizes, strides)[unexpanded].copy_(tensor.detach()[unexpanded])
+    return storage
 
 
 def _unqualified(value: object) -> str:

@@ -1,0 +1,165 @@
+"""Ties a loaded library to a model, for as long as the model is the one that was exported."""
+
+import hashlib
+import operator
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphopt._errors import Error
+from graphopt._snapshot import names_in
+from graphopt._structure import Description
+
+_TABLES = ("_modules", "_parameters", "_buffers")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def _has_modes(module: nn.Module) -> bool:
+    """Most of PyTorch's own layers do the same in train() and eval()."""
+    classes = type(module).__mro__[: type(module).__mro__.index(nn.Module)]
+    if not classes or not all(each.__module__.startswith("torch.nn.") for each in classes):
+        return True
+    functions = (member for each in classes for member in vars(each).values())
+    return any("training" in names_in(f.__code__) for f in functions if hasattr(f, "__code__"))
+
+
+def _setting(value: object) -> str | None:
+    """A text that changes with the value, for one that a trace would fix."""
+    if isinstance(value, Tensor):
+        if type(value) is not Tensor or value.layout is not torch.strided or value.is_meta:
+            return None
+        elements = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+        data = elements.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+        return f"a tensor with the checksum {hashlib.sha256(data.tobytes()).hexdigest()[:16]}"
+    items = value if isinstance(value, tuple) else (value,)
+    is_plain = all(isinstance(x, (bool, int, float, type(None), torch.dtype)) for x in items)
+    # A longer text may be a path or a prompt, which is not the graph's to pass on.
+    return repr(value) if is_plain or (isinstance(value, str) and value.isidentifier()) else None
+
+
+def _facts(module: nn.Module, names: Iterable[str]) -> dict[str, Any]:
+    """What a trace of the module depends on, apart from its parameters and buffers."""
+    attributes = vars(module)
+    facts: dict[str, Any] = {name: _setting(attributes.get(name)) for name in names}
+    facts["__class__"] = type(module).__name__
+    facts["forward"] = "forward" in attributes
+    facts["_modules"] = [name for name, child in module._modules.items() if child is not None]
+    for table in _TABLES[1:]:
+        facts[table] = sorted(name for name, x in attributes[table].items() if x is not None)
+    return facts | {hooks: len(attributes[hooks]) for hooks in _HOOKS}
+
+
+def _modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return model.named_modules(remove_duplicate=False)
+
+
+def _ties(model: nn.Module) -> dict[str, str]:
+    first: dict[int, str] = {}
+    state = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    return {name: first[id(x)] for name, x in state if first.setdefault(id(x), name) != name}
+
+
+def describe_model(
+    model: nn.Module, names_read: Container[str], changing: Container[tuple[int, str]] = ()
+) -> Description:
+    """`changing` has the attributes that the model itself assigns, as (id of a module, name)."""
+    modules = {}
+    for path, module in _modules(model):
+        names = [name for name in vars(module) if name in names_read and name != "training"]
+        facts = _facts(module, names + (["training"] if not path or _has_modes(module) else []))
+        modules[path] = {
+            name: fact
+            for name, fact in facts.items()
+            if fact is not None and (id(module), name) not in changing
+        }
+    del modules[""]["__class__"]  # Any module may hold the layers.
+    return {"modules": modules, "ties": _ties(model)}
+
+
+def _complaint(path: str, name: str, was: Any, now: Any) -> str:
+    subject = f"'{path}'" if path else "the model"
+    if name == "training":
+        mode = "train" if was == "True" else "eval"
+        return f"{subject} was exported in {mode}() mode, but is no longer in it"
+    if name in _HOOKS:
+        return f"{subject} had {was} {name[1:].replace('_', ' ')} at export, but now has {now}"
+    if name in _TABLES:
+        return f"{subject} had the {name[1:]} {was} at export, but now has {now}"
+    if name == "forward":
+        return f"the forward method of {subject} has been replaced since export"
+    what = "the class" if name == "__class__" else f"'{name}'"
+    return f"{what} of {subject} was {was} at export, but is now {now or 'something else'}"
+
+
+class Binding:
+    """Finds the parameters and buffers `names` in the model, or else in `stored`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        names: Sequence[str],
+        stored: dict[str, Tensor],
+        exported: Description,
+    ) -> None:
+        self._model, self._names, self._stored, self._exported = model, names, stored, exported
+        self._find_state()
+        self._is_current = lambda: False
+
+    def state(self) -> list[Tensor]:
+        """Raises unless the library computes what the model now would."""
+        if not self._is_current():
+            self._find_state()
+            self._check()
+        return self._state
+
+    def _find_state(self) -> None:
+        self._state = [self._find(name) for name in self._names]
+
+    def _find(self, name: str) -> Tensor:
+        owner: Any = self._model
+        *path, key = name.split(".")
+        for child in path:
+            owner = None if owner is None else owner._modules.get(child)
+        for table in () if owner is None else (owner._parameters, owner._buffers):
+            if (tensor := table.get(key)) is not None:
+                return tensor  # type: ignore[no-any-return]
+        if name in self._stored:
+            return self._stored[name]
+        raise Error(f"the library needs '{name}', but the model has no such parameter or buffer")
+
+    def _check(self) -> None:
+        # Each later call only compares these entries by identity, and these tables by length.
+        entries: list[tuple[dict[str, Any], str]] = [(self._stored, name) for name in self._stored]
+        tables: list[dict[Any, Any]] = []
+        for path, module in _modules(self._model):
+            recorded = self._exported["modules"].get(path, {})
+            attributes = vars(module)
+            names = [n for n in recorded if n not in (*_TABLES, *_HOOKS, "__class__", "forward")]
+            facts = _facts(module, names)
+            for name, was in recorded.items():
+                if facts[name] != was:
+                    raise Error(f"{_complaint(path, name, was, facts[name])}; export it again")
+            entries += [(attributes, name) for name in (*names, *_TABLES, "forward")]
+            entries += [(attributes[table], key) for table in _TABLES for key in attributes[table]]
+            tables += [attributes[name] for name in (*_TABLES, *_HOOKS)]
+        ties, exported_ties = _ties(self._model), self._exported["ties"]
+        for name, other in sorted(ties.items() ^ exported_ties.items()):
+            was, now = ("were", "are not") if name in exported_ties else ("were not", "are")
+            raise Error(f"'{name}' and '{other}' {was} tied at export, but {now} now")
+
+        holders, keys = [holder for holder, _ in entries], [key for _, key in entries]
+        values, lengths = [*map(dict.get, holders, keys)], [*map(len, tables)]
+        state = set(map(id, self._state))
+        constants = [x for x in values if isinstance(x, Tensor) and id(x) not in state]
+        constants = [x for x in constants if not x.is_inference()]
+        versions = [x._version for x in constants]
+        self._is_current = lambda: (
+            all(map(operator.is_, map(dict.get, holders, keys), values))
+            and [*map(len, tables)] == lengths
+            and [x._version for x in constants] == versions
+        )

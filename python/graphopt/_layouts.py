@@ -1,0 +1,134 @@
+"""Where a program's result depends on a tensor's strides, checks those of PyTorch's trace.
+
+The trace has the strides of fake kernels, which are not always the real kernels'. That is harmless
+until a program looks at them, or writes through something that is a view for only some strides.
+"""
+
+import contextlib
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from graphopt._errors import MistracedError
+from graphopt._symbols import SYMBOLIC
+
+_READS_STRIDES = {"as_strided", "as_strided_", "as_strided_scatter", "stride", "is_contiguous"}
+_MAY_BE_VIEW = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to", "rearrange"}
+
+
+class Call(NamedTuple):
+    """A call of PyTorch's Python interface, on traced tensors."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "").partition(".")[0]
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return _tensors((self.args, self.kwargs))
+
+
+def calls_in(module: fx.GraphModule) -> list[Call]:
+    """Those of one of Dynamo's graphs."""
+    calls = []
+    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
+        function = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target
+        if callable(function):
+            args, kwargs, result = fx.map_arg(
+                (node.args, node.kwargs, node), lambda x: x.meta.get("example_value")
+            )
+            calls.append(Call(function, tuple(args), dict(kwargs), result))
+    return calls
+
+
+def check_observed_layouts(calls: Sequence[Call]) -> None:
+    """Runs the real kernel of each op whose result's strides can matter."""
+    observed: set[int] = set()
+    for call in reversed(calls):
+        if not observed and call.name not in _READS_STRIDES | _MAY_BE_VIEW:
+            continue
+        results = _tensors(call.result)
+        is_written = call.name in _MAY_BE_VIEW and any(map(_is_written, call.operands + results))
+        decides = any(id(result) in observed for result in results)
+        if decides:
+            _check_strides(call)
+        if decides or is_written or call.name in _READS_STRIDES:
+            observed.update(map(id, call.operands))
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def _is_written(tensor: Tensor) -> bool:
+    return tensor.is_inference() or tensor._version > 0
+
+
+def _example(value: Any) -> Any:
+    return value.node.hint if isinstance(value, SYMBOLIC) else value
+
+
+def _layout(tensor: Tensor) -> tuple[list[int], list[int]]:
+    return [*map(_example, tensor.shape)], [*map(_example, tensor.stride())]
+
+
+def _steps(sizes: list[int], strides: list[int]) -> list[int]:
+    return [stride for size, stride in zip(sizes, strides, strict=True) if size > 1]
+
+
+def _is_row_major(tensor: Tensor) -> bool:
+    sizes, strides = _layout(tensor)
+    dense = torch._prims_common.make_contiguous_strides_for(sizes)
+    return _steps(sizes, strides) == _steps(sizes, [*dense])
+
+
+def _zeros(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return _example(value)
+    sizes, strides = _layout(value)
+    elements = torch._prims_common.compute_required_storage_length(sizes, strides, 0)
+    return torch.zeros(elements, dtype=value.dtype, device=value.device).as_strided(sizes, strides)
+
+
+def _check_strides(call: Call) -> None:
+    traced = _tensors(call.result)
+    tensors = call.operands + traced
+    package = (getattr(call.function, "__module__", None) or "torch").partition(".")[0]
+    is_pytorchs = package in ("torch", operator.add.__module__) and (
+        getattr(call.function, "namespace", "aten") == "aten"
+        and not isinstance(call.function, torch._ops.OpOverloadPacket)
+    )
+    if not is_pytorchs or any(
+        x.layout is not torch.strided or None in _layout(x)[0] for x in tensors
+    ):
+        return
+    if all(map(_is_row_major, tensors)):
+        return
+    real: list[Tensor] = []
+    with (
+        contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError),  # zeros may not suit
+        _disable_current_modes(),
+        torch.random.fork_rng(devices=[]),
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        args, kwargs = pytree.tree_map(_zeros, (call.args, call.kwargs))
+        real = _tensors(call.function(*args, **kwargs))
+    for found, expected in zip(map(_layout, traced), map(_layout, real), strict=False):
+        if found[0] == expected[0] and 0 not in found[0] and _steps(*found) != _steps(*expected):
+            raise MistracedError(
+                f"the model depends on the strides of {call.name}'s result, which are {expected[1]} "
+                f"but are traced as {found[1]}; copy it with clone(memory_format=...) first"
+            )
