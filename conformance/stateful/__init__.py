@@ -1,0 +1,1 @@
+"""Random sequences of what users do to a compiled model, held against eager."""
