@@ -114,6 +114,13 @@ std::unique_ptr<Graph> substitute_symbols(const Graph& graph, std::vector<Sym> s
   return result;
 }
 
+void copy_graph(const Graph& from, Graph& to) {
+  static_cast<Declarations&>(to) = from;
+  const Sym::Substitution same = [](const Atom& /*atom*/) { return std::nullopt; };
+  const std::shared_ptr<OpTable> ops(std::shared_ptr<OpTable>(), &to.ops());
+  Substituter(from, to, same, ops).run();
+}
+
 bool is_late(const Graph& graph, const Atom& symbol) {
   return std::ranges::any_of(graph.nodes(), [&](const Node* node) {
     return node->op().name() == "graphopt.bind_size.default" &&

@@ -18,6 +18,9 @@ std::unique_ptr<Graph> substitute_symbols(const Graph& graph, std::vector<Sym> s
                                           const std::vector<Guard>& guards,
                                           const std::shared_ptr<OpTable>& ops);
 
+// `to` is empty, and has the same op table.
+void copy_graph(const Graph& from, Graph& to);
+
 // Whether the symbol's value comes from the data.
 bool is_late(const Graph& graph, const Atom& symbol);
 

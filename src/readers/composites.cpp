@@ -1,7 +1,8 @@
 #include "readers/composites.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/full.h>
+#include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -36,28 +37,38 @@ torch::jit::Stack stack_of(Recorder& recorder, const c10::FunctionSchema& schema
 }
 
 // Zeros suit indices, and small positive numbers most else.
-at::Tensor made_up(Value* value) {
+at::Tensor made_up(const TensorType& type) {
   const auto fixed = [&](const Shape& values) {
     std::vector<int64_t> numbers;
     for (const Sym& each : values) numbers.push_back(each.example());
     return numbers;
   };
-  const TensorType& type = value->type();
-  at::Tensor tensor =
-      at::empty_strided(fixed(type.sizes), fixed(type.strides), to_torch(type.dtype));
-  const auto span = static_cast<int64_t>(tensor.storage().nbytes() / tensor.element_size());
-  tensor.as_strided({span}, {1}).fill_(tensor.is_floating_point() ? 0.5 : 0);
-  return tensor;
+  const std::vector<int64_t> sizes = fixed(type.sizes);
+  const std::vector<int64_t> strides = fixed(type.strides);
+  int64_t end = type.offset.example() + 1;
+  for (size_t dim = 0; dim < sizes.size(); ++dim)
+    end += std::max<int64_t>(sizes[dim] - 1, 0) * strides[dim];
+  const c10::ScalarType dtype = to_torch(type.dtype);
+  return at::full({end}, c10::isFloatingType(dtype) ? 0.5 : 0, dtype)
+      .as_strided(sizes, strides, type.offset.example());
 }
 
-void add_types(const c10::IValue& value, Types& types) {
-  if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) add_types(item, types);
-  } else {
-    const bool is_defined = value.isTensor() && value.toTensor().defined();
-    types.push_back(is_defined ? std::optional(type_of(value.toTensor())) : std::nullopt);
-    if (is_defined) types.back()->offset = 0;
+// Anything but a tensor is an undefined one.
+std::vector<at::Tensor> flattened(c10::ArrayRef<c10::IValue> values) {
+  std::vector<at::Tensor> tensors;
+  for (const c10::IValue& value : values) {
+    if (value.isList()) {
+      std::ranges::move(flattened(value.toListRef()), std::back_inserter(tensors));
+    } else {
+      tensors.push_back(value.isTensor() ? value.toTensor() : at::Tensor());
+    }
   }
+  return tensors;
+}
+
+void set_default_dtype(DType dtype) {
+  if (c10::get_default_dtype_as_scalartype() != to_torch(dtype))
+    c10::set_default_dtype(c10::scalarTypeToTypeMeta(to_torch(dtype)));
 }
 
 }  // namespace
@@ -100,10 +111,14 @@ Types types_by_running(Recorder& recorder, const Call& call) {
   try {
     const c10::AutoGradMode without_gradients(false);
     return types_by_probing(call, [&](const Call& fixed) {
-      torch::jit::Stack stack = stack_of(recorder, handle->schema(), fixed.args(), made_up);
+      torch::jit::Stack stack = stack_of(recorder, handle->schema(), fixed.args(),
+                                         [](const Value* value) { return made_up(value->type()); });
       handle->callBoxed(stack);
       Types types;
-      for (const c10::IValue& result : stack) add_types(result, types);
+      for (const at::Tensor& result : flattened(stack)) {
+        types.push_back(result.defined() ? std::optional(type_of(result)) : std::nullopt);
+        if (result.defined()) types.back()->offset = 0;
+      }
       return types;
     });
   } catch (const c10::Error& error) {
@@ -112,6 +127,39 @@ Types types_by_running(Recorder& recorder, const Call& call) {
     error.rethrow_in(name);
   }
 }
+
+std::vector<RealResult> run_on_made_up_data(
+    Recorder& recorder, const Op& op, const std::vector<Arg>& args,
+    const std::function<TensorType(const Value*)>& layout_of) try {
+  const auto handle = find_op(op.name());
+  if (!handle || !op.name().starts_with("aten.")) return {};  // A custom op may have effects.
+  const c10::AutoGradMode without_gradients(false);
+  torch::jit::Stack stack = stack_of(recorder, handle->schema(), args,
+                                     [&](const Value* value) { return made_up(layout_of(value)); });
+  const at::Tensor first =
+      !stack.empty() && stack[0].isTensor() ? stack[0].toTensor() : at::Tensor();
+  handle->callBoxed(stack);
+  std::vector<RealResult> results;
+  for (const at::Tensor& result : flattened(stack)) {
+    RealResult& found = results.emplace_back();
+    if (result.defined()) found = {type_of(result), first.defined() && result.is_alias_of(first)};
+  }
+  return results;
+} catch (const c10::Error&) {
+  return {};
+}
+
+bool changes_metadata(const Op& op) {
+  const auto handle = find_op(op.name());
+  return handle && handle->hasTag(at::Tag::inplace_view);
+}
+
+DefaultDtype::DefaultDtype(DType dtype)
+    : outer_(from_torch(c10::get_default_dtype_as_scalartype())) {
+  set_default_dtype(dtype);
+}
+
+DefaultDtype::~DefaultDtype() { set_default_dtype(outer_); }
 
 std::string overload_without_out(const Op& op) {
   const c10::FunctionSchema schema = find_op(op.name()).value().schema();

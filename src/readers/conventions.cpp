@@ -41,11 +41,12 @@ void set_convention(Graph& graph, const std::vector<Json>& arguments, const Json
 }
 
 bool is_library_file(std::string_view path) {
-  return path.find("/torch/") != std::string_view::npos || path.starts_with("<eval_with_key>");
+  return path.find("/torch/") != std::string_view::npos ||
+         path.find("\\torch\\") != std::string_view::npos || path.starts_with("<eval_with_key>");
 }
 
 std::string source_line(std::string_view path, std::string_view line) {
-  return fmt::format("{}:{}", path.substr(path.rfind('/') + 1), line);
+  return fmt::format("{}:{}", path.substr(path.find_last_of("/\\") + 1), line);
 }
 
 }  // namespace graphopt::readers

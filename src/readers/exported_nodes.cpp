@@ -1,25 +1,17 @@
 #include "readers/exported_nodes.h"
 
-#include <array>
 #include <ranges>
 
 #include "graphopt/json.h"
 #include "import/mutation.h"
+#include "ir/writes.h"
 #include "readers/conventions.h"
+#include "readers/effects.h"
+#include "readers/exported_schema.h"
 #include "support/format.h"
 
 namespace graphopt::readers {
 namespace {
-
-const std::string& name_of(const Json& json) { return as_string(member(json, "name"), "a name"); }
-
-const Json& list_in(const Json& object, const char* key) {
-  return as_array(member(object, key), key);
-}
-
-const Json& inner_graph(const Json& argument) {
-  return member(member(argument, "as_graph"), "graph");
-}
 
 // The innermost frame that is the user's, or else the innermost.
 std::string source_of(std::string_view trace) {
@@ -38,60 +30,6 @@ std::string source_of(std::string_view trace) {
     source = source_line(path, rest.substr(0, rest.find(',')));
   }
   return source;
-}
-
-Arg plain_arg(const std::string& kind, const Json& value) {
-  constexpr std::array kFormats = {"contiguous_format", "channels_last", "channels_last_3d",
-                                   "preserve_format"};
-  constexpr int64_t kStrided = 7;
-  if (kind == "as_none") return {};
-  if (kind == "as_bool") return value == true;
-  if (kind == "as_int") return as_integer(value, "an integer");
-  if (kind == "as_string") return as_string(value, "a string");
-  if (kind == "as_scalar_type") return exported_dtype(value);
-  if (kind == "as_device") return Tag{Tag::Kind::Device, exported_device(value)};
-  if (kind == "as_layout" && value == kStrided) return Tag{Tag::Kind::Layout, "strided"};
-  if (kind == "as_memory_format" && value >= 1 && value <= kFormats.size())
-    return Tag{Tag::Kind::MemoryFormat, kFormats.at(as_integer(value, "a memory format") - 1)};
-  if (kind == "as_operator")
-    return Tag{Tag::Kind::Op, as_string(value, "an op").substr(std::size("torch.ops.") - 1)};
-  if (kind == "as_complex") {
-    const auto part = [&](const char* key) {
-      return plain_arg("as_float", member(value, key)).to_real().example();
-    };
-    return std::complex(part("real"), part("imag"));
-  }
-  if (kind != "as_float") fail<UnsupportedError>("an argument of the kind '{}'", kind);
-  const std::map<Json, Json> words = {{"Infinity", "inf"}, {"-Infinity", "-inf"}, {"NaN", "nan"}};
-  return read_arg({{"float", words.contains(value) ? words.at(value) : value}}, {}, {});
-}
-
-// For a list, the kind of its elements; "" for any that is a union itself.
-std::optional<std::string> element_kind(const std::string& kind) {
-  static const std::map<std::string, std::string> kinds = {{"as_tensors", "as_tensor"},
-                                                           {"as_ints", "as_int"},
-                                                           {"as_floats", "as_float"},
-                                                           {"as_strings", "as_string"},
-                                                           {"as_bools", "as_bool"},
-                                                           {"as_sym_ints", "as_sym_int"},
-                                                           {"as_sym_floats", "as_sym_float"},
-                                                           {"as_sym_bools", "as_sym_bool"},
-                                                           {"as_int_lists", "as_ints"},
-                                                           {"as_float_lists", "as_floats"},
-                                                           {"as_nested_tensors", "as_tensors"},
-                                                           {"as_optional_tensors", ""}};
-  return kinds.contains(kind) ? std::optional(kinds.at(kind)) : std::nullopt;
-}
-
-// An Argument that is a list as its elements, and any other as itself.
-std::vector<Json> elements(const Json& argument) {
-  const auto [kind, value] = Variant(argument);
-  const auto element = element_kind(kind);
-  if (!element) return {argument};
-  std::vector<Json> items;
-  for (const Json& item : as_array(value, "a list"))
-    items.push_back(element->empty() ? item : Json{{*element, item}});
-  return items;
 }
 
 }  // namespace
@@ -133,7 +71,7 @@ Arg ExportedNodes::arg(const Json& argument) {
     if (auto plain = to_arg(*symbolic)) return *std::move(plain);
     return recorder_.assume(std::get<Condition>(*symbolic), "the model branches on its sizes");
   }
-  if (!element_kind(kind)) return plain_arg(kind, value);
+  if (!is_list_kind(kind)) return plain_arg(kind, value);
   Arg::List items;
   for (const Json& item : elements(argument)) items.push_back(arg(item));
   return items;
@@ -195,19 +133,48 @@ void ExportedNodes::read_node(const Json& node) {
     add_outputs(output, outputs);
     has_only_numbers = has_only_numbers && Variant(output).kind.starts_with("as_sym_");
   }
-  const bool reads_data = target.starts_with("torch.ops.aten.item.") ||
-                          target.starts_with("torch.ops.aten._local_scalar_dense.");
-  // The file has the expression for each number.
-  if (has_only_numbers && !reads_data) return;
+  const bool is_op = target.starts_with(kOps);
+  const std::string name = is_op ? target.substr(kOps.size()) : "";
+  const std::string op_family = name.substr(0, name.rfind('.'));
+  if (is_among(op_family, "aten.sym_stride aten.sym_storage_offset"))
+    return require_recorded_layout(node, name);
+  // The file has the expression for each number that follows from sizes.
+  if (has_only_numbers && (!is_op || is_among(op_family, "aten.sym_size aten.sym_numel"))) return;
   if (target == "_operator.getitem") {  // of an op whose other results are unused
     const Json& inputs = list_in(node, "inputs");
     const Arg::List items = arg(member(inputs.at(0), "arg")).as<Arg::List>();
     return bind_results(outputs, {items.at(arg(member(inputs.at(1), "arg")).as<Sym>().example())},
                         SIZE_MAX);
   }
-  if (!target.starts_with(kOps))
+  if (!is_op)
     fail<UnsupportedError>("it is not an op\n  help: call run_decompositions({{}}) before saving");
-  read_op(node, target.substr(kOps.size()), outputs);
+  read_op(node, name, outputs);
+}
+
+// The numbers that the model read from stride() during export are those of the record.
+void ExportedNodes::require_recorded_layout(const Json& node, const std::string& observer) {
+  const Json& operand = member(member(list_in(node, "inputs").at(0), "arg"), "as_tensor");
+  Value* value = lookup(name_of(operand));
+  recorder_.layouts().require_strides(value, observer);
+  const TensorType recorded =
+      sizes_.type(member(member(body_, "tensor_values"), name_of(operand).c_str()));
+  for (int dim = 0; dim < std::min(recorded.rank(), value->type().rank()); ++dim) {
+    if (recorded.sizes[dim].example() <= 1 ||
+        recorded.strides[dim].example() == value->type().strides[dim].example())
+      continue;
+    fail<UnsupportedError>(
+        "it depends on how a tensor lies in memory, which is {} in eager but was {} during export\n"
+        "  help: give the tensor a layout first, with clone(memory_format=torch.contiguous_format)",
+        value->type(), recorded);
+  }
+}
+
+// An op such as t_ changes the tensor itself, under all of its names.
+void ExportedNodes::rename(const Value* before, Value* after) {
+  if (before == after) return;
+  for (auto& [name, value] : values_) {
+    if (value == before) value = after;
+  }
 }
 
 void ExportedNodes::read_op(const Json& node, const std::string& name,
@@ -245,7 +212,12 @@ void ExportedNodes::read_op(const Json& node, const std::string& name,
     const Op& op = graph.ops().get(name);
     const Types none;
     const Types* types = op.schema.results.empty() ? &none : recorded ? &*recorded : nullptr;
-    results = recorder_.call(op, op.schema.bind({}, std::move(keywords)), types);
+    if (addresses_storage(op)) require_recorded_layout(node, short_op_name(op));
+    const std::vector<Arg> args = op.schema.bind({}, std::move(keywords));
+    results = recorder_.call(op, args, types);
+    const std::vector<Value*> written = written_operands({graph, op, args});
+    if (written.size() == 1 && results.size() == 1 && op.schema.results.at(0).is_written)
+      rename(written[0], results[0].as<Value*>());
   }
   // graphopt may know as an expression what PyTorch gave a symbol of its own.
   if (const std::optional<Sym> unused = std::exchange(recorder_.next_late_size, {})) {
@@ -353,7 +325,9 @@ Results ExportedNodes::inline_graph(const Json& graph, const std::vector<const J
     if (const Json* tensor = optional_member(inputs[i], "as_tensor"))
       inner.values_[name_of(*tensor)] = arg(*operands[i]).as<Value*>();
   }
+  const std::map<std::string, Value*> given = inner.values_;
   inner.run();
+  for (const auto& [name, value] : given) rename(value, inner.values_.at(name));
   modules_ = inner.modules_;
   Results results;
   for (const Json& output : list_in(graph, "outputs"))
@@ -364,6 +338,7 @@ Results ExportedNodes::inline_graph(const Json& graph, const std::vector<const J
 std::string ExportedNodes::subgraph(const Json& graph) {
   Graph branch({std::shared_ptr<OpTable>(), &recorder_.graph().ops()});
   branch.symbols = recorder_.graph().symbols;
+  branch.default_dtype = recorder_.graph().default_dtype;
   Recorder recorder(branch, recorder_.keep());
   ExportedNodes inner(graph, recorder, sizes_);
   for (const Json& input : list_in(graph, "inputs")) {

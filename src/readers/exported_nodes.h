@@ -38,6 +38,8 @@ class ExportedNodes {
 
   void read_node(const Json& node);
   void read_op(const Json& node, const std::string& name, const std::vector<Output>& outputs);
+  void require_recorded_layout(const Json& node, const std::string& observer);
+  void rename(const Value* before, Value* after);
   Results read_higher_order(const Json& node, const std::string& name, const Types* recorded);
   Results inline_graph(const Json& graph, const std::vector<const Json*>& operands);
   std::string subgraph(const Json& graph);

@@ -2,73 +2,65 @@
 #include <algorithm>
 
 #include "import/json_text.h"
-#include "import/weights.h"
-#include "readers/archive.h"
+#include "import/substitution.h"
+#include "readers/composites.h"
 #include "readers/conventions.h"
+#include "readers/effects.h"
 #include "readers/exported_nodes.h"
+#include "readers/exported_schema.h"
+#include "readers/stored_tensors.h"
 #include "support/format.h"
 
 namespace graphopt::readers {
 namespace {
 
-constexpr int64_t kSchemaMajor = 8;
+// Tensors that share a record tend to be used one after another, so the last one read is kept.
+class Records {
+ public:
+  explicit Records(const Archive& archive) : archive_(archive) {}
 
-const std::string& text(const Json& object, const char* key) {
-  return as_string(member(object, key), key);
-}
+  std::string_view read(const std::string& name) {
+    if (name != name_) bytes_ = archive_.read(name);
+    name_ = name;
+    return bytes_;
+  }
 
-std::string model_name(const Archive& archive) {
-  constexpr std::string_view kFolder = "models/";
-  constexpr std::string_view kExtension = ".json";
-  std::vector<std::string> models;
-  for (const std::string& name : archive.names()) {
-    if (name.starts_with(kFolder) && name.ends_with(kExtension))
-      models.push_back(
-          name.substr(kFolder.size(), name.size() - kFolder.size() - kExtension.size()));
-  }
-  if (models.size() != 1) {
-    fail<UnsupportedError>(
-        "the archive holds {} exported programs\n  help: save one with torch.export.save",
-        models.size());
-  }
-  return models[0];
-}
+ private:
+  const Archive& archive_;
+  std::string name_;
+  std::string bytes_;
+};
 
 class ProgramReader {
  public:
-  ProgramReader(const Archive& archive, std::string model, const Json& program,
-                const std::vector<std::string>& keep, Graph& graph)
-      : archive_(archive),
-        model_(std::move(model)),
-        program_(program),
-        module_(member(program, "graph_module")),
-        graph_(graph),
-        recorder_(graph, keep),
-        sizes_(program, graph),
-        nodes_(member(module_, "graph"), recorder_, sizes_) {}
+  ProgramReader(const ExportedFile& file, Records& records, Recorder& recorder,
+                StoredTensors& stored)
+      : file_(file),
+        records_(records),
+        recorder_(recorder),
+        stored_(stored),
+        graph_(recorder.graph()),
+        sizes_(file.program(), graph_),
+        nodes_(file.graph(), recorder_, sizes_) {}
 
   void run() {
     const Json& signature =
-        member(as_array(member(module_, "module_call_graph"), "a list").at(0), "signature");
+        member(as_array(member(file_.module(), "module_call_graph"), "a list").at(0), "signature");
     const std::vector<Json> arguments = read_inputs(signature);
-    if (const Json* guards = optional_member(program_, "guards_code")) {
+    if (const Json* guards = optional_member(file_.program(), "guards_code")) {
       for (const Json& guard : as_array(*guards, "\"guards_code\""))
         add_exported_guard(graph_, as_string(guard, "a guard"));
     }
     nodes_.run();
+    read_mutations();
     set_convention(graph_, arguments, read_outputs(signature));
-    recorder_.finish();
   }
 
  private:
   using Leaf = std::function<Json(const std::string& path)>;
 
-  [[nodiscard]] const Json& specs(const char* key) const {
-    return as_array(member(member(module_, "signature"), key), key);
-  }
-
   static Json tree(const Json& signature, const char* key) {
-    return as_array(parse_document(text(signature, key)), key).at(1);
+    return as_array(parse_document(text_in(signature, key)), key).at(1);
   }
 
   [[nodiscard]] Json context_of(const Json& spec) const {
@@ -76,15 +68,15 @@ class ProgramReader {
     if (context == nullptr || !context->is_string()) return {};
     if (spec["type"] != "collections.namedtuple")
       return Json::parse(context->get<std::string>(), nullptr, false);
-    return member(
-        member(member(module_, "treespec_namedtuple_fields"), text(spec, "context").c_str()),
-        "field_names");
+    return member(member(member(file_.module(), "treespec_namedtuple_fields"),
+                         text_in(spec, "context").c_str()),
+                  "field_names");
   }
 
   // A pytree's description, with `leaf` describing its leaves in order.
   Json describe(const Json& spec, const std::string& path, const Leaf& leaf) const {
     if (optional_member(spec, "type") == nullptr) return leaf(path);
-    std::string type = text(spec, "type");
+    std::string type = text_in(spec, "type");
     if (const size_t dot = type.rfind('.'); dot != std::string::npos) type[dot] = ':';
     Json context = context_of(spec);
     if (context.is_discarded()) context = nullptr;
@@ -103,16 +95,17 @@ class ProgramReader {
   }
 
   std::vector<Json> read_inputs(const Json& signature) {
-    const Json& inputs = as_array(member(member(module_, "graph"), "inputs"), "\"inputs\"");
+    const Json& inputs = list_in(file_.graph(), "inputs");
     std::vector<const Json*> own;
-    for (size_t i = 0; const Json& spec : specs("input_specs")) {
+    for (size_t i = 0; const Json& spec : file_.specs("input_specs")) {
       const auto [kind, value] = Variant(spec);
       const Json& input = inputs.at(i++);
       if (kind == "user_input" || kind == "constant_input") {
         own.push_back(&input);
       } else if (kind == "parameter" || kind == "buffer" || kind == "tensor_constant") {
-        const std::string& label = text(value, (kind + "_name").c_str());
-        const std::string& name = placeholders_[label] = text(member(value, "arg"), "name");
+        const std::string& label = text_in(value, (kind + "_name").c_str());
+        const std::string& name = placeholders_[label] = text_in(member(value, "arg"), "name");
+        if (kind != "tensor_constant") registered_.push_back(label);
         nodes_.define(name, [=, this, kind = kind] { return add_stored(label, kind); });
       } else {
         fail<UnsupportedError>("the model takes a {}, which no graph can hold", kind);
@@ -141,58 +134,63 @@ class ProgramReader {
     return arguments;
   }
 
-  // The payload's entry, with the folder that holds its record.
-  std::pair<std::string, const Json*> find_payload(const std::string& label) {
-    for (const char* kind : {"weights", "constants"}) {
-      const std::string folder = fmt::format("data/{}/", kind);
-      const std::string file = fmt::format("{}{}_{}_config.json", folder, model_, kind);
-      if (!configs_.contains(file) && archive_.has(file))
-        configs_[file] = parse_document(archive_.read(file));
-      if (!configs_.contains(file)) continue;
-      const Json* entry = optional_member(member(configs_[file], "config"), label.c_str());
-      if (entry != nullptr && member(*entry, "use_pickle") == false) return {folder, entry};
+  // Export does not recognize a buffer that the model reaches through a list or another object, as
+  // caches do, and makes it a constant without a name. Its place in the archive gives it away.
+  [[nodiscard]] std::string registered_name(const ExportedFile::Payload& constant) const {
+    for (const std::string& label : registered_) {
+      const auto other = file_.payloads().find(label);
+      if (other != file_.payloads().end() && other->second.record == constant.record &&
+          sizes_.type(*other->second.meta) == sizes_.type(*constant.meta))
+        return label;
     }
-    fail<UnsupportedError>(
-        "'{}' is stored as a pickle, which graphopt does not load\n  help: export plain tensors, "
-        "and save them with PyTorch 2.9 or later",
-        label);
+    return "";
   }
 
   Value* add_stored(const std::string& label, const std::string& kind) {
-    const auto [folder, entry] = find_payload(label);
-    const std::string record = folder + text(*entry, "path_name");
-    const TensorType stored = sizes_.type(member(*entry, "tensor_meta"));
-    std::vector<std::pair<TensorType, Value*>>& sharers = by_record_[record];
-    for (const auto& [type, value] : sharers) {
-      if (type == stored) return value;  // a tied weight
+    const ExportedFile::Payload& payload = file_.payload(label);
+    const bool is_constant = kind == "tensor_constant";
+    const bool is_unnamed = is_constant && label.find("lifted_tensor_") != std::string::npos;
+    return stored_.value_of(
+        {.label = is_unnamed ? registered_name(payload) : label,
+         .role = kind == "parameter" ? Input::Role::Parameter : Input::Role::Buffer,
+         .type = sizes_.type(*payload.meta),
+         .storage = payload.record,
+         .bytes = [&records = records_, &payload] { return records.read(payload.record); },
+         .section = payload.is_constant ? StoredTensor::Section::Constants
+                                        : StoredTensor::Section::Weights,
+         .may_be_a_buffer = is_constant});
+  }
+
+  // A functional program gives the new values of what it updates as outputs.
+  void read_mutations() {
+    std::vector<std::pair<Value*, Value*>> copies;
+    for (const Json& spec : file_.specs("output_specs")) {
+      const auto [kind, value] = Variant(spec);
+      if (!kind.ends_with("_mutation")) continue;
+      const std::string& name = text_in(value, (kind.substr(0, kind.rfind('_')) + "_name").c_str());
+      Value* target = nodes_.lookup(kind == "user_input_mutation" ? name : placeholders_[name]);
+      Value* updated = nodes_.lookup(name_of(member(value, "arg")));
+      if (stored_.is_shared(target)) {
+        copies.emplace_back(target, recorder_.tensor("aten.clone", {updated}));
+      } else if (target->kind() == Value::Kind::Input) {
+        recorder_.add_mutation(target, updated);
+      } else {
+        fail("'{}' is not an input", name);
+      }
     }
-    const TensorType type = dense_type_like(stored);
-    std::string storage = in_context([&] { return label; },
-                                     [&] { return relaid(archive_.read(record), stored, type); });
-    if (kind == "tensor_constant" && label.find("lifted_tensor_") != std::string::npos)
-      return recorder_.add_literal(type, std::move(storage));
-    Value* value = recorder_.add_weight(
-        label, kind == "parameter" ? Input::Role::Parameter : Input::Role::Buffer, type,
-        std::move(storage));
-    for (const auto& [other_type, other] : sharers) recorder_.note_overlap(other, value);
-    sharers.emplace_back(stored, value);
-    return value;
+    for (const auto& [target, updated] : copies) recorder_.call("aten.copy_", {target, updated});
   }
 
   Json read_outputs(const Json& signature) {
     std::vector<Json> results;
-    for (const Json& spec : specs("output_specs")) {
+    for (const Json& spec : file_.specs("output_specs")) {
       const auto [kind, value] = Variant(spec);
       const Json& given = member(value, "arg");
-      if (kind.ends_with("_mutation")) {
-        const std::string& name = text(value, (kind.substr(0, kind.rfind('_')) + "_name").c_str());
-        const Value* input =
-            nodes_.lookup(kind == "user_input_mutation" ? name : placeholders_[name]);
-        if (input->kind() != Value::Kind::Input) fail("'{}' is not an input", name);
-        graph_.add_exit({Exit::Kind::Mutation, Phase::Forward, nodes_.lookup(text(given, "name")),
-                         input->index()});
-      } else if (kind != "user_output") {  // a loss or a gradient
-        results.push_back(describe_output(recorder_, nodes_.lookup(text(given, "name"))));
+      if (kind.ends_with("_mutation")) continue;
+      if (is_among(kind, "loss_output gradient_to_parameter gradient_to_user_input")) {
+        results.push_back(describe_output(recorder_, nodes_.lookup(text_in(given, "name"))));
+      } else if (kind != "user_output") {
+        fail<UnsupportedError>("the model gives a {}, which no graph can hold", kind);
       } else if (const auto number = nodes_.number(given)) {
         results.push_back(describe_output(recorder_, *number));
       } else {
@@ -208,29 +206,30 @@ class ProgramReader {
     return used == results.size() ? nested : describe_container("builtins:tuple", nullptr, results);
   }
 
-  const Archive& archive_;
-  std::string model_;
-  const Json& program_;
-  const Json& module_;
+  const ExportedFile& file_;
+  Records& records_;
+  Recorder& recorder_;
+  StoredTensors& stored_;
   Graph& graph_;
-  Recorder recorder_;
   ExportedSizes sizes_;
   ExportedNodes nodes_;
   std::map<std::string, std::string> placeholders_;  // by label
-  std::map<std::string, Json> configs_;
-  std::map<std::string, std::vector<std::pair<TensorType, Value*>>> by_record_;
+  std::vector<std::string> registered_;              // the labels of parameters and buffers
 };
 
 }  // namespace
 
 void read_exported_program(const Archive& archive, const std::vector<std::string>& keep,
                            Graph& graph) try {
-  const std::string model = model_name(archive);
-  const Json program = parse_document(archive.read(fmt::format("models/{}.json", model)));
-  const int64_t major = as_integer(member(member(program, "schema_version"), "major"), "a version");
-  if (major != kSchemaMajor)
-    fail<UnsupportedError>("its schema has version {}, and graphopt reads {}", major, kSchemaMajor);
-  ProgramReader(archive, model, program, keep, graph).run();
+  const ExportedFile file(archive);
+  const DefaultDtype default_dtype(file.default_dtype());
+  Records records(archive);
+  const std::shared_ptr<OpTable> ops(std::shared_ptr<OpTable>(), &graph.ops());
+  const auto record = [&](Recorder& recorder, StoredTensors& stored) {
+    recorder.graph().default_dtype = file.default_dtype();
+    ProgramReader(file, records, recorder, stored).run();
+  };
+  copy_graph(*record_model(ops, keep, record), graph);
 } catch (const Json::exception& error) {
   fail("the exported program is malformed: {}", error.what());
 } catch (const std::out_of_range&) {

@@ -100,6 +100,11 @@ Arg Interception::to_arg(const IValue& value, const c10::Type& type) const {
   if (value.isComplexDouble()) return std::complex<double>(value.toComplexDouble());
   if (value.isString()) return value.toStringRef();
   if (value.isDevice()) return Tag{Tag::Kind::Device, importer_ ? "cpu" : value.toDevice().str()};
+  if (value.isGenerator()) {
+    fail<UnsupportedError>(
+        "an op draws from a generator of its own\n  help: leave out generator=, and call "
+        "torch.manual_seed before the model");
+  }
   if (!value.isList()) fail<UnsupportedError>("an op takes or gives a {}", value.tagKind());
   const c10::Type& element =
       kind == TypeKind::ListType ? *without_optional(type).containedType(0) : type;

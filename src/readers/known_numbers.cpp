@@ -1,12 +1,14 @@
 #include "readers/known_numbers.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <deque>
 #include <map>
 
 #include "graphopt/error.h"
 #include "ops/torch_ops.h"
+#include "readers/effects.h"
 
 namespace graphopt::readers {
 namespace {
@@ -52,22 +54,85 @@ std::optional<std::string_view> function_of(const Call& call) {
   return functions.contains(name) ? std::optional(functions.at(name)) : std::nullopt;
 }
 
-std::optional<Number> rounded_quotient(const std::string& mode, const Number& a, const Number& b) {
+// Arithmetic in float32, said in the doubles that size expressions have.
+class Float32 {
+ public:
+  explicit Float32(std::optional<Condition>& limits) : limits_(limits) {}
+
+  std::optional<Number> rounded(const Number& number) {
+    constexpr int64_t kLargestExactInteger = 1 << 24;
+    // Each rounding triples an expression, so this allows a chain of five or six.
+    constexpr int kMostAtoms = 256;
+    // Veltkamp's splitting by this factor leaves the 24 leading bits of 53, rounded to nearest.
+    constexpr double kSplitter = (1 << 29) + 1;
+    const std::optional<Number> converted = compute("float", {number});
+    if (!converted) return std::nullopt;
+    const Real& real = std::get<Real>(*converted);
+    if (real.is_constant()) return Real(static_cast<float>(real.example()));
+    if (!limits_) limits_ = Condition();
+    if (std::abs(real.example()) <= kLargestExactInteger) {
+      const Sym whole = to_integer(Atom::Kind::Floor, real);
+      if (whole == to_integer(Atom::Kind::Ceil, real)) {
+        limits_ = *limits_ && less_equal(max(whole, -whole), kLargestExactInteger);
+        return Real(whole);
+      }
+    }
+    int atoms = 0;
+    real.visit([&](const Atom& /*atom*/) { ++atoms; });
+    if (atoms > kMostAtoms) return std::nullopt;
+    const Real scaled = real * kSplitter;
+    return scaled - (scaled - real);
+  }
+
+  // Whether the function gives a float32 for these float32 operands without any rounding.
+  static bool is_exact(std::string_view function, const std::vector<Number>& operands) {
+    const auto is_power_of_two = [](const Number& number) {
+      const auto* real = std::get_if<Real>(&number);
+      int exponent = 0;
+      return real != nullptr && real->is_constant() &&
+             std::abs(std::frexp(real->example(), &exponent)) == 0.5;
+    };
+    if (function == "mul") return std::ranges::any_of(operands, is_power_of_two);
+    if (function == "truediv") return is_power_of_two(operands.back());
+    return function.empty() || is_among(function, "neg abs floor ceil trunc min max");
+  }
+
+ private:
+  std::optional<Condition>& limits_;
+};
+
+// `single` is null for a division in integers or in float64.
+std::optional<Number> rounded_quotient(const std::string& mode, const Number& a, const Number& b,
+                                       Float32* single) {
   const auto* x = std::get_if<Sym>(&a);
   const auto* y = std::get_if<Sym>(&b);
   if (x != nullptr && y != nullptr && (mode == "floor" || always(less_equal(0, *x) && less(0, *y))))
     return floordiv(*x, *y);
-  const auto quotient = compute("truediv", {a, b});
+  // PyTorch floors the exact quotient, as in 1 // 0.1 == 9. A double is close enough to that only
+  // for operands in float32, or for a whole divisor.
+  const double divisor = to_arg(b).value().to_real().example();
+  if (mode == "floor" && single == nullptr && divisor != std::trunc(divisor)) return std::nullopt;
+  auto quotient = compute("truediv", {a, b});
+  if (quotient && mode == "trunc" && single != nullptr) quotient = single->rounded(*quotient);
   return quotient ? compute(mode, {*quotient}) : std::nullopt;
 }
 
 std::optional<Number> converted(const Number& number, DType dtype) {
   if (dtype == DType::Bool) return compute("bool", {number});
   if (dtype == DType::I64) return compute("int", {number});
-  if (dtype != DType::F32 && dtype != DType::F64) return std::nullopt;
-  auto real = compute("float", {number});
-  if (!real || dtype == DType::F64 || !std::get<Real>(*real).is_constant()) return real;
-  return Real(static_cast<float>(std::get<Real>(*real).example()));
+  return dtype == DType::F32 || dtype == DType::F64 ? compute("float", {number}) : std::nullopt;
+}
+
+// Whether PyTorch converts the operands to float32 before it computes a result of this dtype.
+bool computes_in_float32(const Call& call, DType dtype) {
+  bool has_float = false;
+  for (const Arg& arg : call.args()) {
+    if (arg.is<Value*>() && arg.as<Value*>()->type().dtype == DType::F64) return false;
+    has_float = has_float ||
+                (arg.is<Value*>() ? arg.as<Value*>()->type().dtype == DType::F32
+                                  : arg.is<Real>() && call.graph().default_dtype == DType::F32);
+  }
+  return dtype == DType::F32 || (dtype == DType::Bool && has_float);
 }
 
 template <class T>
@@ -87,22 +152,35 @@ std::optional<Number> first_element(DType dtype, const std::string& bytes) {
 
 }  // namespace
 
-std::optional<Number> KnownNumbers::of(const Arg& arg) const {
-  if (!arg.is<Value*>()) return to_number(arg);
+std::optional<KnownNumber> KnownNumbers::of(const Arg& arg) const {
+  if (!arg.is<Value*>()) {
+    const std::optional<Number> number = to_number(arg);
+    return number ? std::optional(KnownNumber{*number}) : std::nullopt;
+  }
   const auto found = numbers_.find(arg.as<Value*>()->base());
   const bool is_known = found != numbers_.end() && arg.as<Value*>()->type().rank() == 0;
   return is_known ? std::optional(found->second) : std::nullopt;
 }
 
-std::optional<Number> KnownNumbers::result_of(const Call& call, DType dtype) const {
+std::optional<KnownNumber> KnownNumbers::result_of(const Call& call, DType dtype) const {
   const auto function = function_of(call);
   if (!function) return std::nullopt;
+  std::optional<Condition> limits;
+  Float32 single(limits);
+  const bool is_single = computes_in_float32(call, dtype);
   std::vector<Number> operands;
   for (size_t i = 0; i < call.args().size(); ++i) {
     const Parameter& parameter = call.op().schema.parameters[i];
     if ((parameter.type != "Tensor" && parameter.type != "Scalar") || parameter.name == "alpha")
       continue;
-    const auto operand = of(call.args()[i]);
+    const Arg& arg = call.args()[i];
+    const auto known = of(arg);
+    if (!known) return std::nullopt;
+    if (known->float32_limits) limits = limits.value_or(Condition()) && *known->float32_limits;
+    const bool is_converted =
+        is_single && (!arg.is<Value*>() || arg.as<Value*>()->type().dtype != DType::F32);
+    const std::optional<Number> operand =
+        is_converted ? single.rounded(known->number) : known->number;
     if (!operand) return std::nullopt;
     operands.push_back(*operand);
   }
@@ -111,12 +189,18 @@ std::optional<Number> KnownNumbers::result_of(const Call& call, DType dtype) con
   if (name.starts_with("aten.rsub")) std::swap(operands.front(), operands.back());
   const bool divides = *function == "floordiv" || *function == "mod" || call.has("rounding_mode");
   if (divides && to_arg(operands[1]).value_or(Arg(0)).to_real().example() == 0) return std::nullopt;
-  const std::optional<Number> result =
-      call.has("rounding_mode")
-          ? rounded_quotient(call.arg("rounding_mode").as<std::string>(), operands[0], operands[1])
+  const bool rounds_quotient = call.has("rounding_mode") || *function == "floordiv";
+  std::optional<Number> result =
+      rounds_quotient
+          ? rounded_quotient(
+                call.has("rounding_mode") ? call.arg("rounding_mode").as<std::string>() : "floor",
+                operands[0], operands[1], is_single ? &single : nullptr)
       : function->empty() ? operands[0]
                           : compute(*function, operands);
-  return result ? converted(*result, dtype) : std::nullopt;
+  if (result && dtype == DType::F32 && !(is_single && Float32::is_exact(*function, operands)))
+    result = single.rounded(*result);
+  if (result) result = converted(*result, dtype);
+  return result ? std::optional(KnownNumber{*result, limits}) : std::nullopt;
 }
 
 std::optional<std::string> KnownNumbers::storage_of(const Graph& graph, Value* value,
@@ -147,7 +231,7 @@ std::optional<Number> KnownNumbers::evaluate(const Graph& graph, Value* value) c
   return std::nullopt;
 }
 
-void KnownNumbers::note_write(const Value* base, const std::optional<Number>& number) {
+void KnownNumbers::note_write(const Value* base, const std::optional<KnownNumber>& number) {
   written_.insert(base);
   numbers_.erase(base);
   if (number && base->type().rank() == 0) set(base, *number);
@@ -156,7 +240,7 @@ void KnownNumbers::note_write(const Value* base, const std::optional<Number>& nu
 void KnownNumbers::note_constant(const Constant& constant) {
   const auto& [value, bytes] = constant;
   if (value->type().rank() != 0) return;
-  if (const auto number = first_element(value->type().dtype, *bytes)) set(value, *number);
+  if (const auto number = first_element(value->type().dtype, *bytes)) set(value, {*number});
 }
 
 }  // namespace graphopt::readers

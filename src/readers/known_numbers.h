@@ -11,17 +11,32 @@
 
 namespace graphopt::readers {
 
+struct KnownNumber {
+  Number number;
+  // Set if symbolic sizes went through float32: the range of sizes in which `number` is right.
+  std::optional<Condition> float32_limits;
+
+  // Nothing unless it can take the tensor's place at every size.
+  [[nodiscard]] std::optional<Arg> as_arg() const {
+    return float32_limits ? std::nullopt : to_arg(number);
+  }
+};
+
 class KnownNumbers {
  public:
-  [[nodiscard]] std::optional<Number> of(const Arg& arg) const;
+  [[nodiscard]] std::optional<KnownNumber> of(const Arg& arg) const;
   // What the call gives, in `dtype`, if that is known.
-  [[nodiscard]] std::optional<Number> result_of(const Call& call, DType dtype) const;
+  [[nodiscard]] std::optional<KnownNumber> result_of(const Call& call, DType dtype) const;
 
   // The one element of a tensor that libtorch can compute from constants alone.
   [[nodiscard]] std::optional<Number> evaluate(const Graph& graph, Value* value) const;
 
-  void set(const Value* value, const Number& number) { numbers_.insert_or_assign(value, number); }
-  void note_write(const Value* base, const std::optional<Number>& number);
+  [[nodiscard]] bool is_written(const Value* base) const { return written_.contains(base); }
+
+  void set(const Value* value, const KnownNumber& number) {
+    numbers_.insert_or_assign(value, number);
+  }
+  void note_write(const Value* base, const std::optional<KnownNumber>& number);
   void note_constant(const Constant& constant);
 
  private:
@@ -29,7 +44,7 @@ class KnownNumbers {
                                                       int& budget) const;
 
   std::unordered_set<const Value*> written_;
-  std::unordered_map<const Value*, Number> numbers_;
+  std::unordered_map<const Value*, KnownNumber> numbers_;
 };
 
 }  // namespace graphopt::readers

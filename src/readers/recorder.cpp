@@ -7,14 +7,13 @@
 #include "import/weights.h"
 #include "ir/writes.h"
 #include "readers/composites.h"
+#include "readers/effects.h"
 #include "readers/synonyms.h"
 #include "support/format.h"
 #include "targets/queries.h"
 
 namespace graphopt::readers {
 namespace {
-
-bool is_built_in(const Op& op) { return op.lower || op.decompose || op.covers; }
 
 Results as_results(const std::vector<Value*>& values) { return {values.begin(), values.end()}; }
 
@@ -44,6 +43,20 @@ Value* Recorder::tensor(std::string_view op, std::vector<Arg> args, Keywords key
 }
 
 Results Recorder::call(const Op& op, std::vector<Arg> args, const Types* recorded) {
+  if (is_inside_call_) return translate(op, std::move(args), recorded);
+  // The model itself makes this call. Any failure in it ends the recording.
+  const Call call(graph_, op, args);
+  refuse_unknown_effects(call);
+  layouts_.check_call(call);
+  const size_t first_new = graph_.value_count();
+  is_inside_call_ = true;
+  Results results = translate(op, args, recorded);
+  is_inside_call_ = false;
+  layouts_.note_call(call, results, first_new);
+  return results;
+}
+
+Results Recorder::translate(const Op& op, std::vector<Arg> args, const Types* recorded) {
   const bool is_kept = is_built_in(op) && std::ranges::any_of(keep_, [&](const std::string& name) {
                          return targets::names(name, op);
                        });
@@ -76,15 +89,16 @@ Results Recorder::add(const Op& op, std::vector<Arg> args, const Types* recorded
       fail<UnsupportedError>("{} makes a {} from the values in a tensor", short_op_name(op),
                              result.type);
   }
+  refuse_effects_lost_in_a_node({graph_, op, args});
   if (writes_arguments(op)) return add_writer(op, std::move(args), recorded);
   if (auto results = add_with_late_size({graph_, op, args}, recorded)) return *std::move(results);
   inline_numbers(op, args);
   const Call call(graph_, op, args);
   const Types types = types_of(call, recorded);
-  std::optional<Number> number;
+  std::optional<KnownNumber> number;
   if (types.size() == 1 && types[0] && types[0]->rank() == 0 && types[0]->device == "cpu")
     number = numbers_.result_of(call, types[0]->dtype);
-  const std::optional<Arg> folded = number ? to_arg(*number) : std::nullopt;
+  const std::optional<Arg> folded = number ? number->as_arg() : std::nullopt;
   Node* node = folded ? builder().add("aten.scalar_tensor", {*folded}, {{"dtype", types[0]->dtype}})
                       : add_recorded(graph_, op, std::move(args), types, Phase::Forward).first;
   node->origin = origin;
@@ -114,7 +128,7 @@ void Recorder::inline_numbers(const Op& op, std::vector<Arg>& args) const {
     return;
   constexpr std::array kTakeNumbers = {"aten.add.", "aten.sub.", "aten.mul.", "aten.div."};
   const auto number = numbers_.of(args[1]);
-  const std::optional<Arg> plain = number ? to_arg(*number) : std::nullopt;
+  const std::optional<Arg> plain = number ? number->as_arg() : std::nullopt;
   if (!plain ||
       std::ranges::none_of(kTakeNumbers, [&](const char* x) { return op.name().starts_with(x); }))
     return;
@@ -171,8 +185,9 @@ std::optional<Results> Recorder::add_with_late_size(const Call& call, const Type
   return as_results(node->results());
 }
 
-Value* Recorder::add_weight(const std::string& label, Input::Role role, const TensorType& type,
+Value* Recorder::add_weight(std::string label, Input::Role role, const TensorType& type,
                             std::string storage) {
+  if (label.empty()) label = fmt::format("constant_{}", graph_.inputs().size());
   std::string name = label;
   std::ranges::replace_if(
       name, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '_');
@@ -185,13 +200,16 @@ Value* Recorder::add_weight(const std::string& label, Input::Role role, const Te
 
 Value* Recorder::add_literal(const TensorType& type, std::string storage) {
   constexpr size_t kLargestInline = 4096;
-  if (storage.size() > kLargestInline) {
-    const std::string label = fmt::format("constant_{}", graph_.inputs().size());
-    return tensor("aten.clone", {add_weight(label, Input::Role::Buffer, type, std::move(storage))});
-  }
+  if (storage.size() > kLargestInline)
+    return tensor("aten.clone", {add_weight("", Input::Role::Buffer, type, std::move(storage))});
   Value* constant = graph_.add_constant("constant", type, std::move(storage));
   numbers_.note_constant(graph_.constants().back());
   return tensor("aten.clone", {constant});
+}
+
+void Recorder::note_stored(const Value* value, const TensorType& type) {
+  stored_.insert(value);
+  layouts_.note_stored(value, type);
 }
 
 Value* Recorder::tensor_of(const Number& number) {
@@ -212,9 +230,20 @@ Value* Recorder::tensor_of(const Number& number) {
   return result;
 }
 
+std::optional<Number> Recorder::plain_number_in(Value* value) const {
+  const std::optional<KnownNumber> known = numbers_.of(value);
+  return known && known->as_arg() ? std::optional(known->number) : std::nullopt;
+}
+
 Number Recorder::number_in(Value* value) {
   if (value->type().numel() != 1) fail("{} is not a single number", value->type());
-  if (const auto known = numbers_.of(value)) return *known;
+  if (const auto known = numbers_.of(value)) {
+    if (known->float32_limits) {
+      graph_.require(*known->float32_limits,
+                     fmt::format("the model computes a size in float32 at {}", origin.source));
+    }
+    return known->number;
+  }
   if (const auto computed = numbers_.evaluate(graph_, value)) return *computed;
   if (!next_late_size || !is_integer(value->type().dtype)) {
     fail<UnsupportedError>(
@@ -269,15 +298,14 @@ int Recorder::add_output(Value* value) {
   return output_count_++;
 }
 
+void Recorder::add_mutation(Value* input, Value* updated) {
+  numbers_.note_write(input, std::nullopt);
+  graph_.add_exit({Exit::Kind::Mutation, Phase::Forward, updated, input->index()});
+}
+
 void Recorder::finish() {
+  layouts_.check_writes(writers_);
   functionalize(graph_, writers_);
-  for (const Exit& mutation : graph_.exits(Exit::Kind::Mutation)) {
-    for (const auto& [a, b] : overlapping_) {
-      if (mutation.input != a->index() && mutation.input != b->index()) continue;
-      fail<UnsupportedError>("{} and {} share memory, and the model writes to one of them",
-                             graph_.inputs()[a->index()].label, graph_.inputs()[b->index()].label);
-    }
-  }
   eliminate_dead_code(graph_);
   if (has_weights(graph_)) graph_.weights_id = identify_weights(graph_);
   verify(graph_);

@@ -9,6 +9,7 @@
 #include "graphopt/builder.h"
 #include "import/late_sizes.h"
 #include "readers/known_numbers.h"
+#include "readers/layouts.h"
 
 namespace graphopt::readers {
 
@@ -25,6 +26,7 @@ class Recorder {
 
   [[nodiscard]] Graph& graph() const { return graph_; }
   [[nodiscard]] const std::vector<std::string>& keep() const { return keep_; }
+  [[nodiscard]] Layouts& layouts() { return layouts_; }
   [[nodiscard]] Builder builder() const { return {graph_, nullptr, Phase::Forward, origin}; }
 
   // `args` are bound to the schema. `recorded` serves if the types cannot be inferred.
@@ -34,15 +36,23 @@ class Recorder {
   // The op as it is, whatever it could be expanded to.
   Results add(const Op& op, std::vector<Arg> args, const Types* recorded = nullptr);
 
-  // `storage` is that of the dense `type`.
-  Value* add_weight(const std::string& label, Input::Role role, const TensorType& type,
+  // `storage` is that of the dense `type`. Without a label it gets one of its own.
+  Value* add_weight(std::string label, Input::Role role, const TensorType& type,
                     std::string storage);
   // A literal, of which each run has its own copy.
   Value* add_literal(const TensorType& type, std::string storage);
-  // These two weights share memory, which a graph cannot say, so neither may be written to.
-  void note_overlap(Value* a, Value* b) { overlapping_.emplace_back(a, b); }
+  // The value stands for a tensor in the model's file, which is laid out there as `type`.
+  void note_stored(const Value* value, const TensorType& type);
+  // Whether it is the very tensor that the caller or the model holds, and no view of that.
+  [[nodiscard]] bool outlasts_call(const Value* value) const {
+    return value->kind() == Value::Kind::Input || stored_.contains(value);
+  }
+  // Whether anything has been written to its storage so far.
+  [[nodiscard]] bool is_written(Value* value) const { return numbers_.is_written(value->base()); }
 
   Value* tensor_of(const Number& number);
+  // The number in a 0-dim tensor, if it follows from sizes and constants.
+  [[nodiscard]] std::optional<Number> plain_number_in(Value* value) const;
   // What item() gives.
   Number number_in(Value* value);
 
@@ -53,10 +63,12 @@ class Recorder {
 
   // Returns its index among the outputs.
   int add_output(Value* value);
+  void add_mutation(Value* input, Value* updated);
   // Makes in-place ops functional.
   void finish();
 
  private:
+  Results translate(const Op& op, std::vector<Arg> args, const Types* recorded);
   std::optional<Results> add_with_late_size(const Call& call, const Types* recorded);
   Results add_writer(const Op& op, std::vector<Arg> args, const Types* recorded);
   Types types_of(const Call& call, const Types* recorded);
@@ -69,7 +81,9 @@ class Recorder {
   LateSizes late_sizes_;
   std::vector<Sym> late_symbols_;
   std::unordered_set<const Node*> writers_;
-  std::vector<std::pair<Value*, Value*>> overlapping_;
+  std::unordered_set<const Value*> stored_;
+  Layouts layouts_{*this};
+  bool is_inside_call_ = false;
   // Both sides of each view that libtorch makes, and that is therefore a copy.
   std::unordered_map<const Value*, const Op*> copied_views_;
   int output_count_ = 0;

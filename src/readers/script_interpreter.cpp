@@ -7,8 +7,10 @@
 #include <ranges>
 
 #include "readers/conventions.h"
+#include "readers/effects.h"
 #include "readers/script_containers.h"
 #include "readers/script_numbers.h"
+#include "readers/script_operators.h"
 #include "support/format.h"
 
 namespace graphopt::readers {
@@ -70,26 +72,16 @@ bool only_compares(jit::Block& block) {
          block.outputs()[0]->type()->kind() == c10::TypeKind::BoolType;
 }
 
-// A trace stores the Python number in `x * 0.5` as a tensor, which would promote otherwise.
-void restore_numbers(jit::Node& node, jit::Stack& stack) {
-  if (stack.size() < 2 || node.schema().arguments()[1].name() != "other" || !stack[1].isTensor() ||
-      node.input(1)->node()->kind() != prim::Constant)
-    return;
-  constexpr std::array kArithmetic = {"add", "sub", "mul", "div", "floor_divide"};
-  std::string name = node.kind().toUnqualString();
-  if (name.ends_with('_')) name.pop_back();
-  const at::Tensor other = stack[1].toTensor();
-  if (std::ranges::count(kArithmetic, name) == 0 || other.dim() != 0 ||
-      (other.scalar_type() != c10::kDouble && other.scalar_type() != c10::kLong))
-    return;
-  stack[1] = other.item();
+std::string storage_key(const at::Tensor& tensor) {
+  return fmt::format("{}", fmt::ptr(tensor.storage().unsafeGetStorageImpl()));
 }
 
 }  // namespace
 
 ScriptInterpreter::ScriptInterpreter(const jit::Module& module, Recorder& recorder,
-                                     std::set<std::string> exemplified)
+                                     StoredTensors& stored, std::set<std::string> exemplified)
     : recorder_(recorder),
+      stored_(stored),
       interception_(recorder, [this](const at::Tensor& tensor) { return import(tensor); }),
       exemplified_(std::move(exemplified)) {
   survey(module._ivalue(), "", Input::Role::Buffer);
@@ -118,44 +110,77 @@ void ScriptInterpreter::survey(const IValue& value, const std::string& path, Inp
 }
 
 Value* ScriptInterpreter::import(const at::Tensor& tensor) {
+  const TensorType type = type_of(tensor);
   const auto attribute = attributes_.find(tensor.unsafeGetTensorImpl());
-  const std::string layout = to_string(type_of(tensor));
-  const void* storage = tensor.storage().unsafeGetStorageImpl();
-  if (const auto found = imported_.find({storage, layout}); found != imported_.end())
-    return found->second;
-  alive_.push_back(tensor);
-  auto [type, bytes] = contents_of(tensor);
-  if (attribute == attributes_.end())
-    return imported_[{storage, layout}] = recorder_.add_literal(type, std::move(bytes));
-  Value* value =
-      recorder_.add_weight(attribute->second.label, attribute->second.role, type, std::move(bytes));
-  for (auto other = imported_.lower_bound({storage, ""});
-       other != imported_.end() && other->first.first == storage; ++other) {
-    if (other->second->kind() == Value::Kind::Input) recorder_.note_overlap(other->second, value);
+  const bool is_attribute = attribute != attributes_.end();
+  if (!is_attribute && !constants_.contains(storage_key(tensor))) {
+    auto& [kept, value] = temporaries_[tensor.unsafeGetTensorImpl()];
+    if (value == nullptr) value = Interception(recorder_).to_value(tensor);
+    kept = tensor;
+    return value;
   }
-  return imported_[{storage, layout}] = value;
+  // A conjugate or a negative view shows other numbers than its storage holds.
+  const bool is_lazy = tensor.is_conj() || tensor.is_neg();
+  const at::Tensor plain = tensor.resolve_conj().resolve_neg();
+  return stored_.value_of({.label = is_attribute ? attribute->second.label : "",
+                           .role = is_attribute ? attribute->second.role : Input::Role::Buffer,
+                           .type = is_lazy ? type_of(plain) : type,
+                           .storage = storage_key(tensor) + (is_lazy ? " resolved" : ""),
+                           .bytes =
+                               [storage = plain.storage()] {
+                                 return std::string_view(static_cast<const char*>(storage.data()),
+                                                         storage.nbytes());
+                               },
+                           .section = is_attribute ? StoredTensor::Section::Weights
+                                                   : StoredTensor::Section::Constants});
 }
 
-IValue ScriptInterpreter::call(jit::Function& function, Stack arguments) {
-  if (!function.isGraphFunction())
-    fail<UnsupportedError>("{} is a method of a C++ class", function.qualname().qualifiedName());
+// The hooks of submodules need nothing here, since scripting writes their calls into the code.
+IValue ScriptInterpreter::call_module(const jit::Module& module, Stack arguments) {
+  const auto packed = [&](const jit::Function& hook) {
+    return c10::ivalue::Tuple::createNamed(arguments, hook.getSchema().arguments().at(1).type());
+  };
+  for (jit::Function* hook : module.type()->getForwardPreHooks()) {
+    const IValue result = call(*hook, {module._ivalue(), packed(*hook)});
+    if (!result.isNone())
+      arguments = result.isTuple() ? result.toTupleRef().elements().vec() : Stack{result};
+  }
+  Stack with_self = arguments;
+  with_self.insert(with_self.begin(), module._ivalue());
+  IValue output = call_method(module.get_method("forward").function(), with_self);
+  for (jit::Function* hook : module.type()->getForwardHooks()) {
+    IValue result = call(*hook, {module._ivalue(), packed(*hook), output});
+    if (!result.isNone()) output = std::move(result);
+  }
+  return output;
+}
+
+IValue ScriptInterpreter::call_method(jit::Function& method, const Stack& arguments) {
+  const c10::ivalue::Object* self = &arguments.at(0).toObjectRef();
+  if (self == module_ || !module_paths_.contains(self)) return call(method, arguments);
+  std::vector<Module>& modules = recorder_.graph().modules;
+  const int outer = std::exchange(recorder_.origin.module, static_cast<int>(modules.size()));
+  modules.push_back({module_paths_.at(self), class_name(*self->type()), outer});
+  const void* const outer_module = std::exchange(module_, self);
+  IValue result = call(method, arguments);
+  module_ = outer_module;
+  recorder_.origin.module = outer;
+  return result;
+}
+
+IValue ScriptInterpreter::call(jit::Function& function, const Stack& arguments) {
+  const std::string& name = function.qualname().qualifiedName();
+  if (!function.isGraphFunction()) fail<UnsupportedError>("{} is a method of a C++ class", name);
   if (++depth_ > kDeepestCall) fail<UnsupportedError>("calls nest more than {} deep", kDeepestCall);
   const Origin outer = recorder_.origin;
-  const void* const outer_module = module_;
-  const auto* self =
-      !arguments.empty() && arguments[0].isObject() ? &arguments[0].toObjectRef() : nullptr;
-  if (self != module_ && module_paths_.contains(self)) {
-    std::vector<Module>& modules = recorder_.graph().modules;
-    recorder_.origin.module = static_cast<int>(modules.size());
-    modules.push_back({module_paths_.at(self), class_name(*self->type()), outer.module});
-    module_ = self;
-  }
+  const bool was_in_pytorchs_code =
+      std::exchange(is_in_pytorchs_code_, name.starts_with("__torch__.torch."));
   Frame frame;
   function.ensure_defined();
   const Stack results =
       run_block(*jit::toGraphFunction(function).graph()->block(), frame, arguments);
+  is_in_pytorchs_code_ = was_in_pytorchs_code;
   recorder_.origin = outer;
-  module_ = outer_module;
   --depth_;
   return results.at(0);
 }
@@ -213,7 +238,8 @@ void ScriptInterpreter::run_control_flow(jit::Node& node, Frame& frame, Stack& s
     Frame inner;
     stack = run_block(*node.g(c10::attr::Subgraph)->block(), inner, stack);
   } else if (node.kind() == prim::CallMethod) {
-    stack = {call(stack.at(0).toObjectRef().type()->getMethod(node.s(c10::attr::name)), stack)};
+    stack = {
+        call_method(stack.at(0).toObjectRef().type()->getMethod(node.s(c10::attr::name)), stack)};
   } else {
     jit::Function& function = *node.input(0)->type()->expectRef<c10::FunctionType>().function();
     stack = {call(function, {stack.begin() + 1, stack.end()})};
@@ -284,7 +310,13 @@ bool ScriptInterpreter::run_primitive(jit::Node& node, Stack& stack) {
   if (kind == prim::Constant) {
     stack = {type()->kind() == c10::TypeKind::FunctionType ? IValue()
                                                            : jit::toIValue(node.output()).value()};
+    stack[0].visit([&](const IValue& part) {
+      if (part.isTensor() && part.toTensor().has_storage())
+        constants_.insert(storage_key(part.toTensor()));
+      return false;
+    });
     if (stack[0].isList()) stack[0] = stack[0].toList().copy();
+    if (stack[0].isGenericDict()) stack[0] = stack[0].toGenericDict().copy();
     if (stack[0].isDevice()) stack[0] = c10::Device(c10::kCPU);
   } else if (kind == prim::GetAttr) {
     stack = {stack[0].toObjectRef().getAttr(node.s(c10::attr::name))};
@@ -296,28 +328,80 @@ bool ScriptInterpreter::run_primitive(jit::Node& node, Stack& stack) {
           "the model assigns to its attribute '{}'\n  help: update a buffer in place", name);
     stack[0].toObject()->setAttr(name, stack[1]);
   } else if (kind == prim::Enter || kind == prim::Exit) {
-    if (!class_name(*stack[0].toObjectRef().type()).ends_with("no_grad"))
+    if (class_name(*stack[0].toObjectRef().type()) != "torch.autograd.grad_mode.no_grad")
       fail<UnsupportedError>("a `with` other than torch.no_grad() is not supported");
+    no_grad_depth_ += kind == prim::Enter ? 1 : -1;
     stack = {IValue()};
+  } else if (kind == prim::tolist || kind == c10::Symbol::aten("_tensor_to_list")) {
+    stack = {list_in_script(recorder_, interception_.to_value(stack[0].toTensor()), type())};
   } else if (kind == prim::RaiseException) {
     fail("the model raises an exception for these inputs: {}", stack[0].toStringRef());
   } else if (kind == prim::Uninitialized || kind == prim::Print || kind == c10::aten::warn) {
     stack = {IValue()};
   } else {
     return kind == prim::unchecked_cast || kind == c10::aten::wait ||
-           run_container_node(node, stack);
+           ask_about_gradients(node, stack) || run_container_node(node, stack);
   }
   return true;
+}
+
+// PyTorch's own modules ask only to choose a fused path, which would hide their ops.
+bool ScriptInterpreter::ask_about_gradients(jit::Node& node, Stack& stack) const {
+  const bool is_about_mode = node.kind() == c10::Symbol::aten("is_grad_enabled");
+  if (!is_about_mode && node.kind() != prim::requires_grad) return false;
+  if (is_about_mode && (is_in_pytorchs_code_ || no_grad_depth_ > 0)) {
+    stack = {is_in_pytorchs_code_};
+  } else if (!is_about_mode &&
+             (is_in_pytorchs_code_ || value_behind(stack[0].toTensor()) == nullptr)) {
+    stack = {stack[0].toTensor().requires_grad()};
+  } else {
+    fail<UnsupportedError>(
+        "the model asks for {}, which depends on its caller\n  help: trace or export the model, "
+        "which settles the answer",
+        node.kind().toUnqualString());
+  }
+  return true;
+}
+
+// A trace stores the Python number in `x * 0.5` as a tensor, which would promote otherwise.
+void ScriptInterpreter::record_restoring_numbers(jit::Node& node, Stack& stack) {
+  std::string name = node.kind().toUnqualString();
+  if (name.ends_with('_')) name.pop_back();
+  if (!is_among(name, "add sub mul div floor_divide") || stack.size() < 2 ||
+      node.schema().arguments()[1].name() != "other" || !stack[0].isTensor() ||
+      !stack[1].isTensor())
+    return interception_.record(node.schema(), stack);
+  const auto number_of = [&](const at::Tensor& tensor) {
+    Value* value = value_behind(tensor);
+    return value != nullptr ? recorder_.plain_number_in(value) : std::nullopt;
+  };
+  const at::Tensor self = stack[0].toTensor();
+  const at::Tensor other = stack[1].toTensor();
+  const bool is_double = other.scalar_type() == c10::kDouble;
+  std::optional<IValue> number;
+  if (python_floats_.contains(value_behind(other)) && number_of(other)) {
+    number = stand_in(recorder_, number_of(other).value());
+  } else if (node.input(1)->node()->kind() == prim::Constant && other.dim() == 0 &&
+             (is_double || other.scalar_type() == c10::kLong) &&
+             !stored_.is_state(storage_key(other))) {
+    number = other.item();
+  }
+  // Python and the file both compute `size * 0.7` in float64, so that stays a tensor for now.
+  const bool gives_python_float = python_floats_.contains(value_behind(self)) ||
+                                  (number && is_double && self.scalar_type() == c10::kLong);
+  const bool is_on_sizes = gives_python_float && number_of(self) && (number || number_of(other));
+  if (number && !is_on_sizes) stack[1] = *number;
+  interception_.record(node.schema(), stack);
+  if (is_on_sizes) python_floats_.insert(value_behind(stack.back().toTensor()));
 }
 
 void ScriptInterpreter::run_operator(jit::Node& node, Stack& stack) {
   if (compute_in_script(recorder_, interception_, node.kind().toQualString(), stack)) return;
   const jit::Operator* op = node.maybeOperator();
   if (op == nullptr) fail<UnsupportedError>("{} is not supported", node.kind().toQualString());
-  if (op->isC10Op()) {
-    restore_numbers(node, stack);
-    return interception_.record(node.schema(), stack);
-  }
+  if (op->isC10Op()) return record_restoring_numbers(node, stack);
+  refuse_unknown_operator(node.kind().toQualString(),
+                          std::ranges::any_of(stack, [](const IValue& x) { return x.isTensor(); }));
   const bool changes_state = node.schema().is_mutable() &&
                              (stack[0].isList() || stack[0].isGenericDict()) &&
                              attributes_.contains(stack[0].internalToPointer());
@@ -327,8 +411,7 @@ void ScriptInterpreter::run_operator(jit::Node& node, Stack& stack) {
   }
   if (node.kind() == c10::aten::tensor || node.kind() == c10::aten::as_tensor) {
     if (!stack[0].isTensor())
-      return make_tensor_in_script(recorder_, interception_, stack,
-                                   [&] { node.getOperation()(stack); });
+      return make_tensor_in_script(recorder_, stack, [&] { node.getOperation()(stack); });
   }
   interception_.divert([&] { node.getOperation()(stack); });
 }

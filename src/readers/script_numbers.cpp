@@ -22,6 +22,42 @@ IValue list_of(c10::SymIntArrayRef values) {
   return list;
 }
 
+// A real tensor has the layout that the file gives it, but a stand-in's has to be checked.
+std::optional<IValue> about_layout(Recorder& recorder, std::string_view kind, const Stack& stack) {
+  const at::Tensor& tensor = stack[0].toTensor();
+  Value* value = value_behind(tensor);
+  if (kind == "aten::stride") {
+    if (value != nullptr) recorder.layouts().require_strides(value, "stride()");
+    return stack.size() == 1 ? list_of(tensor.sym_strides()) : tensor.sym_stride(stack[1].toInt());
+  }
+  if (kind == "aten::storage_offset") {
+    if (value == nullptr) return tensor.storage_offset();
+    const Value* base = value->base();
+    if (base->kind() == Value::Kind::Input &&
+        recorder.graph().inputs()[base->index()].role == Input::Role::Argument)
+      fail<UnsupportedError>("the storage_offset() of an input is not known before the call");
+    recorder.layouts().require_offset(value, "storage_offset()");
+    return tensor.sym_storage_offset();
+  }
+  if (kind != "aten::is_contiguous") return std::nullopt;
+  using Format = c10::MemoryFormat;
+  const Format format = stack.size() > 1 ? stack[1].toMemoryFormat() : Format::Contiguous;
+  if (value == nullptr) return tensor.is_contiguous(format);
+  const int rank = value->type().rank();
+  if (format == Format::Contiguous || format == Format::Preserve)
+    return recorder.layouts().is_contiguous(value, row_major(rank));
+  return rank == (format == Format::ChannelsLast ? 4 : 5) &&
+         recorder.layouts().is_contiguous(value, channels_last(rank));
+}
+
+IValue number_in(Recorder& recorder, Value* value, std::string_view conversion) {
+  const Number number = recorder.number_in(value);
+  const std::optional<Number> result = conversion.empty() ? number : compute(conversion, {number});
+  if (!result)
+    fail<UnsupportedError>("{}() needs fixed sizes\n  help: fix them with --shape", conversion);
+  return stand_in(recorder, *result);
+}
+
 std::optional<IValue> about_tensor(Recorder& recorder, const Interception& interception,
                                    std::string_view kind, const Stack& stack) {
   static const std::map<std::string_view, std::string_view> conversions = {
@@ -32,17 +68,12 @@ std::optional<IValue> about_tensor(Recorder& recorder, const Interception& inter
   const at::Tensor& tensor = stack[0].toTensor();
   if (kind == "aten::size" || kind == "prim::shape")
     return stack.size() == 1 ? list_of(tensor.sym_sizes()) : tensor.sym_size(stack[1].toInt());
-  if (kind == "aten::stride")
-    return stack.size() == 1 ? list_of(tensor.sym_strides()) : tensor.sym_stride(stack[1].toInt());
   if (kind == "aten::numel") return tensor.sym_numel();
   if (kind == "aten::len") return tensor.sym_size(0);
-  if (kind == "prim::data") return tensor;
-  if (!conversions.contains(kind)) return std::nullopt;
-  const Number number = recorder.number_in(interception.to_value(tensor));
-  const std::string_view conversion = conversions.at(kind);
-  const std::optional<Number> result = conversion.empty() ? number : compute(conversion, {number});
-  if (!result) fail<UnsupportedError>("{} needs fixed sizes\n  help: fix them with --shape", kind);
-  return stand_in(recorder, *result);
+  if (kind == "prim::data")
+    return stand_in(recorder, recorder.tensor("aten.detach", {interception.to_value(tensor)}));
+  if (!conversions.contains(kind)) return about_layout(recorder, kind, stack);
+  return number_in(recorder, interception.to_value(tensor), conversions.at(kind));
 }
 
 std::optional<std::vector<Number>> numbers_in(c10::ArrayRef<IValue> values) {
@@ -117,15 +148,30 @@ bool compute_in_script(Recorder& recorder, const Interception& interception, std
   return result.has_value();
 }
 
-void make_tensor_in_script(Recorder& recorder, const Interception& interception, Stack& stack,
-                           const std::function<void()>& run) {
+IValue list_in_script(Recorder& recorder, Value* value, const c10::TypePtr& type) {
+  const bool is_list = type->kind() == c10::TypeKind::ListType;
+  if (is_list != (value->type().rank() > 0))
+    fail("{} cannot become a {}", value->type(), type->annotation_str());
+  if (!is_list) return number_in(recorder, value, type->annotation_str());
+  const Sym& length = value->type().sizes[0];
+  if (!length.is_constant())
+    fail<UnsupportedError>("tolist() needs fixed sizes\n  help: fix them with --shape");
+  c10::impl::GenericList list(type->containedType(0));
+  for (int64_t i = 0; i < length.example(); ++i) {
+    list.push_back(list_in_script(recorder, recorder.tensor("aten.select.int", {value, 0, i}),
+                                  type->containedType(0)));
+  }
+  return list;
+}
+
+void make_tensor_in_script(Recorder& recorder, Stack& stack, const std::function<void()>& run) {
   const IValue data = stack[0];
   stack[0] = with_plain_number(data);
   run();
   const at::Tensor made = stack.back().toTensor();
   stack = {stand_in(recorder, is_symbolic(data)
                                   ? stacked(recorder, data, from_torch(made.scalar_type()))
-                                  : interception.to_value(made))};
+                                  : Interception(recorder).to_value(made))};
 }
 
 IValue with_plain_number(const IValue& value) {

@@ -6,14 +6,13 @@
 #include "ir/writes.h"
 #include "ops/shapes.h"
 #include "readers/composites.h"
+#include "readers/effects.h"
 #include "support/format.h"
 
 namespace graphopt::readers {
 namespace {
 
 using Answer = std::optional<Results>;
-
-std::string family(const Op& op) { return op.name().substr(0, op.name().rfind('.')); }
 
 std::vector<Arg> first_args(const Call& call, size_t count) {
   return {call.args().begin(), call.args().begin() + static_cast<std::ptrdiff_t>(count)};
@@ -137,14 +136,24 @@ Answer put_by_mask(Recorder& recorder, const Call& call) {
       {call.arg("self"), recorder.tensor("aten.reshape", {indices[0], sizes}), call.arg("values")});
 }
 
-void require_own(const Call& call, Value* value) {
-  if (value->kind() != Value::Kind::Result)
-    fail<UnsupportedError>("{} changes the shape of an input", short_op_name(call.op()));
+void require_own(const Recorder& recorder, const Call& call, const Value* value) {
+  if (!recorder.outlasts_call(value)) return;
+  fail<UnsupportedError>(
+      "{} changes the sizes, the strides or the storage of an input or a stored tensor\n"
+      "  help: make a view, or change its elements with copy_",
+      short_op_name(call.op()));
+}
+
+// A resized tensor keeps its storage if that is large enough, but here it gets a new one.
+void require_resizable(const Recorder& recorder, const Call& call, Value* value) {
+  require_own(recorder, call, value);
+  if (value->base() != value || std::ranges::any_of(value->users(), &Node::is_view))
+    fail<UnsupportedError>("{} resizes a tensor that shares its storage", short_op_name(call.op()));
 }
 
 // The tensor goes on as a view of what it was.
 Answer view_in_place(Recorder& recorder, const Call& call) {
-  require_own(call, call.value("self"));
+  require_own(recorder, call, call.value("self"));
   std::string name = call.op().name();
   name.erase(name.rfind('.') - 1, 1);
   return recorder.call(name == "aten.transpose.default" ? "aten.transpose.int" : name,
@@ -152,10 +161,39 @@ Answer view_in_place(Recorder& recorder, const Call& call) {
 }
 
 Answer resize(Recorder& recorder, const Call& call) {
-  if (call.type("self").sizes == call.syms("size")) return itself(recorder, call);
-  require_own(call, call.value("self"));
-  if (call.type("self").numel() != 0) fail<UnsupportedError>("a tensor is resized in place");
-  return recorder.call("aten.new_empty", {call.arg("self"), call.arg("size")});
+  const Shape sizes = call.has("size") ? call.syms("size") : call.type("the_template").sizes;
+  const bool is_same = call.type("self").sizes == sizes;
+  if (is_same && !call.has("memory_format")) return itself(recorder, call);
+  require_resizable(recorder, call, call.value("self"));
+  if (call.type("self").numel() != 0) {
+    fail<UnsupportedError>(
+        "a tensor that has elements is resized in place\n  help: use reshape, or a new tensor");
+  }
+  return recorder.call("aten.empty.memory_format", {sizes},
+                       {{"dtype", call.type("self").dtype},
+                        {"device", Tag{Tag::Kind::Device, call.type("self").device}},
+                        {"memory_format", call.arg("memory_format")}});
+}
+
+// The tensor goes on as a view of the source.
+Answer set(Recorder& recorder, const Call& call) {
+  if (call.op().name() != "aten.set_.source_Tensor" ||
+      call.type("source").dtype != call.type("self").dtype)
+    return std::nullopt;
+  require_own(recorder, call, call.value("self"));
+  return recorder.call("aten.alias", {call.arg("source")});
+}
+
+// No gradient is computed, so only the caller could notice.
+Answer requires_grad(Recorder& recorder, const Call& call) {
+  const Value* self = call.value("self");
+  if (call.flag("requires_grad") && self->kind() == Value::Kind::Input &&
+      recorder.graph().inputs()[self->index()].role == Input::Role::Argument) {
+    fail<UnsupportedError>(
+        "the model makes an input require a gradient\n  help: to train, capture the model with "
+        "graphopt.export");
+  }
+  return itself(recorder, call);
 }
 
 bool is_out(const Parameter& parameter) {
@@ -174,7 +212,7 @@ Answer into_out(Recorder& recorder, const Call& call) {
     if (type.sizes == results.at(i).as<Value*>()->type().sizes) {
       results[i] = recorder.tensor("aten.copy_", {outs[i], results[i]});
     } else {
-      require_own(call, outs[i]);
+      require_resizable(recorder, call, outs[i]);
       results[i] = recorder.tensor("aten._to_copy", {results[i]}, {{"dtype", type.dtype}});
     }
   }
@@ -198,9 +236,11 @@ std::optional<Results> respell(Recorder& recorder, const Call& call, bool is_kep
       {"aten.max_pool1d", max_pool_on_a_line},
       {"aten.max_pool1d_with_indices", max_pool_on_a_line},
       {"aten.native_batch_norm", batch_norm},
-      {"aten.requires_grad_", itself},
+      {"aten.requires_grad_", requires_grad},
       {"aten.reshape", reshape},
       {"aten.resize_", resize},
+      {"aten.resize_as_", resize},
+      {"aten.set_", set},
       {"aten.squeeze_", view_in_place},
       {"aten.sym_constrain_range", nothing},
       {"aten.sym_constrain_range_for_size", nothing},

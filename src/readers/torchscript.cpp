@@ -59,11 +59,10 @@ class ScriptReader {
   std::unique_ptr<Graph> read(const std::shared_ptr<OpTable>& ops) {
     std::string first_error;
     for (size_t attempt = 0; attempt < kExampleSizes.size(); ++attempt) {
-      auto graph = std::make_unique<Graph>(ops);
-      guesses_.clear();
       try {
-        record(*graph, attempt);
-        return graph;
+        return record_model(ops, options_.keep, [&](Recorder& recorder, StoredTensors& stored) {
+          record(recorder, stored, attempt);
+        });
       } catch (const InputError& error) {
         if (attempt == 0) first_error = error.what() + advice();
         if (guesses_.empty()) break;
@@ -306,10 +305,10 @@ class ScriptReader {
     });
   }
 
-  void record(Graph& graph, size_t attempt) {
-    Recorder recorder(graph, options_.keep);
+  void record(Recorder& recorder, StoredTensors& stored, size_t attempt) {
+    guesses_.clear();
     size_t next = 0;
-    jit::Stack stack = {module_._ivalue()};
+    jit::Stack stack;
     std::vector<Json> arguments;
     for (auto& [value, description] : for_each_argument([&](const Leaf& leaf) {
            return add_input(recorder, leaf, hints_[next++], attempt);
@@ -317,9 +316,9 @@ class ScriptReader {
       stack.push_back(std::move(value));
       arguments.push_back(std::move(description));
     }
-    ScriptInterpreter interpreter(module_, recorder, exemplified_);
-    const IValue result = interpreter.call(module_.get_method("forward").function(), stack);
-    set_convention(graph, arguments, describe(result, [&](const IValue& value) {
+    ScriptInterpreter interpreter(module_, recorder, stored, exemplified_);
+    const IValue result = interpreter.call_module(module_, stack);
+    set_convention(recorder.graph(), arguments, describe(result, [&](const IValue& value) {
                      if (value.isTensor() && value.toTensor().defined())
                        return describe_output(
                            recorder, interpreter.interception().to_value(value.toTensor()));
@@ -327,7 +326,6 @@ class ScriptReader {
                      return number ? describe_output(recorder, *number)
                                    : describe_fixed(value.isTensor() ? IValue() : value);
                    }));
-    recorder.finish();
   }
 
   jit::Module module_;
@@ -343,7 +341,7 @@ class ScriptReader {
 
 std::unique_ptr<Graph> read_torchscript(const Archive& archive, const ReadOptions& options,
                                         const std::shared_ptr<OpTable>& ops) try {
-  // Without gradients, PyTorch's own modules would take fused paths that hide their ops.
+  // Without gradients, libtorch's composite ops would take fused paths that hide their pieces.
   const c10::AutoGradMode with_gradients(true);
   return ScriptReader(archive, options).read(ops);
 } catch (...) {
