@@ -202,6 +202,10 @@ class Functionalizer {
       const TensorType& type = written[0]->type();
       if (!std::ranges::equal(value->type().sizes, type.sizes, {}, &Sym::example, &Sym::example))
         fail("its result {} does not fit {}", value->type(), type);
+      const DType made = value->type().dtype;
+      if ((is_float(made) && is_integer(type.dtype)) ||
+          (made != DType::Bool && type.dtype == DType::Bool))
+        fail("its result is {}, which PyTorch does not store in a tensor of {}", made, type.dtype);
       // Only a whole tensor's new value stands in for it, and so needs its strides.
       if (type != written[0]->base()->type()) {
         return {value->type().dtype == type.dtype

@@ -15,7 +15,8 @@ constexpr std::string_view kOnContainers =
 
 // These ask for a tensor's type, or call ops through the dispatcher.
 constexpr std::string_view kOnTensors =
-    "__interpolate __upsample __upsample_bilinear __upsample_nearest _index_put_impl_ "
+    "ConstantChunk VarConcat VarStack __interpolate __upsample __upsample_bilinear "
+    "__upsample_nearest _index_put_impl_ "
     "_list_to_tensor _no_grad_embedding_renorm_ _no_grad_fill_ _no_grad_normal_ _no_grad_uniform_ "
     "_no_grad_zero_ _unsafe_index _unsafe_index_put abs as_tensor copy_ cpu cuda device dim dtype "
     "einsum element_size get_device index_put index_put_ is_cpu is_cuda is_ipu is_maia is_meta "

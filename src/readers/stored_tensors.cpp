@@ -3,10 +3,13 @@
 #include <algorithm>
 
 #include "import/weights.h"
+#include "readers/effects.h"
 #include "support/format.h"
 
 namespace graphopt::readers {
 namespace {
+
+int64_t first_byte(const TensorType& type) { return type.offset.example() * byte_size(type.dtype); }
 
 // The bytes of a storage that some tensors use.
 struct Coverage {
@@ -24,10 +27,6 @@ struct Coverage {
   }
 
  private:
-  static int64_t first_byte(const TensorType& type) {
-    return type.offset.example() * byte_size(type.dtype);
-  }
-
   void mark(const TensorType& type, int dim, int64_t place) {
     const int64_t width = byte_size(type.dtype);
     if (dim < type.rank()) {
@@ -44,8 +43,27 @@ struct Coverage {
   }
 };
 
-bool overlap(const std::vector<StoredTensor>& tensors) {
-  return (tensors.size() > 1 || !is_dense(tensors.at(0).type)) && Coverage(tensors).overlaps;
+bool overlap(std::vector<StoredTensor> tensors) {
+  // Dense tensors that lie one after another, as a cache's layers do, need no marking.
+  std::ranges::sort(tensors, {}, [](const StoredTensor& x) { return first_byte(x.type); });
+  int64_t end = 0;
+  for (const StoredTensor& tensor : tensors) {
+    if (!is_dense(tensor.type) || first_byte(tensor.type) < end) return Coverage(tensors).overlaps;
+    end = first_byte(tensor.type) + tensor.type.bytes().example();
+  }
+  return false;
+}
+
+// Whether the constant could be the buffer itself. A literal is not, and a norm's statistics equal
+// other zeros and ones only by chance.
+bool could_be_same(const StoredTensor& constant, const Value& value, const StoredTensor& buffer) {
+  const auto copies = [](const Node* user) {
+    return is_among(family(user->op()), "aten.lift_fresh_copy aten.clone");
+  };
+  const std::string name = buffer.label.substr(buffer.label.rfind('.') + 1);
+  return constant.may_be_a_buffer && buffer.role == Input::Role::Buffer &&
+         constant.type == buffer.type && !std::ranges::all_of(value.users(), copies) &&
+         !is_among(name, "running_mean running_var num_batches_tracked");
 }
 
 std::string name_of(const StoredTensor& tensor) {
@@ -81,9 +99,9 @@ Value* StoredTensors::value_of(const StoredTensor& tensor) {
     if (used.tensor.type == tensor.type) return used.value;  // a tied weight
   }
   const auto known = state_.find(tensor.storage);
-  const bool is_view = known != state_.end() && tensor.type.numel() != 0 &&
-                       std::ranges::count(known->second, tensor.type, &StoredTensor::type) > 0 &&
-                       (storage.whole != nullptr || overlap(known->second));
+  if (storage.used.empty()) storage.overlaps = known != state_.end() && overlap(known->second);
+  const bool is_view = storage.overlaps && tensor.type.numel() != 0 &&
+                       std::ranges::count(known->second, tensor.type, &StoredTensor::type) > 0;
   Value* value =
       in_context([&] { return name_of(tensor); },
                  [&] { return is_view ? add_view(tensor, storage) : add_apart(tensor, storage); });
@@ -164,12 +182,6 @@ void StoredTensors::refuse_forgotten_sharing() const {
       return std::cmp_less(used.tensor.type.bytes().example(), storage.bytes);
     });
   };
-  const auto may_be_a_buffer = [](const Used& used) {
-    return used.tensor.may_be_a_buffer &&
-           std::ranges::any_of(used.value->users(), [](const Node* user) {
-             return user->op().name() != "aten.lift_fresh_copy.default";
-           });
-  };
   std::multimap<size_t, const Storage*> weights;  // by size
   for (const auto& [key, storage] : storages_) {
     if (storage.bytes > 0 && storage.used.at(0).tensor.section == StoredTensor::Section::Weights)
@@ -181,8 +193,9 @@ void StoredTensors::refuse_forgotten_sharing() const {
     for (auto [entry, end] = weights.equal_range(constant.bytes); entry != end; ++entry) {
       const Storage& weight = *entry->second;
       const int writes = int{is_written(constant)} + int{is_written(weight)};
-      const bool is_suspect = (writes > 0 && (is_part(constant) || is_part(weight))) ||
-                              (writes == 1 && std::ranges::any_of(constant.used, may_be_a_buffer));
+      const bool is_suspect =
+          (writes > 0 && (is_part(constant) || is_part(weight))) ||
+          (writes == 1 && could_be_same(tensor, *constant.used[0].value, weight.used[0].tensor));
       if (!is_suspect) continue;
       const std::string bytes(tensor.bytes());
       if (bytes != weight.used[0].tensor.bytes()) continue;

@@ -52,7 +52,8 @@ class StoredTensors {
   struct Storage {
     std::vector<Used> used;
     size_t bytes = 0;
-    Value* whole = nullptr;  // the input that its tensors view, if they overlap
+    bool overlaps = false;   // It is state, and its tensors share elements.
+    Value* whole = nullptr;  // the input that they then view
     int64_t start = 0;       // of that input
   };
 

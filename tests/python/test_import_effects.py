@@ -242,6 +242,17 @@ def test_a_scripts_effect_that_no_graph_holds_is_refused(body, message, tmp_path
     assert not (tmp_path / "state.pt").exists()
 
 
+def test_a_write_that_eager_would_not_cast_is_an_error():
+    path = script_with("return self.count.add_(0.5) + x")
+    assert "does not store" in refusal(2, path, "--shape=0=2", "-o", "-")
+
+
+def test_equal_zeros_are_not_taken_for_shared_memory():
+    model = Calling(lambda self, x: self.norms(x[None]) + self.held[0].add_(x))
+    model.norms = nn.Sequential(nn.LayerNorm(2), nn.BatchNorm1d(2)).eval()
+    succeed(*save("exported", model, X), "-o", "-", "--emit=ir")
+
+
 def test_a_norm_keeps_its_running_statistics():
     model = nn.InstanceNorm1d(2, track_running_stats=True)
     x = torch.randn(3, 2, 4)
