@@ -97,12 +97,13 @@ std::string run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
   return stages.run("build", [&] { return backend->build(source, graph.inputs(), progress); });
 }
 
-double verify_rewrites(Graph& original, std::vector<std::string> rewrites,
-                       const std::string& artifact, const CompileOptions& options) {
+double verify_rewrites(Graph& original, const std::filesystem::path& archive,
+                       std::vector<std::string> rewrites, const std::string& artifact,
+                       const CompileOptions& options) {
   // Another target's kernels are checked as one more rewrite.
   if (options.target != cpu_target())
     rewrites.push_back(fmt::format("target '{}'", options.target->name));
-  return verify_against_torch(original, rewrites, [&](size_t steps) {
+  return verify_against_torch(original, archive, rewrites, [&](size_t steps) {
     if (steps == rewrites.size() && options.emit == Emit::Library) return artifact;
     CompileOptions partial = unobserved(options);
     if (steps < rewrites.size()) partial.target = cpu_target();
@@ -127,7 +128,7 @@ void check_options(const CompileOptions& options) {
 }
 
 Compilation compile_in(Stages& stages, Graph& graph, const CompileOptions& options,
-                       [[maybe_unused]] const std::filesystem::path& archive) {
+                       const std::filesystem::path& archive) {
   if (options.after_pass) options.after_pass("read", graph);
   targets::declare_ops(*options.target, graph.ops());
   const std::unique_ptr<Graph> original = options.verify ? graph.clone() : nullptr;
@@ -136,8 +137,9 @@ Compilation compile_in(Stages& stages, Graph& graph, const CompileOptions& optio
   std::string artifact = run_stages(graph, engine, options, stages);
   Report& report = stages.report;
   if (options.verify) {
-    report.verified_error = stages.run(
-        "verify", [&] { return verify_rewrites(*original, engine.steps(), artifact, options); });
+    report.verified_error = stages.run("verify", [&] {
+      return verify_rewrites(*original, archive, engine.steps(), artifact, options);
+    });
   }
   if (options.wants_page) report.page = report::to_html(graph, report, stages.details);
   if (options.on_report) options.on_report(report);

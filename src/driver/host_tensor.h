@@ -25,6 +25,7 @@ class HostTensor {
   [[nodiscard]] DLTensor dlpack();
   [[nodiscard]] std::byte* storage() const { return storage_->data(); }
 
+  [[nodiscard]] const std::vector<int64_t>& sizes() const { return sizes_; }
   // In row-major order.
   [[nodiscard]] std::vector<double> elements() const;
   void assign(const std::vector<double>& elements);

@@ -6,12 +6,14 @@
 #include <map>
 
 #include "driver/trial.h"
+#include "driver/trial_sizes.h"
 #include "ops/torch_ops.h"
 #include "support/format.h"
 
 namespace graphopt {
 namespace {
 
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
 // A rewrite may round differently, by this much more than the library without it does.
 constexpr double kLeeway = 8;
 // The library without any rewrite is wrong if it is this much further off than is usual.
@@ -19,6 +21,8 @@ constexpr double kWorstConditioning = 1000;
 constexpr double kWorstError = 0.25;
 // A gradient that is zero but for rounding is measured against this share of the largest one.
 constexpr double kNoiseFloor = 1e-2;
+// The second call shows whether state is kept, and the third whether it goes on changing.
+constexpr int kCalls = 3;
 
 struct Difference {
   double error = 0;
@@ -45,7 +49,6 @@ double root_mean_square(const std::vector<double>& elements) {
 
 double relative_error(const std::vector<double>& expected, std::vector<double> found,
                       double least_scale) {
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
   if (found.size() != expected.size()) return kInfinity;
   for (size_t i = 0; i < found.size(); ++i) {
     const bool is_same =
@@ -57,19 +60,22 @@ double relative_error(const std::vector<double>& expected, std::vector<double> f
   return error == 0 ? 0 : error / std::max(root_mean_square(expected), least_scale);
 }
 
-Difference largest_difference(const std::vector<Observation>& expected,
-                              const std::vector<Observation>& found) {
+Difference largest_difference(const Observations& expected, const Observations& found) {
   double largest_gradient = 0;
-  for (const Observation& tensor : expected) {
-    if (tensor.kind == Exit::Kind::Gradient)
-      largest_gradient = std::max(largest_gradient, root_mean_square(tensor.elements));
+  for (const auto& [name, tensor] : expected) {
+    if (tensor.is_gradient)
+      largest_gradient = std::max(largest_gradient, root_mean_square(tensor.elements.values));
   }
   Difference largest;
-  for (size_t i = 0; i < expected.size(); ++i) {
-    const double least_scale =
-        expected[i].kind == Exit::Kind::Gradient ? kNoiseFloor * largest_gradient : 0;
-    const double error = relative_error(expected[i].elements, found[i].elements, least_scale);
-    if (error > largest.error) largest = {error, expected[i].name};
+  for (const auto& [name, tensor] : expected) {
+    const auto twin = found.find(name);
+    const bool is_alike =
+        twin != found.end() && twin->second.elements.sizes == tensor.elements.sizes;
+    const double error =
+        is_alike ? relative_error(tensor.elements.values, twin->second.elements.values,
+                                  tensor.is_gradient ? kNoiseFloor * largest_gradient : 0)
+                 : kInfinity;
+    if (error > largest.error) largest = {error, name};
   }
   return largest;
 }
@@ -86,30 +92,48 @@ void refuse_random_ops(const Graph& graph) {
   }
 }
 
-}  // namespace
+[[noreturn]] void refuse_to_verify(const Error& error) {
+  const bool lacks_op = std::string_view(error.what()).find("no such op") != std::string_view::npos;
+  fail<UnsupportedError>("the graph cannot be verified: {}{}", error.what(),
+                         lacks_op ? "\n  help: --plugin loads a library that registers the op; "
+                                    "one that Python registers cannot be verified here"
+                                  : "");
+}
 
-double verify_against_torch(const Graph& original, const std::vector<std::string>& steps,
-                            const std::function<std::string(size_t)>& library_after) {
-  refuse_random_ops(original);
-  const auto running = [](const auto& action) {
+// `sizes` is empty for the examples. The first call at those must run. Any other is left out if
+// libtorch fails at it, as when a cache is full, or if the library's guards refuse it.
+Difference compare_calls(const Graph& graph, const std::filesystem::path& archive,
+                         const graphopt_library& library, const std::string& sizes) try {
+  const Trial reference = archive.empty() ? try_graph(graph) : try_original(graph, archive);
+  const Trial compiled = try_library(graph, library, !archive.empty());
+  Difference largest;
+  for (int call = 1; call <= kCalls; ++call) {
+    Observations expected;
     try {
-      return action();
-    } catch (const UnsupportedError& error) {
-      const bool lacks_op =
-          std::string_view(error.what()).find("no such op") != std::string_view::npos;
-      fail<UnsupportedError>("the graph cannot be verified: {}{}", error.what(),
-                             lacks_op ? "\n  help: --plugin loads a library that registers the op; "
-                                        "one that Python registers cannot be verified here"
-                                      : "");
+      expected = reference();
+    } catch (const Error&) {
+      if (call == 1 && sizes.empty()) throw;
+      break;
     }
-  };
-  const std::vector<Observation> expected = running([&] { return try_in_torch(original); });
-  const auto difference_after = [&](size_t count) {
-    const std::string library = library_after(count);
-    return largest_difference(expected, running([&] { return try_library(original, library); }));
-  };
+    Difference difference = largest_difference(expected, compiled());
+    if (difference.error <= largest.error) continue;
+    largest = std::move(difference);
+    if (call > 1) largest.name += fmt::format(" in call {}", call);
+    if (!sizes.empty()) largest.name += fmt::format(" at {}", sizes);
+  }
+  return largest;
+} catch (const RefusedSizes& error) {
+  if (sizes.empty()) refuse_to_verify(error);
+  return {};
+} catch (const UnsupportedError& error) {
+  refuse_to_verify(error);
+} catch (const InputError& error) {
+  refuse_to_verify(error);
+}
 
-  const double usual = usual_error(original);
+// Returns the error after all the steps, unless it is more than rounding explains.
+double judge(const std::function<Difference(size_t)>& difference_after, double usual,
+             const std::vector<std::string>& steps) {
   const Difference whole = difference_after(steps.size());
   if (whole.error <= usual) return whole.error;
   const Difference plain = steps.empty() ? whole : difference_after(0);
@@ -140,6 +164,27 @@ double verify_against_torch(const Graph& original, const std::vector<std::string
       "rounding explains {:.1e}\n"
       "  note: it is rewrite {} of {}, and those before it pass",
       steps[good], first.name, first.error, allowed, bad, steps.size());
+}
+
+}  // namespace
+
+double verify_against_torch(const Graph& original, const std::filesystem::path& archive,
+                            const std::vector<std::string>& steps,
+                            const std::function<std::string(size_t)>& library_after) {
+  refuse_random_ops(original);
+  std::map<size_t, const graphopt_library*> libraries;  // by the count of steps
+  double largest = 0;
+  const auto verify_at = [&](const Graph& graph, const std::string& sizes) {
+    const auto difference_after = [&](size_t count) {
+      const graphopt_library*& library = libraries[count];
+      if (library == nullptr) library = &load_for_trial(library_after(count));
+      return compare_calls(graph, archive, *library, sizes);
+    };
+    largest = std::max(largest, judge(difference_after, usual_error(original), steps));
+  };
+  verify_at(original, "");
+  for_other_sizes(original, verify_at);
+  return largest;
 }
 
 }  // namespace graphopt
