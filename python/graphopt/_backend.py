@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
@@ -17,6 +18,7 @@ from torch._guards import TracingContext
 
 import _graphopt
 from graphopt import _stand_ins
+from graphopt._checkpoints import eagerly
 from graphopt._checks import tracing_checks_plainly
 from graphopt._driver import Driver, parse_options
 from graphopt._errors import MistracedError, UnsupportedError
@@ -44,6 +46,7 @@ def compile_graph(
     settings = parse_options(options or {})
     if settings.rules:
         _fix_float_attributes(module)
+    _guard_against_new_hooks()
     driver = Driver(module, settings)
     gpu = None if settings.compiler else gpu_among(example_inputs)
     compilation = Handoff(driver) if settings.compiler else _Compilation(driver, gpu)
@@ -61,7 +64,7 @@ def compile_graph(
             wrapped: Callable[..., Any] = through_aot_autograd(module, example_inputs)
     except MistracedError as error:
         driver.leave_to_pytorch(error)
-        return module.forward
+        return eagerly(module)
     call = compilation.direct_call or wrapped
     return _or_eagerly(call, module, driver) if compilation.writes_inputs else call
 
@@ -74,9 +77,17 @@ def _or_eagerly(call: Callable[..., Any], module: fx.GraphModule, driver: Driver
             return call(*inputs)
         except _graphopt.Refused as refusal:
             driver.leave_to_pytorch(UnsupportedError(str(refusal)))
-        return module.forward(*inputs)
+        return eagerly(module)(*inputs)
 
     return run
+
+
+def _guard_against_new_hooks() -> None:
+    """By default Dynamo goes on using a graph after one of its modules has got a hook."""
+    if context := TracingContext.try_get():
+        for guard in list(context.guards_context.dynamo_guards):
+            if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+                install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def _fix_float_attributes(module: fx.GraphModule) -> None:

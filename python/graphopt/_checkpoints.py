@@ -1,4 +1,4 @@
-"""Marks the nodes inside torch.utils.checkpoint as Dynamo would, for the compiler to recompute."""
+"""torch.utils.checkpoint, as marks on traced nodes and as itself again."""
 
 import contextlib
 import itertools
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx import traceback as fx_traceback
 from torch.utils import checkpoint
 
@@ -15,6 +15,7 @@ from graphopt._patching import replaced
 
 @contextlib.contextmanager
 def marking_checkpoints() -> Iterator[None]:
+    """Marks the nodes of a checkpointed call as Dynamo would, for the compiler to recompute."""
     numbers = itertools.count()
 
     def run(
@@ -47,3 +48,27 @@ def marking_checkpoints() -> Iterator[None]:
 
     with replaced(checkpoint, "_checkpoint_impl", run):
         yield
+
+
+def _checkpointed(region: fx.GraphModule, *args: Any, **settings: Any) -> Any:
+    if context_fn := region.meta.get("_checkpoint_context_fn"):
+        settings["context_fn"] = context_fn
+    # Dynamo has made the region's buffers arguments too, which a checkpoint would forbid it to write.
+    places = [n for n, x in enumerate(args) if isinstance(x, Tensor) and x.requires_grad]
+
+    def run(*differentiable: Tensor) -> Any:
+        given = dict(zip(places, differentiable, strict=True))
+        return region(*(given.get(n, x) for n, x in enumerate(args)))
+
+    return checkpoint.checkpoint(run, *(args[n] for n in places), **settings)
+
+
+def eagerly(module: fx.GraphModule) -> Callable[..., Any]:
+    """Runs one of Dynamo's graphs. Its own form of checkpoint would draw new numbers in backward."""
+    for graph in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+        marker = torch.ops.higher_order.tag_activation_checkpoint
+        if nodes := [node for node in graph.graph.nodes if node.target is marker]:
+            for node in nodes:
+                node.target = _checkpointed
+            graph.recompile()
+    return module.forward

@@ -99,7 +99,9 @@ def _is_asked_by_model() -> bool:
     while frame.f_back and frame.f_code.co_name in ("__torch_function__", "_check"):
         frame = frame.f_back
     file = frame.f_code.co_filename
-    return not file.startswith(_TORCH) or file.startswith(_ACTS_FOR_USER)
+    return not file.startswith((_TORCH, f"{Path(__file__).parent}/")) or file.startswith(
+        _ACTS_FOR_USER
+    )
 
 
 class _Functions(TorchFunctionMode):
@@ -136,8 +138,10 @@ class _Functions(TorchFunctionMode):
             is_harmless = action == "requires_grad_" or attribute in _HARMLESS_SETTERS
             if not is_harmless or not isinstance(args[0], FunctionalTensor):
                 _refuse(f"sets a tensor's {attribute or 'requires_grad'}")
-        if action in ("set_", "resize_", "resize_as_", "share_memory_") and args[0].numel():
+        if action in ("resize_", "resize_as_", "share_memory_") and args[0].numel():
             _refuse(f"changes a tensor's storage with {action}")
+        if action in ("untyped_storage", "storage") and _is_asked_by_model():
+            _refuse("uses a tensor's storage")
 
 
 def _settings() -> dict[str, Any]:

@@ -93,9 +93,12 @@ class FlatCall:
             Tensor, lambda _: next(remaining), (self._args, self._kwargs)
         )
         named = dict(zip(self._arguments, (*args, *kwargs.values()), strict=True))
+        # PyTorch runs this twice. By then it is known which buffers will be overwritten, and
+        # backward may need their old values.
+        shown = {name: x.clone() if name in self._replaced else x for name, x in state.items()}
         self.torch_calls = []
         with (
-            substituted(self.model, state, named) as (changes, replacements),
+            substituted(self.model, shown, named) as (changes, replacements),
             fx_traceback.preserve_node_meta(),
             watching_effects(inputs, self.torch_calls) as varies,
         ):

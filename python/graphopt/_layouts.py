@@ -64,8 +64,44 @@ def check_observed_layouts(calls: Sequence[Call]) -> None:
         decides = any(id(result) in observed for result in results)
         if decides:
             _check_strides(call)
+        if call.name.startswith("as_strided") and _is_written(call.operands[0]):
+            _check_updates_keep_strides(calls)
         if decides or is_written or call.name in _READS_STRIDES:
             observed.update(map(id, call.operands))
+
+
+def _check_updates_keep_strides(calls: Sequence[Call]) -> None:
+    """An update is traced as an op with a new result, which may be laid out otherwise."""
+    for call in calls:
+        may_update = call.name.endswith("_") and call.name != "__get__"
+        may_update |= call.name == "setitem" or bool(call.kwargs.get("inplace"))
+        target = call.operands[0] if may_update and call.operands else None
+        if target is not None and _is_written(target) and not _is_row_major(target):
+            raise MistracedError(
+                f"the model calls as_strided after {call.name}, whose trace may not keep the "
+                "strides of the tensor that it updates; use ordinary views"
+            )
+
+
+def check_written_slices(nodes: Sequence[fx.Node], calls: Sequence[Call]) -> None:
+    """PyTorch compares strides to find which slice of its base a custom op writes to.
+
+    It uses the strides that the base had at first, and an update may have changed those since.
+    """
+    for node in nodes:
+        if node.target is not torch.ops.higher_order.auto_functionalized_v2:
+            continue
+        name = node.args[0].overloadpacket.__name__  # type: ignore[union-attr]
+        views = (x for call in calls if call.name == name for x in call.operands)
+        originals = [_layout(view._base) for view in views if view._base is not None]
+        settings: Any = node.kwargs
+        for prefix in (key.removesuffix("dim") for key in settings if key.endswith("_slice_dim")):
+            base = settings["_all_bases"][settings[prefix.replace("_slice_", "_base_index")]]
+            if originals and _layout(base.meta["val"]) not in originals:
+                raise MistracedError(
+                    f"PyTorch traces the wrong view for {name}, since an earlier write through a "
+                    "transpose changed its base's strides; make that write without the transpose"
+                )
 
 
 def _tensors(values: Any) -> list[Tensor]:
@@ -129,6 +165,6 @@ def _check_strides(call: Call) -> None:
     for found, expected in zip(map(_layout, traced), map(_layout, real), strict=False):
         if found[0] == expected[0] and 0 not in found[0] and _steps(*found) != _steps(*expected):
             raise MistracedError(
-                f"the model depends on the strides of {call.name}'s result, which are {expected[1]} "
-                f"but are traced as {found[1]}; copy it with clone(memory_format=...) first"
+                f"the model depends on the strides of {call.name}'s result, which are "
+                f"{expected[1]} but are traced as {found[1]}; copy it with clone(memory_format=...) first"
             )

@@ -116,9 +116,14 @@ class Origins:
     def of_backward(self, node: fx.Node) -> dict[str, Any]:
         if node.meta.get("is_gradient_acc"):
             return {}
-        origin = self._differentiated.get(node.meta.get("seq_nr", -1), {})
-        keys = ("checkpoint",) if _is_in_function(node) else origin.keys() - {"saves"}
-        return {key: value for key, value in origin.items() if key in keys}
+        if _is_in_function(node):
+            # Only a tensor that the Function's forward read or made says where that ran.
+            near = (each for saved in node.all_input_nodes for each in (saved, *saved.users))
+            found = (self._checkpoint(each) for each in near if _is_in_function(each))
+            origin = next(filter(None, found), {})
+        else:
+            origin = self._differentiated.get(node.meta.get("seq_nr", -1), {})
+        return {key: value for key, value in origin.items() if key != "saves"}
 
     def _checkpoint(self, node: fx.Node) -> dict[str, Any]:
         if (policy := node.meta.get("recompute")) is None:

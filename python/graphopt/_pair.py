@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from graphopt import _writes
 from graphopt._errors import MistracedError, UnsupportedError
-from graphopt._layouts import Call
+from graphopt._layouts import Call, check_written_slices
 from graphopt._symbols import SYMBOLIC
 
 aten = torch.ops.aten
@@ -142,6 +142,7 @@ def split(module: fx.GraphModule, calls: Sequence[Call]) -> Pair:
         # torch.distributed knows pending work by its tensor, and a library gets only the memory.
         if str(node.target) == _WAIT and node.args[0] in placeholders:
             raise UnsupportedError("the graph waits for a collective that started outside it")
+    check_written_slices(nodes, calls)
     inputs = [node for node in placeholders if not node.meta["desc"].is_tangent()]
     tangents = [node for node in placeholders if node.meta["desc"].is_tangent()]
 

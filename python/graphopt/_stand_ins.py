@@ -19,7 +19,7 @@ from graphopt._structure import Description
 
 
 class _Carried(CustomClassBase):
-    """AOTAutograd hands such an object from forward to backward as it is, past saved-tensor hooks."""
+    """AOTAutograd hands this from forward to backward as it is, past saved-tensor hooks."""
 
     def __init__(self, value: object) -> None:
         self.value = value
