@@ -26,6 +26,7 @@ dependencies:
   - cuda-cuobjdump=13.2.51
   - cuda-nvdisasm=13.2.51
   - transformers=5.9.0
+  - accelerate=1.13.0
   - jsonschema=4.26.0
   - pip=26.2.1
   - scikit-build-core=1.1.1

@@ -1,4 +1,4 @@
-"""Runs seeded sequences of calls, backward passes, steps, writes and failures through all routes."""
+"""Runs seeded sequences of calls, backward passes, steps, writes and failures, by each route."""
 
 import argparse
 import collections

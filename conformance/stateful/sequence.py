@@ -113,8 +113,8 @@ class Sequence:
             # It has changed nothing, so eager can take its place.
             self.log.append(f"refused: {refusal}")
             self.refusals += 1
-            assert self._compiled.model is not None, refusal
-            assert self._undo, f"nothing was changed, but {refusal}"
+            if self._compiled.model is None or not self._undo:
+                raise
             found, args = attempt(self._compiled.model)
         _compare((found, args), (expected, expected_args))
         if mode == "enable_grad" and expected is not None:

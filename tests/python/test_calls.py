@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-import graphopt
 from agreement import assert_agrees, leaf
+from routes import build_by_each_route  # noqa: F401
 
 Point = collections.namedtuple("Point", ["x", "y"])
 TABLE = torch.arange(12.0).view(3, 4).t()[1:]
@@ -27,28 +27,6 @@ checked_cube.register_autograd(
     lambda ctx, dy: 3 * checked_cube(dy).sign() * dy.abs() * ctx.saved_tensors[0] ** 2,
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
-
-
-def with_wrappers(function):
-    """An output that is an input keeps AOTAutograd's wrappers in the call."""
-    compiled = torch.compile(
-        lambda *args: (function(*args), args[0][...]),
-        backend="graphopt",
-        options={"fallback": False},
-    )
-    return lambda *args: compiled(*args)[0]
-
-
-@pytest.fixture(params=["load", "backend", "backend with wrappers"])
-def build(request, compiled):
-    def build_function(function, *args):
-        if request.param == "load":
-            return graphopt.load(compiled(function, args))
-        if request.param == "backend":
-            return torch.compile(function, backend="graphopt", options={"fallback": False})
-        return with_wrappers(function)
-
-    return build_function
 
 
 def smooth(x, w):
