@@ -133,7 +133,8 @@ std::string describe_difference(const Check& check, const std::string& wanted) {
   const std::string subject = fmt::format("{} of {} is {}", check.parameter, owner, check.found);
   if (check.pattern == nullptr)
     return fmt::format("{}, but the pattern leaves it at {}", subject, wanted);
-  return fmt::format("{}, but the pattern has {} ({})", subject, wanted, check.pattern->location);
+  return fmt::format("{}, but the pattern has {} ({})", subject, wanted,
+                     without_folders(check.pattern->location));
 }
 
 }  // namespace
@@ -149,7 +150,7 @@ std::optional<Miss> complete(Site& site, const std::vector<Check>& checks, bool 
     if (capture(*type.pattern, type.found, rule.variables, site.bindings)) continue;
     return miss([&] {
       return fmt::format("{} is {}, which does not fit {}", type.what, type.found,
-                         type.pattern->location);
+                         without_folders(type.pattern->location));
     });
   }
   for (const Check& check : checks) {
@@ -166,7 +167,7 @@ std::optional<Miss> complete(Site& site, const std::vector<Check>& checks, bool 
     if (always(same(wanted, type.found))) continue;
     return miss([&] {
       return fmt::format("{} is {}, but the rule has {} ({})", type.what, type.found, wanted,
-                         type.pattern->location);
+                         without_folders(type.pattern->location));
     });
   }
   for (const Check& check : checks) {
@@ -182,7 +183,7 @@ std::optional<Miss> complete(Site& site, const std::vector<Check>& checks, bool 
     ++progress;
     const Condition holds = evaluator.test(*condition);
     if (!holds.example()) return miss([&] { return evaluator.describe_failure(*condition); });
-    evaluator.need(holds, fmt::format("its condition at {}", condition->location));
+    evaluator.need(holds, fmt::format("its condition at {}", without_folders(condition->location)));
   }
   for (const Guard& need : evaluator.needs()) {
     if (!need.condition.example()) return miss([&] { return "the rule needs " + need.reason; });

@@ -76,7 +76,7 @@ std::optional<std::string> fit_operands(const ShapeCase& shapes, Bindings& bindi
   for (const Expectation& expected : expectations) {
     if (!capture(*expected.pattern, expected.found, shapes.variables, bindings)) {
       return fmt::format("{} is {}, which does not fit {}", expected.what, expected.found,
-                         expected.pattern->location);
+                         without_folders(expected.pattern->location));
     }
   }
   for (const Expectation& expected : expectations) {
@@ -89,7 +89,7 @@ std::optional<std::string> fit_operands(const ShapeCase& shapes, Bindings& bindi
   for (const ExprRef& condition : shapes.conditions) {
     const Condition holds = evaluator.test(*condition);
     if (!holds.example()) return evaluator.describe_failure(*condition);
-    evaluator.need(holds, fmt::format("{} ({})", holds, condition->location));
+    evaluator.need(holds, fmt::format("{} ({})", holds, without_folders(condition->location)));
   }
   return std::nullopt;
 }

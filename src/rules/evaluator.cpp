@@ -325,8 +325,9 @@ std::string Evaluator::describe_failure(const Expr& condition) {
     return describe_failure(*condition.operands[test(*condition.operands[0]).example() ? 1 : 0]);
   }
   const std::string_view symbol = comparison_symbol(condition);
-  if (symbol.empty()) return fmt::format("the condition at {} is false", condition.location);
-  return fmt::format("the condition at {} is false: {} {} {}", condition.location,
+  if (symbol.empty())
+    return fmt::format("the condition at {} is false", without_folders(condition.location));
+  return fmt::format("the condition at {} is false: {} {} {}", without_folders(condition.location),
                      evaluate(*condition.operands[0]), symbol, evaluate(*condition.operands[1]));
 }
 

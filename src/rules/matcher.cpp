@@ -114,7 +114,7 @@ bool Matcher::refuse(const Reason& reason) {
 bool Matcher::refuse_op(const Expr& pattern, const Value& value) {
   return refuse([&] {
     return fmt::format("the pattern has {} ({}), but the graph has {}", pattern.name,
-                       pattern.location, describe(value));
+                       without_folders(pattern.location), describe(value));
   });
 }
 
@@ -131,7 +131,8 @@ bool Matcher::outputs_from(size_t index) {
     if (is_found) return true;
   }
   return refuse([&] {
-    return fmt::format("nothing nearby matches output {} ({})", index + 1, pattern.location);
+    return fmt::format("nothing nearby matches output {} ({})", index + 1,
+                       without_folders(pattern.location));
   });
 }
 
@@ -196,7 +197,7 @@ bool Matcher::value(const Expr& pattern, Value* value, Then then) {
   if (!pattern.is_tensor || pattern.kind == Kind::List || pattern.kind == Kind::Star) {
     return refuse([&] {
       return fmt::format("the graph has {} where the pattern has no tensor ({})", describe(*value),
-                         pattern.location);
+                         without_folders(pattern.location));
     });
   }
   if (pattern.kind == Kind::Call) {
@@ -344,7 +345,7 @@ bool Matcher::argument(const Expr* pattern, const Arg& found, Check check,
       !(found.is_none() && may_be_absent(*pattern, rule_))) {
     return refuse([&] {
       return fmt::format("{} of {} is {}, but the pattern has a tensor ({})", check.parameter,
-                         describe(*check.node), found, pattern->location);
+                         describe(*check.node), found, without_folders(pattern->location));
     });
   }
   check.pattern = pattern;
@@ -436,7 +437,7 @@ bool Matcher::permutation(const Expr& call, Value* value, Then then) {
   if (!wanted || chain.size() == 1) return refuse_op(call, *value);
   return refuse([&] {
     return fmt::format("{} puts the dims in the order {}, but the pattern has {} ({})",
-                       describe(*value), orders.back(), *wanted, call.location);
+                       describe(*value), orders.back(), *wanted, without_folders(call.location));
   });
 }
 

@@ -12,6 +12,11 @@
 
 namespace graphopt::rules {
 
+// "norm.rules:4:1". Guards and misses are written into libraries and reports, which get passed on.
+inline std::string without_folders(const std::string& location) {
+  return location.substr(location.rfind('/') + 1);
+}
+
 struct Expr;
 using ExprRef = std::shared_ptr<const Expr>;
 

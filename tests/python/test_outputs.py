@@ -187,6 +187,39 @@ def test_a_bundle_names_no_folder_of_the_machine_that_made_it():
     )
 
 
+RULES_WITH_PLACES = """
+op mine::f(Tensor x) -> Tensor:
+    x: [rows, columns] -> x
+    where rows < 90
+rule guarded(x):
+    match tanh(x)
+    where x.size(0) < 100
+    replace mine::f(x)
+rule false_condition(x):
+    match sin(x)
+    where x.size(0) > 100
+    replace cos(x)
+rule other_pattern(x):
+    match sin(exp(x))
+    replace cos(x)
+"""
+
+
+@pytest.mark.parametrize("form", ["so", "json", "ir", "source"])
+def test_guards_and_reports_name_a_rule_file_without_its_folders(form):
+    Path("my.rules").write_text(RULES_WITH_PLACES)
+    Path("in.ir").write_text(
+        "symbol n = 8\nargument %x: f32[n, 4]\n%y = aten.tanh(%x)\n%z = aten.sin(%y)\noutput %z"
+    )
+    here = Path.cwd()
+    flags = ["--explain=false_condition", "--explain=other_pattern", "--rules", here / "my.rules"]
+    reports = [f"--report={here / name}" for name in ("r.json", "r.html")]
+    succeed(here / "in.ir", f"--emit={form}", "-o", here / "out", *flags, *reports)
+    assert Path("r.json").read_text().count("my.rules:") == 2
+    for name in ("out", "r.json", "r.html"):
+        assert os.fsencode(here) not in Path(name).read_bytes()
+
+
 def test_a_bundle_refuses_two_files_for_one_place():
     succeed(PAIR, "-o", "g.so")
     for name in ("a/ops.so", "b/ops.so", "c/lib"):
