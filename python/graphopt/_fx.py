@@ -2,14 +2,11 @@
 
 import json
 import os
-import struct
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -17,8 +14,10 @@ from torch.fx.experimental import symbolic_shapes
 
 from graphopt._compiler import run_cli
 from graphopt._errors import Error
+from graphopt._files import temporary_folder
 from graphopt._fx_builder import Builder
 from graphopt._fx_sizes import Json
+from graphopt._safetensors import read_safetensors
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def to_fx(path: str | os.PathLike[str]) -> Graphs:
     document = _optimized_document(path)
     if document is not None:
         return _rebuild(document, path)
-    with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
+    with temporary_folder() as folder:
         converted = Path(folder, "graph.json")
         run_cli([path.absolute(), "-o", converted, "--emit=json", "--opset=whole", "--quiet"])
         return _rebuild(json.loads(converted.read_bytes()), converted)
@@ -151,23 +150,19 @@ def _new_symbol(declared: Json, mode: FakeTensorMode) -> Any:
 
 
 def _read_weights(document: Json, path: Path) -> dict[str, Tensor]:
-    """Reads safetensors without its package, which few users would otherwise need."""
     if "weights" not in document:
         return {}
     if not path.exists():
         raise Error(f"the graph's weights belong in {path}, which is missing")
-    file = bytearray(path.read_bytes())
-    start = 8 + struct.unpack_from("<Q", file)[0]
-    header = json.loads(file[8:start])
-    if header.get("__metadata__", {}).get("graphopt", document["weights"]) != document["weights"]:
+    metadata, tensors = read_safetensors(path)
+    if metadata.get("graphopt", document["weights"]) != document["weights"]:
         raise Error(f"{path} holds the weights of another graph")
-    data = torch.frombuffer(file, dtype=torch.uint8)[start:]
     weights = {}
     for entry in document["forward"]["inputs"]:
         if entry["role"] != "argument":
-            label, kind = entry["label"], entry["type"]
-            if header.get(label, {}).get("shape") != kind["sizes"]:
-                raise Error(f"{path} has no '{label}' of sizes {kind['sizes']}")
-            elements = data[slice(*header[label]["data_offsets"])].clone()
-            weights[label] = elements.view(getattr(torch, kind["dtype"])).view(kind["sizes"])
+            label, dtype, sizes = entry["label"], entry["type"]["dtype"], entry["type"]["sizes"]
+            found = tensors.get(label)
+            if found is None or (str(found.dtype), [*found.shape]) != (f"torch.{dtype}", sizes):
+                raise Error(f"{path} has no '{label}' of {dtype} and sizes {sizes}")
+            weights[label] = found
     return weights

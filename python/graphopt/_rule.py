@@ -4,7 +4,6 @@ import inspect
 import json
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from graphopt._errors import UnsupportedError
 from graphopt._export import export
-from graphopt._files import write_atomically
+from graphopt._files import temporary_folder, write_atomically
 from graphopt._rule_text import Json, Speller, declare_ops
 
 _MAY_DO_NOTHING = ("alias", "clone", "expand", "slice", "view", "_unsafe_view")
@@ -70,7 +69,7 @@ def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
 
 
 def _trace(function: Callable[..., Any], args: Sequence[Any]) -> Json:
-    with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
+    with temporary_folder() as folder:
         path = Path(folder, "trace.json")
         export(lambda *given: function(*given), args, path, dynamic=True)
         document: Json = json.loads(path.read_bytes())

@@ -73,6 +73,8 @@ def test_damaged_weights_are_refused(fault):
     complaint = refusal(2, "g.json", "--emit=ir", "-o", "out.ir")
     assert complaint.startswith("g.safetensors: error: ")
     assert message in complaint
+    with pytest.raises(graphopt.Error, match=r"g\.safetensors is damaged"):
+        graphopt.to_fx("g.json")
 
 
 def test_weights_may_have_any_order_and_further_tensors():
@@ -81,6 +83,10 @@ def test_weights_may_have_any_order_and_further_tensors():
     safetensors.torch.save_file(mine | more, "g.safetensors")
     succeed("g.json", "--emit=ir", "-o", "out.ir")
     torch.testing.assert_close(safetensors.torch.load_file("out.safetensors"), mine)
+    x = torch.randn(4)
+    torch.testing.assert_close(
+        graphopt.to_fx("g.json").forward(x)[0], mine["weight"] @ x + mine["bias"]
+    )
 
 
 def flip_a_bit(archive, part):
