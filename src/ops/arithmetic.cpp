@@ -3,6 +3,7 @@
 #include <limits>
 #include <numbers>
 
+#include "ops/checks.h"
 #include "ops/pointwise.h"
 
 namespace graphopt::ops {
@@ -36,13 +37,15 @@ void define_binary(OpTable& table, std::string_view name, const Pointwise& defin
 }
 
 Expr scaled(X x, const Expr& value) {
-  return x.call.arg("alpha").is_number(1) ? value : value * x[2];
+  return x.call.arg("alpha").is_number(1) ? value : value * x.rounded(x[2]);
 }
 
 Expr divide(X x, Primitive division) {
   if (is_float(x.dtype())) {
-    return division == P::TruncDivide ? apply(P::Trunc, {x[0] / x[1]})
-                                      : apply(division, {x[0], x[1]});
+    if (division != P::TruncDivide) return apply(division, {x[0], x[1]});
+    // Eager rounds a half quotient before it truncates, unless the divisor is one number.
+    const bool rounds = x.call.arg("other").is<Value*>() && x.call.type("other").rank() > 0;
+    return apply(P::Trunc, {rounds ? x.rounded(x[0] / x[1]) : x[0] / x[1]});
   }
   if (x.lowering == nullptr) return apply(division, {x[0], x[1]});
   return apply(division,
@@ -128,9 +131,7 @@ Expr clamp(const Expr& value, const Expr& low, const Expr& high) {
 
 Expr without_nan(X x) {
   const DType dtype = x.call.type("self").dtype;
-  double largest =
-      dtype == DType::F64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
-  if (is_half(dtype)) largest = dtype == DType::F16 ? 0x1.ffcp15 : 0x1.fep127;
+  const double largest = finite_range(dtype).second;
   const auto given = [&](const char* name, double otherwise) {
     return x.call.has(name) ? x.real(name) : constant(otherwise, x.dtype());
   };
@@ -138,6 +139,22 @@ Expr without_nan(X x) {
       select(is_infinite(x[0]),
              select(x[0] > 0.0, given("posinf", largest), given("neginf", -largest)), x[0]);
   return select(is_nan(x[0]), given("nan", 0), bounded);
+}
+
+// Eager reads a value that a tensor holds as a number, and checks that it fits the dtype.
+Expr fill_where_masked(X x) {
+  const Arg& given = x.call.arg("value");
+  if (x.lowering == nullptr || !given.is<Value*>() || x.call.type("value").rank() > 0 ||
+      x.common == DType::Bool || promote(x.common, x.call.type("value").dtype) == x.common)
+    return select(x[1], x[2], x[0]);
+  const Expr value = cast(x.lowering->read(given.as<Value*>(), {}), DType::F64);
+  auto [lowest, highest] = finite_range(x.common);
+  if (lowest == 0 && is_integer(x.call.type("value").dtype)) lowest = -highest;
+  Expr fits = (value >= lowest) & (value <= highest);
+  if (is_float(x.common)) fits = fits | is_infinite(value) | is_nan(value);
+  const std::string message =
+      fmt::format("value cannot be converted to type {} without overflow", x.common);
+  return select(x[1], x.lowering->required(x[2], fits, message), x[0]);
 }
 
 void define_functions(OpTable& table) {
@@ -211,7 +228,7 @@ void define_logic(OpTable& table) {
 void define_choices(OpTable& table) {
   define(table, {"where.self(Tensor condition, Tensor self, Tensor other)"},
          pointwise({.formula = [](X x) { return select(x[0], x[1], x[2]); }}));
-  Op masked_fill = pointwise({Result::First, [](X x) { return select(x[1], x[2], x[0]); }});
+  Op masked_fill = pointwise({Result::First, fill_where_masked});
   masked_fill.infer = [elementwise = masked_fill.infer](const Call& call) -> Types {
     const TensorType type = elementwise(call).at(0).value();
     return {contiguous_type(type.dtype, type.sizes)};

@@ -1,5 +1,8 @@
 #include "ops/checks.h"
 
+#include <cmath>
+#include <limits>
+
 #include "ops/gathered.h"
 
 namespace graphopt::ops {
@@ -28,6 +31,18 @@ Var checked(const Var& value, const Var& holds, const std::string& message) {
 
 Var is_probability(const Var& x) {
   return x("aten.ge.Scalar", {0})("aten.logical_and", {x("aten.le.Scalar", {1})});
+}
+
+std::pair<double, double> finite_range(DType dtype) {
+  if (dtype == DType::Bool || dtype == DType::U8) return {0, dtype == DType::U8 ? UINT8_MAX : 1};
+  if (is_integer(dtype)) {
+    const double bound = std::ldexp(1.0, 8 * byte_size(dtype) - 1);
+    return {-bound, bound - 1};
+  }
+  double largest =
+      dtype == DType::F64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
+  if (is_half(dtype)) largest = dtype == DType::F16 ? 0x1.ffcp15 : 0x1.fep127;
+  return {-largest, largest};
 }
 
 void define_checks(OpTable& table) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 
 #include "ops/var.h"
 
@@ -12,5 +13,8 @@ Var checked(const Var& value, const Var& holds, const std::string& message);
 
 // Whether each element is from 0 to 1. NaN is not.
 Var is_probability(const Var& x);
+
+// The lowest and the highest finite value of a native dtype.
+std::pair<double, double> finite_range(DType dtype);
 
 }  // namespace graphopt::ops

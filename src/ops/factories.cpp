@@ -26,7 +26,9 @@ Op filled(const std::function<Arg(const Call&)>& fill) {
   const auto type = [=](const Call& call) {
     if (!fill(call).is_number()) require_native(DType::C64);
     const Arg value = fill(call);
-    return factory_type(call, call.has("fill_value") ? result_dtype({&value, 1}) : DType::F32);
+    const DType of_reals = call.graph().default_dtype;
+    return factory_type(call,
+                        call.has("fill_value") ? result_dtype({&value, 1}, of_reals) : of_reals);
   };
   return {.infer = [=](const Call& call) { return Types{type(call)}; },
           .decompose = [=](Builder& builder, const Call& call) -> std::vector<Value*> {
@@ -59,7 +61,8 @@ Types infer_arange(const Call& call) {
   const Arg& end = call.arg("end");
   if (step.is_number(0)) fail("the step must not be zero");
   const bool is_integral = progression(call).is_integral() && end.is<Sym>();
-  const DType dtype = dtype_or(call, is_integral ? DType::I64 : DType::F32);
+  const DType dtype = dtype_or(call, is_integral ? DType::I64 : call.graph().default_dtype);
+  if (dtype == DType::Bool) fail<UnsupportedError>("a range of bools");
   if (!is_integral && !is_float(dtype)) fail<UnsupportedError>("an integer range with real bounds");
   const Sym length = is_integral ? ceildiv(end.as<Sym>() - start.as<Sym>(), step.as<Sym>())
                                  : to_integer(Atom::Kind::Ceil,
@@ -89,17 +92,19 @@ void define_factories(OpTable& table) {
   const auto formatted = [](std::string_view head) {
     return fmt::format("{}, *, {}, MemoryFormat? memory_format=None)", head, kTensorOptions);
   };
-  define(table,
-         {"graphopt::full(SymInt[] size, SymInt[] stride, Scalar fill_value, ScalarType dtype, "
-          "Device? device=None)"},
-         {.traits = {.pointwise = true},
-          .infer = [](const Call& call) { return Types{factory_type(call, DType::F32)}; },
-          .lower =
-              [](Lowering& lowering, const Node& node) {
-                lowering.define(node.result(), [&node](const Index&) {
-                  return number(node.call().arg("fill_value"), node.result()->type().dtype);
-                });
-              }});
+  define(
+      table,
+      {"graphopt::full(SymInt[] size, SymInt[] stride, Scalar fill_value, ScalarType dtype, "
+       "Device? device=None)"},
+      {.traits = {.pointwise = true},
+       .infer =
+           [](const Call& call) { return Types{factory_type(call, call.graph().default_dtype)}; },
+       .lower =
+           [](Lowering& lowering, const Node& node) {
+             lowering.define(node.result(), [&node](const Index&) {
+               return number(node.call().arg("fill_value"), node.result()->type().dtype);
+             });
+           }});
   define(table,
          {factory("full(SymInt[] size, Scalar fill_value"),
           formatted("full_like(Tensor self, Scalar fill_value"),
@@ -138,7 +143,7 @@ void define_factories(OpTable& table) {
          {.traits = {.pointwise = true},
           .infer =
               [](const Call& call) {
-                return Types{contiguous_type(dtype_or(call, DType::F32),
+                return Types{contiguous_type(dtype_or(call, call.graph().default_dtype),
                                              {call.sym("n"), call.sym(call.has("m") ? "m" : "n")})};
               },
           .lower =

@@ -9,6 +9,7 @@ Op formula(const std::function<Var(const Operands&)>& result) {
 Op formulas(const std::function<std::vector<Value*>(const Operands&)>& results) {
   const auto infer = [=](const Call& call) {
     Graph trial({std::shared_ptr<OpTable>(), &call.graph().ops()});
+    trial.default_dtype = call.graph().default_dtype;
     std::vector<Arg> args;
     for (const Arg& arg : call.args()) {
       if (arg.is<std::complex<double>>()) require_native(DType::C64);

@@ -1,5 +1,6 @@
 // Ops that read or write at positions held in a tensor.
 #include <algorithm>
+#include <unordered_set>
 
 #include "ops/gathered.h"
 #include "ops/var.h"
@@ -18,6 +19,23 @@ Sym checked(Lowering& lowering, const Node& node, const Expr& index, const Sym& 
   return lowering.checked_index(index, size, wraps, short_op_name(node.op()));
 }
 
+// Reads at checked indices. An element that does not depend on one, as that of a filled or an
+// expanded tensor does not, would lose its check, so the check is attached to it.
+Expr read_checked(Lowering& lowering, const Value* source, const Index& position) {
+  Expr element = lowering.read(source, position);
+  std::unordered_set<const ExprNode*> used;
+  for_each_node(element, [&](const ExprNode& node) { used.insert(&node); });
+  std::vector<Expr> operands = {element, constant(1, DType::Bool)};
+  for (const Sym& index : position) {
+    const Expr value = lowering.index_value(index);
+    std::ranges::copy_if(value->operands, std::back_inserter(operands),
+                         [&](const Expr& check) { return !used.contains(check.get()); });
+  }
+  if (operands.size() == 2) return element;
+  return Expr(
+      {.kind = ExprNode::Kind::Require, .dtype = element->dtype, .operands = std::move(operands)});
+}
+
 // A 0-dim tensor is indexed as if it had one element.
 Sym size_along(const TensorType& type, int dim) { return type.rank() == 0 ? 1 : type.sizes[dim]; }
 
@@ -31,8 +49,8 @@ TensorType embedding_type(const Call& call) {
 Expr embedding_element(Lowering& lowering, const Node& node, const Index& index) {
   const Call call = node.call();
   const Expr row = lowering.read(call.value("indices"), part(index, 0, index.size() - 1));
-  return lowering.read(call.value("weight"),
-                       {checked(lowering, node, row, call.type("weight").sizes[0]), index.back()});
+  return read_checked(lowering, call.value("weight"),
+                      {checked(lowering, node, row, call.type("weight").sizes[0]), index.back()});
 }
 
 Types infer_embedding_backward(const Call& call) {
@@ -130,9 +148,10 @@ Op scatter_along_dim(std::optional<Combiner> combiner, bool is_listed) {
       const Expr element = lowering.read(call.value(is_listed ? "source" : "src"), index);
       if (!call.has("alpha") || call.arg("alpha").is_number(1)) return cast(element, dtype);
       const DType wide = compute_dtype(dtype);
-      return cast(
-          cast(element, wide) * cast(lowering.read_broadcast(call.arg("alpha"), {}, {}), wide),
-          dtype);
+      const Expr alpha = cast(lowering.read_broadcast(call.arg("alpha"), {}, {}), dtype);
+      const Expr term = cast(element, wide) * cast(alpha, wide);
+      // Eager rounds a term before it adds it only in a vector.
+      return sizes.size() > 1 ? term : cast(term, dtype);
     };
     const auto position = [&](const Index& index) {
       return is_listed ? listed_position(lowering, node, index)
@@ -230,7 +249,7 @@ void lower_index_put(Lowering& lowering, const Node& node) {
 Op lookup(const std::function<TensorType(const Call&)>& type,
           const std::function<Index(Lowering&, const Node&, const Index&)>& position) {
   return gathered(type, [=](Lowering& lowering, const Node& node, const Index& index) {
-    return lowering.read(node.call().value("self"), position(lowering, node, index));
+    return read_checked(lowering, node.call().value("self"), position(lowering, node, index));
   });
 }
 

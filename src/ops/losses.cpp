@@ -1,3 +1,4 @@
+#include "ops/checks.h"
 #include "ops/gathered.h"
 #include "ops/var.h"
 
@@ -108,7 +109,7 @@ Expr one_hot_element(Lowering& lowering, const Node& node, const Index& index) {
 TensorType unreduced_type(const Call& call) {
   const std::array operands = {call.type("self"), call.type("target")};
   const std::array<Arg, 2> values = {call.arg("self"), call.arg("target")};
-  return elementwise_type(result_dtype(values),
+  return elementwise_type(result_dtype(values, call.graph().default_dtype),
                           broadcast_sizes(call, operands[0].sizes, operands[1].sizes), operands);
 }
 
@@ -148,8 +149,10 @@ Op elementwise_loss_backward(LossFormula slope) {
 // Eager bounds the logarithms and the denominator, so that a certain mistake costs a finite amount.
 Var cross_entropy(Builder& builder, const Call& call, const Var& self, const Var& target) {
   const auto bounded = [](const Var& logarithm) { return logarithm("aten.clamp_min", {-100}); };
-  return ((target - 1.0) * bounded((-self)("aten.log1p")) - target * bounded(self("aten.log")))
-      .times_optional(Var::widened(builder, call, "weight"));
+  Var loss = (target - 1.0) * bounded((-self)("aten.log1p")) - target * bounded(self("aten.log"));
+  loss = checked(loss, is_probability(self), "all elements of input should be between 0 and 1");
+  loss = checked(loss, is_probability(target), "all elements of target should be between 0 and 1");
+  return loss.times_optional(Var::widened(builder, call, "weight"));
 }
 
 Var cross_entropy_slope(Builder& builder, const Call& call, const Var& self, const Var& target) {

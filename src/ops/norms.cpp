@@ -16,9 +16,11 @@ struct Statistics {
 };
 
 Statistics statistics(const Var& x, const Dims& dims, const Real& epsilon) {
-  const Var mean = x.mean(dims);
+  // Those of an empty batch stay finite, so that the parameters' gradients are zeros.
+  const Sym count = max(x.count(dims), 1);
+  const Var mean = x.sum(dims) / count;
   const Var centered = x - mean;
-  const Var variance = square(centered).mean(dims);
+  const Var variance = square(centered).sum(dims) / count;
   return {mean, centered, variance, (variance + epsilon)("aten.rsqrt")};
 }
 
@@ -163,8 +165,10 @@ Values decompose_batch_norm(Builder& builder, const Call& call) {
     results = {output(s.centered, s.inverse_deviation), channels.flat(s.mean),
                channels.flat(s.inverse_deviation)};
     if (call.has("running_mean")) {
-      const Real momentum = call.real("momentum");
-      const Real count(x.count(channels.other_dims()));
+      const Sym elements = x.count(channels.other_dims());
+      const Real count(elements);
+      // An empty batch leaves the running statistics as they are.
+      const Real momentum = call.real("momentum") * Real(min(elements, 1));
       const auto blend = [&](const char* name, const Var& current) {
         return channels.flat(current * momentum + channels[name] * (1.0 - momentum));
       };

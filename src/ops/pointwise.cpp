@@ -30,9 +30,10 @@ DType common_dtype(const Call& call, Result result) {
       operands.push_back(call.args()[i]);
     }
   }
-  const DType dtype =
-      result_dtype(std::span(operands).first(result == Result::First ? 1 : operands.size()));
-  return result == Result::Float && !is_float(dtype) ? DType::F32 : dtype;
+  const DType of_reals = call.graph().default_dtype;
+  const DType dtype = result_dtype(
+      std::span(operands).first(result == Result::First ? 1 : operands.size()), of_reals);
+  return result == Result::Float && !is_float(dtype) ? of_reals : dtype;
 }
 
 Types infer_pointwise(const Call& call, Result result) {
@@ -59,7 +60,7 @@ Expr element_of_result(const Call& call, const Pointwise& definition, Lowering* 
                        const std::function<Expr(const Arg&)>& read) {
   const DType common = common_dtype(call, definition.result);
   const DType wide = compute_dtype(common);
-  Elements elements{lowering, call, {}};
+  Elements elements{lowering, call, common, {}};
   for (size_t i = 0; i < call.args().size(); ++i) {
     const Parameter& parameter = call.op().schema.parameters[i];
     const Arg& arg = call.args()[i];
@@ -67,7 +68,8 @@ Expr element_of_result(const Call& call, const Pointwise& definition, Lowering* 
     Expr& element = elements.values.emplace_back();
     if (arg.is_none()) continue;
     const bool is_scalar = !arg.is<Value*>() || arg.as<Value*>()->type().rank() == 0;
-    const bool is_exact = is_scalar && (definition.exact_numbers || !promotes(parameter));
+    const bool is_exact =
+        is_scalar && ((definition.exact_numbers && i > 0) || !promotes(parameter));
     const DType dtype = is_exact ? wide : common;
     if (is_condition(parameter)) {
       element = cast(read(arg), DType::Bool);

@@ -10,11 +10,16 @@ namespace graphopt::ops {
 struct Elements {
   Lowering* lowering;  // null when the formula becomes ATen ops, which do their own checks
   const Call& call;
+  DType common;  // that the operands promote to, before a half type is widened
   std::vector<Expr> values;
 
   const Expr& operator[](size_t index) const { return values[index]; }
   [[nodiscard]] DType dtype() const {
     return values.back() ? values.back()->dtype : values.front()->dtype;
+  }
+  // With the precision of the common dtype.
+  [[nodiscard]] Expr rounded(const Expr& value) const {
+    return cast(cast(value, common), value->dtype);
   }
   // A float argument.
   [[nodiscard]] Expr real(std::string_view name) const {
@@ -27,7 +32,7 @@ using Formula = std::function<Expr(const Elements&)>;
 // The result's dtype, given the one that the operands promote to.
 enum class Result : uint8_t {
   Promoted,
-  Float,  // integers become f32
+  Float,  // integers become the default dtype
   Bool,
   First,  // that of the first operand, whatever the others are
 };
@@ -36,7 +41,7 @@ struct Pointwise {
   Result result = Result::Promoted;
   Formula formula;
   bool commutative = false;
-  // Whether a number keeps its precision beside a half tensor, as it does in a product.
+  // Whether a number or a 0-dim tensor keeps its precision after a half tensor, as in a product.
   bool exact_numbers = false;
   // The dtypes that the formula is for, if not all. Others are left to libtorch.
   bool (*accepts)(DType) = nullptr;

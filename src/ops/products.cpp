@@ -35,21 +35,31 @@ Op product(const char* left, const char* right, int rank) {
     return {type};
   };
   const auto decompose = [=](Builder& builder, const Call& call) -> Values {
-    const Var a(builder, call.value(left));
-    const Var b(builder, call.value(right));
+    Var a(builder, call.value(left));
+    Var b(builder, call.value(right));
     if (!adds) return {multiply(a, b)};
     // With a beta of 0 the addend is ignored, NaN and all.
     Var addend(builder, call.arg("beta").is_number(0) ? nullptr : call.value("self"));
-    if (addend.is_present()) {
-      if (!call.arg("beta").is_number(1)) addend = addend * call.arg("beta");
-      addend = addend.to(a.dtype())("aten.expand", {infer(call).at(0).value().sizes});
+    const bool scales_addend = addend.is_present() && !call.arg("beta").is_number(1);
+    const bool scales_product = !call.arg("alpha").is_number(1);
+    // A half type is rounded once, after whatever the routine does not do itself.
+    if (scales_addend || scales_product || a.sizes().back() == 1) {
+      a = a.to(compute_dtype(a.dtype()));
+      b = b.to(a.dtype());
     }
-    if (call.arg("alpha").is_number(1)) return {multiply(a, b, addend)};
+    if (addend.is_present()) {
+      addend = addend.to(a.dtype());
+      if (scales_addend) addend = addend * call.arg("beta");
+      addend = addend("aten.expand", {infer(call).at(0).value().sizes});
+    }
+    if (!scales_product) return {multiply(a, b, addend)};
     return {(multiply(a, b) * call.arg("alpha")).plus_optional(addend)};
   };
-  // Eager truncates a real factor of an integer product.
+  // Eager truncates a real factor of an integer product. With an alpha of 0, it skips the product
+  // and its NaNs only where it calls BLAS, which depends on the dtype and the sizes.
   const auto covers = [](const Call& call) {
-    return first_is_float(call) || (!call.arg("alpha").is<Real>() && !call.arg("beta").is<Real>());
+    if (first_is_float(call)) return !call.arg("alpha").is_number(0);
+    return !call.arg("alpha").is<Real>() && !call.arg("beta").is<Real>();
   };
   return {.infer = infer, .covers = covers, .decompose = decompose};
 }

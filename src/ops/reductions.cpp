@@ -46,7 +46,7 @@ DType truth_dtype(const Call& call) {
 }
 DType float_dtype(const Call& call) {
   require_native(call.type("self").dtype);
-  return is_float(same_dtype(call)) ? same_dtype(call) : DType::F32;
+  return is_float(same_dtype(call)) ? same_dtype(call) : call.graph().default_dtype;
 }
 DType extreme_dtype(const Call& call) {
   for (const int dim : reduced_dims(call))
@@ -158,6 +158,8 @@ std::vector<Var> vector_norm(const Call& call, const Var& self, const std::vecto
   const Arg& order = call.arg("ord");
   const Var magnitude = self("aten.abs");
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  if (order.is_number(kInfinity) || order.to_real().example() < 0)
+    call.require(less(0, self.count(dims)), "elements to take this norm of");
   if (order.is_number(2)) return {dims.empty() ? magnitude : square(self).sum(dims)("aten.sqrt")};
   if (order.is_number(1)) return {magnitude.sum(dims)};
   if (order.is_number(0)) return {differs(self, 0).to(self.dtype()).sum(dims)};
@@ -173,8 +175,27 @@ std::vector<Var> logsumexp(const Call& /*call*/, const Var& self, const std::vec
   return {(self - shift)("aten.exp").sum(dims)("aten.log") + shift};
 }
 
+// ATen's amax refuses an empty dim, so each gets one more element.
+Value* expand_peak(Builder& builder, const Call& call) {
+  const Var self(builder, call.value("self"));
+  Shape pad(2 * self.sizes().size());
+  for (const int dim : reduced_dims(call)) pad.rbegin()[2 * dim] = 1;
+  return self("aten.constant_pad_nd", {pad, -std::numeric_limits<double>::infinity()})(
+      "aten.amax", {call.arg("dim"), call.arg("keepdim")});
+}
+
 Op unless_empty(Op op) {
   op.covers = [](const Call& call) { return call.type("self").numel() != 0; };
+  return op;
+}
+
+// The least of no bytes is 255, which only a bool result makes 1.
+Op truth_reduction(Combiner combiner) {
+  Op op = reduction(combiner, truth_dtype);
+  op.covers = [](const Call& call) {
+    const Sym elements = call.type("self").numel();
+    return truth_dtype(call) == DType::U8 ? always(less(0, elements)) : elements != 0;
+  };
   return op;
 }
 
@@ -210,12 +231,16 @@ void define_reductions(OpTable& table) {
              return std::vector{extreme(values.c_str(), self, dims)[1]};
            }));
   }
+  // An amax of floats over dims that may turn out empty, for softmax and its kin.
+  Op peak = reduction(Combiner::Max, same_dtype);
+  peak.expand = expand_peak;
+  define(table, {"graphopt::peak(Tensor self, int[] dim, bool keepdim)"}, peak);
   for (const auto& [name, combiner] : {std::pair("any", Combiner::Max), {"all", Combiner::Min}}) {
     define(table,
            {fmt::format("{}(Tensor self)", name),
             fmt::format("{}.dim(Tensor self, int dim, bool keepdim=False)", name),
             fmt::format("{}.dims(Tensor self, int[]? dim=None, bool keepdim=False)", name)},
-           unless_empty(reduction(combiner, truth_dtype)));
+           truth_reduction(combiner));
   }
   define(table, {"cumsum(Tensor self, int dim, *, ScalarType? dtype=None)"}, scan(Combiner::Sum));
   define(table, {"cumprod(Tensor self, int dim, *, ScalarType? dtype=None)"},

@@ -44,6 +44,7 @@ std::shared_ptr<OpTable> standard_ops() {
                               ops::define_views,        ops::define_shorthands}) {
       family(table);
     }
+    ops::restrict_to_valid_calls(table);
     return table;
   }();
   return std::make_shared<OpTable>(&built_in, ops::resolve_in_torch);

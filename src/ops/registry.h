@@ -50,4 +50,7 @@ void define_upsampling(OpTable& table);
 void define_windows(OpTable& table);
 void define_views(OpTable& table);
 
+// Narrows the ops' `covers` to the calls that eager accepts. It comes after every family.
+void restrict_to_valid_calls(OpTable& table);
+
 }  // namespace graphopt::ops

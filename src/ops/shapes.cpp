@@ -124,11 +124,11 @@ TensorType elementwise_type(const TensorType& operand) {
   return elementwise_type(operand.dtype, operand.sizes, {&operand, 1});
 }
 
-DType result_dtype(std::span<const Arg> operands) {
+DType result_dtype(std::span<const Arg> operands, std::optional<DType> of_reals) {
   std::array<std::optional<DType>, 3> kinds;  // tensors with dims, 0-dim tensors, numbers
   for (const Arg& operand : operands) {
     size_t kind = 2;
-    DType dtype = DType::F32;
+    DType dtype = DType::C64;
     if (operand.is<Value*>()) {
       const TensorType& type = operand.as<Value*>()->type();
       kind = type.rank() > 0 ? 0 : 1;
@@ -137,8 +137,9 @@ DType result_dtype(std::span<const Arg> operands) {
       dtype = DType::Bool;
     } else if (operand.is<Sym>()) {
       dtype = DType::I64;
-    } else if (!operand.is<Real>()) {
-      dtype = DType::C64;
+    } else if (operand.is<Real>()) {
+      if (!of_reals) fail("expected a tensor, but found {}", operand);
+      dtype = *of_reals;
     }
     require_native(dtype);
     kinds[kind] = promote(kinds[kind].value_or(dtype), dtype);

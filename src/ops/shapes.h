@@ -19,8 +19,8 @@ void require_native(DType dtype);
 TensorType elementwise_type(DType dtype, const Shape& sizes, std::span<const TensorType> operands);
 // The same for one operand.
 TensorType elementwise_type(const TensorType& operand);
-// PyTorch's result_type, of tensors and numbers.
-DType result_dtype(std::span<const Arg> operands);
+// PyTorch's result_type. Real numbers among the operands need the graph's default dtype.
+DType result_dtype(std::span<const Arg> operands, std::optional<DType> of_reals = std::nullopt);
 
 // PyTorch's suggest_memory_format.
 DimOrder suggested_order(const TensorType& type);

@@ -68,18 +68,38 @@ Var channel_shuffle(X x) {
   return x["self"].reshape(grouped)("aten.transpose.int", {1, 2}).reshape(sizes);
 }
 
-// As in addmm, a beta of 0 hides NaN.
-Var with_addend(X x, const Var& product) {
+// Eager rounds the factors, and the scaled addend, to the dtype. As in addmm, a beta of 0 hides
+// NaN, and whether an alpha of 0 does is left to libtorch.
+Var matrix_vector_update(X x) {
+  if (!first_is_float(x) || x.arg("alpha").is_number(0)) fail("it has no formula for this call");
+  const Var product = x.wide("mat")("aten.mv", {x.wide("vec")});
+  require_same_sizes(x, product.sizes(), broadcast_sizes(x, product.sizes(), x["self"].sizes()));
+  const auto factor = [&](const char* name) {
+    return x["self"].scalar(x.arg(name)).to(product.dtype());
+  };
+  Var sum = product * factor("alpha");
+  if (!x.arg("beta").is_number(0)) sum = sum + x["self"] * factor("beta");
+  return sum.to(x["self"].dtype());
+}
+
+// In a half type, each step is rounded.
+Var outer_product_update(X x) {
   if (!first_is_float(x)) fail("it has no formula for integers");
-  const Var scaled = product * x.arg("alpha");
-  const DType dtype = promote(x["self"].dtype(), promote(x.args()[1].as<Value*>()->type().dtype,
-                                                         x.args()[2].as<Value*>()->type().dtype));
-  return (x.arg("beta").is_number(0) ? scaled : scaled + x.wide("self") * x.arg("beta")).to(dtype);
+  require_rank(x.type("vec1"), 1, 1);
+  require_rank(x.type("vec2"), 1, 1);
+  const DType dtype = promote(x["self"].dtype(), promote(x["vec1"].dtype(), x["vec2"].dtype()));
+  const auto scaled = [&](const char* name, const char* factor) {
+    const Var operand = x[name].to(dtype);
+    return x.arg(factor).is_number(1) ? operand : operand * operand.scalar(x.arg(factor));
+  };
+  const Var product = scaled("vec1", "alpha")("aten.unsqueeze", {1}) * x["vec2"].to(dtype);
+  require_same_sizes(x, product.sizes(), broadcast_sizes(x, product.sizes(), x["self"].sizes()));
+  return x.arg("beta").is_number(0) ? product : scaled("self", "beta") + product;
 }
 
 // Each half is measured from its own end, so that both ends are exact.
 Var linspace(X x) {
-  const DType dtype = dtype_or(x, DType::F32);
+  const DType dtype = dtype_or(x, x.graph().default_dtype);
   const int64_t steps = x.integer("steps");
   if (!is_float(dtype) || steps < 2) fail("it has no formula for this call");
   const Var index = x.arange(steps).to(DType::F64);
@@ -148,11 +168,9 @@ void define_shorthands(OpTable& table) {
   define(table, {"pixel_unshuffle(Tensor self, int downscale_factor)"}, pixel_shuffle(false));
   define(table, {"channel_shuffle(Tensor self, SymInt groups)"}, formula(channel_shuffle));
   define(table, {"addmv(Tensor self, Tensor mat, Tensor vec, *, Scalar beta=1, Scalar alpha=1)"},
-         formula([](X x) { return with_addend(x, x.wide("mat")("aten.mv", {x.wide("vec")})); }));
+         formula(matrix_vector_update));
   define(table, {"addr(Tensor self, Tensor vec1, Tensor vec2, *, Scalar beta=1, Scalar alpha=1)"},
-         formula([](X x) {
-           return with_addend(x, x.wide("vec1")("aten.unsqueeze", {1}) * x.wide("vec2"));
-         }));
+         formula(outer_product_update));
   define(table, {"trace(Tensor self)"},
          formula([](X x) { return x["self"]("aten.diagonal")("aten.sum"); }));
   define(table,

@@ -34,7 +34,8 @@ Var Var::sum(const std::vector<int>& dims) const {
 Var Var::mean(const std::vector<int>& dims) const { return sum(dims) / count(dims); }
 
 Var Var::amax(const std::vector<int>& dims) const {
-  return dims.empty() ? *this : (*this)("aten.amax", {dims, true});
+  if (dims.empty()) return *this;
+  return (*this)(always(less(0, count(dims))) ? "aten.amax" : "graphopt.peak", {dims, true});
 }
 
 Sym Var::count(const std::vector<int>& dims) const {

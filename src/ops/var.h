@@ -34,7 +34,7 @@ class Var {
   // These keep the reduced dims, and with no dims reduce nothing.
   [[nodiscard]] Var sum(const std::vector<int>& dims) const;
   [[nodiscard]] Var mean(const std::vector<int>& dims) const;
-  [[nodiscard]] Var amax(const std::vector<int>& dims) const;
+  [[nodiscard]] Var amax(const std::vector<int>& dims) const;  // -infinity over no elements
   [[nodiscard]] Sym count(const std::vector<int>& dims) const;
   // 0, 1, 2... along `dim`, to broadcast against this.
   [[nodiscard]] Var positions(int dim) const;

@@ -13,10 +13,8 @@ namespace {
 bool generates_draws(Graph& graph, const Target& target) {
   return std::ranges::all_of(ops::drawing_ops(), [&](std::string_view name) {
     const Op& op = graph.ops().get(name);
-    const std::vector<const NativeOp*> natives = natives_for(target, op);
     const auto keeps = [&](const std::string& kept) { return names(kept, op); };
-    return !natives.empty() && natives.front()->is_generated && !forbids(target, op) &&
-           std::ranges::none_of(graph.keep, keeps);
+    return generates(target, op) && std::ranges::none_of(graph.keep, keeps);
   });
 }
 

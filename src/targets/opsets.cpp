@@ -66,7 +66,7 @@ std::shared_ptr<const Target> without_internal_ops(const Target& target) {
   return with_layer(target, {.name = "cpu",
                              .native = overloads("full"),
                              .forbidden = {"graphopt.checked", "graphopt.copy", "graphopt.full",
-                                           "graphopt.one_hot"}});
+                                           "graphopt.one_hot", "graphopt.peak"}});
 }
 
 std::shared_ptr<const Target> core_aten() {

@@ -60,6 +60,11 @@ bool forbids(const Target& target, const Op& op) {
   });
 }
 
+bool generates(const Target& target, const Op& op) {
+  const std::vector<const NativeOp*> natives = natives_for(target, op);
+  return !natives.empty() && natives.front()->is_generated && !forbids(target, op);
+}
+
 bool has_fallback(const Target& target) {
   return std::ranges::any_of(with_bases(target), &Target::has_fallback);
 }

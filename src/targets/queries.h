@@ -19,6 +19,8 @@ void check_name(std::string_view name, OpTable& ops);
 // The target's own come first.
 std::vector<const NativeOp*> natives_for(const Target& target, const Op& op);
 bool forbids(const Target& target, const Op& op);
+// Whether the target's first choice for the op is generated code.
+bool generates(const Target& target, const Op& op);
 bool has_fallback(const Target& target);
 bool is_built_in(const Target& target);
 std::string backend_of(const Target& target);

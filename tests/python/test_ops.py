@@ -15,6 +15,11 @@ INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 HAS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 ARCHES = ["native", "x86-64-v3", "x86-64"] if HAS_AVX2 else ["native"]
 EDGES = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, -3.5, 1e-40, 3e38, math.inf, -math.inf, math.nan]
+# For sums of thousands of terms near 1, which eager adds in another order.
+LONG_SUMS = {
+    torch.float32: {"rtol": 2e-5, "atol": 2e-4},
+    torch.float64: {"rtol": 1e-13, "atol": 1e-12},
+}
 
 
 def strides(results):
@@ -188,8 +193,8 @@ def reductions(x):
 def test_reductions_around_the_vector_width_and_the_threading_threshold(check, dtype):
     sizes = [(2, 2, 2), (3, 16, 15), (33, 5, 17), (300, 7, 64), (2, 3, 9001)]
     others = [(leaf(*each, dtype=dtype),) for each in sizes]
-    check(reductions, leaf(5, 9, 31, dtype=dtype), also=others, rtol=1e-3, atol=1e-3)
-    check(reductions, leaf(70, 40, 50, dtype=dtype), rtol=1e-3, atol=1e-3)
+    check(reductions, leaf(5, 9, 31, dtype=dtype), also=others, **LONG_SUMS[dtype])
+    check(reductions, leaf(70, 40, 50, dtype=dtype), **LONG_SUMS[dtype])
 
 
 def test_reductions_see_nan_ties_and_masked_rows(check):
@@ -334,7 +339,7 @@ def test_products_convolutions_and_attention(check, dtype):
         }
 
     args = (leaf(2, 4, 9, 16, dtype=dtype), leaf(4, 2, 3, 3, dtype=dtype), leaf(4, dtype=dtype))
-    check(library_calls, *args, rtol=1e-3, atol=1e-3)
+    check(library_calls, *args, **LONG_SUMS[dtype])
 
 
 def test_a_half_norm_keeps_its_statistics_in_single_precision(check):
@@ -412,7 +417,7 @@ def test_operands_that_lie_across_the_rows(check, arch):
         return leaf(batch, rows, columns), leaf(batch, columns, rows)
 
     others = [example(2, 3, 5), example(16, 256, 32), example(3, 513, 17)]
-    check(mixed, *example(9, 600, 37), also=others, arch=arch, rtol=2e-2, atol=1e-5)
+    check(mixed, *example(9, 600, 37), also=others, arch=arch)
 
 
 @pytest.mark.parametrize("arch", ARCHES)
