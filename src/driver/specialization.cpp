@@ -158,17 +158,42 @@ class Solver {
   std::vector<Demand> demands_;
 };
 
+// A node that finds elements by strides of its own, as a write through a view does.
+struct StridedUse {
+  const Node* node;
+  const Value* operand;
+  Shape strides;
+};
+
+std::vector<StridedUse> strided_uses(const Graph& graph) {
+  std::vector<StridedUse> uses;
+  for (const Node* node : graph.nodes()) {
+    if (!node->op().name().starts_with("aten.as_strided")) continue;
+    const Value* operand = node->call().value("self");
+    uses.push_back({node, operand, operand->type().strides});
+  }
+  return uses;
+}
+
 void lay_out(Graph& graph, const Input& input, const DimOrder& order) {
   const TensorType before = input.value->type();
   if (input.integer || is_dense(before, order)) return;
   if (input.weight) fail("'{}' is a stored weight, whose layout is fixed", input.label);
   TensorType type = dense_type(before.dtype, before.sizes, order);
   type.device = before.device;
+  const std::vector<StridedUse> uses = strided_uses(graph);
   rules::Retyper retyper(graph);
   input.value->set_type(type);
   retyper.changed(*input.value, before,
                   std::make_shared<const rules::Cause>("--shape", input.label, input.value));
   retyper.check();
+  for (const auto& [node, operand, strides] : uses) {
+    if (same_strides(operand->type().sizes, operand->type().strides, strides)) continue;
+    fail<UnsupportedError>(
+        "{} depends on how a tensor lies in memory, which this layout changes\n  help: capture "
+        "the model again, with '{}' in that layout",
+        describe(*node), input.label);
+  }
   for (int exit = 0; exit < std::ssize(graph.exits()); ++exit) {
     const Exit& output = graph.exits()[exit];
     if (output.kind == Exit::Kind::Output && output.input == input.value->index() &&

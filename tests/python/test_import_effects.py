@@ -349,6 +349,16 @@ def test_strides_that_export_got_wrong_are_refused():
     assert_same_calls(compiled(*save("exported", Calling(function), x)), Calling(function), x)
 
 
+def test_a_hint_cannot_move_what_a_view_writes_to():
+    def function(_, x):
+        y = x * 2
+        y[:, 0] += 1
+        return y
+
+    arguments = save("exported", Calling(function), torch.randn(2, 4, 3, 3))
+    assert "lies in memory" in refused(*arguments, "--shape=0=2x4x3x3:channels_last")
+
+
 def test_a_script_sees_eagers_strides():
     body = "y = torch.group_norm(x, 2); return y.stride(), y.is_contiguous(), self.gaps.stride(0)"
     library = compiled(script_with(body), "--shape=0=2x4x3x3:channels_last")
