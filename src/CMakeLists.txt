@@ -32,7 +32,7 @@ embed(graphopt embedded_headers.h
       "kCudaHeaders runtime/cuda/launch.h ${cuda}/arithmetic.h ${cuda}/memory.h \
        ${cuda}/collectives.h codegen/prelude/threefry.h ${cuda}/random.h"
       "kCudaHalfHeaders runtime/cuda/halves.h"
-      "kTableHeaders runtime/program.h")
+      "kTableHeaders runtime/program.h codegen/prelude/checked.h")
 # The GPU's attention, which is installed as source, includes this one too.
 configure_file(runtime/quick_draw.h ${PROJECT_BINARY_DIR}/lib/graphopt/src/runtime/quick_draw.h
                COPYONLY)

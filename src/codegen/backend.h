@@ -4,16 +4,10 @@
 #include <functional>
 #include <span>
 
-#include "codegen/expr_writer.h"
+#include "codegen/kernel_source.h"
 #include "codegen/source.h"
 
 namespace graphopt {
-
-struct KernelSource {
-  std::string body;  // equal bodies are compiled once
-  KernelArguments arguments;
-  Shape settings;  // the first integers of its step, for the routine that runs it
-};
 
 using Progress = std::function<void(int done, int total)>;
 

@@ -6,17 +6,10 @@
 #include <unordered_map>
 #include <vector>
 
-#include "codegen/cxx_text.h"
+#include "codegen/kernel_source.h"
 #include "loops/loop_program.h"
 
 namespace graphopt {
-
-// What a kernel's source leaves open, so that one function can serve many launches.
-struct KernelArguments {
-  std::vector<int> buffers;
-  std::vector<Sym> integers;
-  std::vector<Real> reals;
-};
 
 // A value that has been computed.
 struct Code {
@@ -40,6 +33,8 @@ class ExprWriter {
   virtual ~ExprWriter() = default;
 
   [[nodiscard]] const KernelArguments& arguments() const { return arguments_; }
+  // Closes the outermost scope.
+  KernelSource finish(Shape settings);
 
   void open_scope() { scopes_.emplace_back(); }
   // Returns the scope's statements.
@@ -59,7 +54,12 @@ class ExprWriter {
 
   Code emit(const Expr& expr);
   Code define(DType dtype, size_t depth, bool varies, const std::string& text);
-  std::string text(const Sym& value) { return cxx(value, namer(false)); }
+  // An extent or a stride, for whose constants the kernel is specialized.
+  std::string size(const Sym& value) { return specialized(spell(value, false, false)); }
+  // A position. With `per_lane`, for use in a lambda that takes `lane`.
+  std::string index(const Sym& value, bool per_lane = false) {
+    return spell(value, per_lane, true);
+  }
   std::string pointer(int buffer, DType dtype);
 
  protected:
@@ -86,8 +86,7 @@ class ExprWriter {
   [[nodiscard]] const Code* forwarded(int buffer) const;
   // The depth at which to load from the buffer, given that of the address.
   [[nodiscard]] size_t load_depth(int buffer, size_t address_depth) const;
-  // With `per_lane`, for use in a lambda that takes `lane`.
-  AtomNamer namer(bool per_lane);
+  std::string text(const Condition& condition, bool per_lane = false);
 
   [[nodiscard]] Dependence dependence(const auto& symbolic) const {
     Dependence found;
@@ -109,6 +108,9 @@ class ExprWriter {
   };
 
   Code emit_draw(const ExprNode& node, const Code& key);
+  // `with_offset` marks a constant term even if it is 0, since another kernel's may not be.
+  std::string spell(const Sym& value, bool per_lane, bool with_offset);
+  std::string spell(const AtomRef& atom, bool per_lane, bool with_offset);
 
   std::string index_type_;
   KernelArguments arguments_;

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "codegen/domain.h"
+#include "ir/sym_growth.h"
 
 namespace graphopt {
 namespace {
@@ -13,17 +14,32 @@ namespace {
 using Kind = Computation::Kind;
 
 constexpr size_t kMostMembers = 24;
+// g++'s time grows faster than a function's length beyond about this much `code_size`.
+constexpr int kLargestCode = 2000;
 // A reduction with fewer rows than this would keep a large kernel from being shared among threads.
 constexpr int64_t kFewestRows = 16;
 constexpr int64_t kSmallKernel = 1 << 15;
 // Joining a kernel that only reads the same data is not worth holding a result longer than this.
 constexpr int kFurthestSibling = 24;
 constexpr int kFurthestRoutine = 3;
+constexpr int kNoGroup = -1;
 
 bool is_reduction(const Computation& c) {
   return c.kind == Kind::RowReduce || c.kind == Kind::ColumnReduce;
 }
 Sym rows_of(const Computation& c) { return product(std::span(c.extents).first(c.split)); }
+
+// Roughly the instructions in the loop's body.
+int code_size(const Computation& computation) {
+  constexpr int kLongestInlined = 50;  // Anything dearer is a call.
+  int size = 0;
+  computation.for_each_node([&](const ExprNode& node) {
+    size += node.kind == ExprNode::Kind::Apply
+                ? std::min(info(node.primitive).cost, kLongestInlined)
+                : weight(node.index);
+  });
+  return size;
+}
 
 size_t axes_covering(const Shape& extents, const Sym& rows) {
   size_t count = 0;
@@ -36,6 +52,7 @@ struct Group {
   Launch launch;
   int position = 0;  // in the order of launches
   std::set<int> dependencies;
+  int code_size = 0;
 
   [[nodiscard]] Kernel* kernel() { return std::get_if<Kernel>(&launch.work); }
 };
@@ -107,9 +124,21 @@ class Fuser {
   }
 
  private:
+  // Earlier uses come before the last write, so whatever follows that follows them too.
   struct Uses {
-    std::vector<int> writers;
-    std::vector<int> readers;
+    int writer = kNoGroup;     // the last group to write it
+    std::vector<int> readers;  // since then
+    bool is_shared = false;    // whether a step sees it other than through its only writer's kernel
+
+    void read_by(int group) {
+      is_shared = is_shared || group != writer;
+      readers.push_back(group);
+    }
+    void written_by(int group) {
+      is_shared = is_shared || writer != kNoGroup;
+      writer = group;
+      readers.clear();
+    }
   };
 
   [[nodiscard]] bool is_temporary(int buffer) const {
@@ -140,10 +169,9 @@ class Fuser {
     const Accesses touched = accesses(step);
     std::set<int> dependencies;
     std::set<int> overwritten;  // groups whose results this step replaces
-    for (const int buffer : touched.reads)
-      dependencies.insert(uses_[buffer].writers.begin(), uses_[buffer].writers.end());
+    for (const int buffer : touched.reads) dependencies.insert(uses_[buffer].writer);
     for (const int buffer : touched.writes) {
-      overwritten.insert(uses_[buffer].writers.begin(), uses_[buffer].writers.end());
+      overwritten.insert(uses_[buffer].writer);
       dependencies.insert(uses_[buffer].readers.begin(), uses_[buffer].readers.end());
     }
     // A write to an input and a step that can fail keep their order, in kernels of their own.
@@ -152,14 +180,17 @@ class Fuser {
     if (checks) overwritten.insert(input_writers_.begin(), input_writers_.end());
     if (writes) overwritten.insert(checkers_.begin(), checkers_.end());
     dependencies.insert(overwritten.begin(), overwritten.end());
+    dependencies.erase(kNoGroup);
 
     std::optional<Fit> best;
     const auto* computation = std::get_if<Computation>(&step.work);
+    const int size = computation != nullptr ? code_size(*computation) : 0;
     if (computation != nullptr && (computation->kind == Kind::Map || is_reduction(*computation))) {
       for (const int candidate : candidates(touched, dependencies)) {
         if (overwritten.contains(candidate) || groups_[candidate].position < first_open_ ||
             groups_[candidate].launch.phase != step.phase ||
-            groups_[candidate].launch.is_frozen != step.is_frozen)
+            groups_[candidate].launch.is_frozen != step.is_frozen ||
+            groups_[candidate].code_size + size > kLargestCode)
           continue;
         const auto fit = try_to_join(candidate, *computation, dependencies);
         if (fit && (!best || fit->shared_bytes >= best->shared_bytes)) best = fit;
@@ -171,9 +202,10 @@ class Fuser {
     if (checks) checkers_.push_back(group);
     if (writes) input_writers_.push_back(group);
     dependencies.erase(group);
+    groups_[group].code_size += size;
     groups_[group].dependencies.merge(dependencies);
-    for (const int buffer : touched.reads) uses_[buffer].readers.push_back(group);
-    for (const int buffer : touched.writes) uses_[buffer].writers.push_back(group);
+    for (const int buffer : touched.reads) uses_[buffer].read_by(group);
+    for (const int buffer : touched.writes) uses_[buffer].written_by(group);
   }
 
   [[nodiscard]] std::set<int> candidates(const Accesses& touched,
@@ -301,10 +333,7 @@ class Fuser {
       if (computation.extents != kernel.extents) {
         computation.reindex(kernel.extents, axes_within(computation.extents, kernel.extents));
       }
-      const Uses& uses = uses_[member.buffer()];
-      member.is_stored =
-          !is_temporary(member.buffer()) || uses.writers.size() > 1 ||
-          std::ranges::any_of(uses.readers, [&](int reader) { return reader != uses.writers[0]; });
+      member.is_stored = !is_temporary(member.buffer()) || uses_[member.buffer()].is_shared;
     }
     coalesce_axes(kernel);
   }

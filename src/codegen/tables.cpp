@@ -3,10 +3,13 @@
 #include <map>
 
 #include "codegen/backend.h"
+#include "codegen/cxx_text.h"
+#include "codegen/formula_writer.h"
 #include "codegen/launch_cost.h"
 #include "codegen/symbol_binding.h"
 #include "graphopt/abi.h"
 #include "ir/dlpack_types.h"
+#include "loops/magnitudes.h"
 #include "support/encoding.h"
 #include "support/format.h"
 
@@ -49,6 +52,7 @@ class TableWriter {
 
   Source run(const std::vector<Launch>& launches, const std::vector<Source>& subgraphs) {
     for (const Source& subgraph : subgraphs) add_subgraph(subgraph);
+    emit_kernels(launches);
     for (const Launch& launch : launches) add_step(launch);
     for (const auto& [bytes, first, last] : memory_.allocations) {
       allocations_.entries.push_back(
@@ -139,6 +143,17 @@ class TableWriter {
                        storage.is_frozen ? ", true" : "");
   }
 
+  void emit_kernels(const std::vector<Launch>& launches) {
+    for (const Launch& launch : launches) {
+      const auto* kernel = std::get_if<Kernel>(&launch.work);
+      if (kernel == nullptr) continue;
+      emitted_.push_back(backend_.emit(*kernel, program_.buffers));
+      kernel->for_each_node(
+          [&](const ExprNode& node) { index_bounds_.add_unbounded_operands(node); });
+    }
+    settle_constants(emitted_);
+  }
+
   // The kernel's number among the library's.
   size_t add_kernel(const std::string& body, const Launch& launch) {
     const auto [entry, is_new] = kernel_numbers_.emplace(body, kernel_numbers_.size());
@@ -165,8 +180,8 @@ class TableWriter {
     Shape integers;
     source_.kernel_of.push_back(-1);
     if (const auto* kernel = std::get_if<Kernel>(&launch.work)) {
-      const KernelSource emitted = backend_.emit(*kernel, program_.buffers);
-      const size_t number = add_kernel(emitted.body, launch);
+      const KernelSource& emitted = emitted_[added_kernels_++];
+      const size_t number = add_kernel(emitted.body(), launch);
       source_.kernel_of.back() = static_cast<int>(number);
       name = fmt::format("kernel_{}", number);
       function = source_.kernels[number].name() + ", " + use_factory(backend_.name() + "_kernel");
@@ -287,37 +302,63 @@ class TableWriter {
 
   // Program's three functions of the symbols.
   std::string functions() {
-    const AtomNamer name = [&](const Atom& atom) -> std::optional<std::string> {
-      if (atom.kind != Atom::Kind::Symbol) return std::nullopt;
-      return fmt::format("s[{}]", bindings_.position_of(atom));
-    };
-    std::string text = "static void bind(const i64* observed, i64* s) {\n";
+    std::string text = bind_function();
+    text += guard_function();
+    return text + evaluate_function();
+  }
+
+  [[nodiscard]] FormulaWriter formula_writer() const {
+    return FormulaWriter(
+        [this](const Atom& symbol) { return fmt::format("s[{}]", bindings_.position_of(symbol)); });
+  }
+
+  // An overflow here recurs in `evaluate`, which computes each observed number from the symbols.
+  std::string bind_function() {
+    FormulaWriter out = formula_writer();
     for (const auto& [symbol, observation, form] : bindings_.early) {
-      text += fmt::format("  s[{0}] = floor_quotient(observed[{0}] - ({1}), {2});\n",
-                          symbols_.entries.size(), cxx(form.rest, name), cxx(form.slope, name));
+      const std::string rest = out.integer(form.rest);
+      out.statement(fmt::format("s[{0}] = floor_quotient(observed[{0}] - ({1}), {2});",
+                                symbols_.entries.size(), rest, out.integer(form.slope)));
       symbols_.entries.push_back(quote(to_string(symbol)));
       observations_.entries.push_back(
           fmt::format("{{{}, Observation::Of({}), {}}}", observation.input,
                       static_cast<int>(observation.of), observation.dim));
     }
     for (const LateBinding& late : bindings_.late) {
-      text += fmt::format("  s[{}] = {};\n", symbols_.entries.size(),
-                          std::max<int64_t>(late.symbol.bounds().min, 0));
+      out.statement(fmt::format("s[{}] = {};", symbols_.entries.size(),
+                                std::max<int64_t>(late.symbol.bounds().min, 0)));
       symbols_.entries.push_back(quote(to_string(late.symbol)));
       late_steps_.entries.push_back(std::to_string(late.launch));
     }
-    text += "}\n\nstatic int failed_guard(const i64* s, int stage) {\n";
+    return fmt::format("static void bind(const i64* observed, i64* s) {{\n{}}}\n\n",
+                       out.statements());
+  }
+
+  std::string guard_function() {
+    FormulaWriter out = formula_writer();
     for (const auto& [condition, message] : bindings_.checks) {
-      text += fmt::format("  if (stage == {} && !({})) return {};\n", bindings_.stage_of(condition),
-                          cxx(condition, name), guards_.entries.size());
+      out.statement(fmt::format("if (stage == {} && !exact.overflowed && !({})) return {};",
+                                bindings_.stage_of(condition), out.condition(condition),
+                                guards_.entries.size()));
       guards_.entries.push_back(quote(message));
     }
-    text += "  return -1;\n}\n\nstatic void evaluate(const i64* s, i64* values, double* reals) {\n";
+    out.statement("return exact.overflowed ? kGuardOverflowed : -1;");
+    return fmt::format("static int failed_guard(const i64* s, int stage) {{\n{}}}\n\n",
+                       out.statements());
+  }
+
+  std::string evaluate_function() {
+    FormulaWriter out = formula_writer();
     for (const auto& [value, index] : values_)
-      text += fmt::format("  values[{}] = {};\n", index, cxx(value, name));
+      out.statement(fmt::format("values[{}] = {};", index, out.integer(value)));
     for (size_t i = 0; i < reals_.size(); ++i)
-      text += fmt::format("  reals[{}] = {};\n", i, cxx(reals_[i], name));
-    return text + "}\n\n";
+      out.statement(fmt::format("reals[{}] = {};", i, out.real(reals_[i])));
+    // Kernels compute their indices unchecked, which is exact if these bounds fit.
+    for (const Sym& bound : index_bounds_.all) out.integer(bound);
+    out.statement("return !exact.overflowed;");
+    return fmt::format(
+        "static bool evaluate(const i64* s, i64* values, double* reals) {{\n{}}}\n\n",
+        out.statements());
   }
 
   const Backend& backend_;
@@ -329,6 +370,9 @@ class TableWriter {
   std::array<bool, 2> is_random_{};
   Source source_;
 
+  std::vector<KernelSource> emitted_;  // for the launches that are kernels
+  size_t added_kernels_ = 0;
+  Magnitudes index_bounds_;
   std::map<std::string, size_t> kernel_numbers_;
   std::map<Shape, int> places_;
   std::map<Sym, int> values_;

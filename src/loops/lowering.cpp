@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "loops/in_place.h"
+#include "loops/magnitudes.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -139,6 +140,23 @@ bool Lowering::deserves_buffer(const Value& base) {
 
 Expr Lowering::element(const Value* value) { return read(value, axes(value->type().sizes)); }
 
+Expr Lowering::bounded_element(const Value* result) {
+  const auto overflows_or_is_intricate = [&] {
+    try {
+      return has_intricate_index(element(result));
+    } catch (const InputError&) {  // Any other fault is thrown again below.
+      guard_ = {};
+      return true;
+    }
+  };
+  if (overflows_or_is_intricate()) {
+    for (const Value* operand : node_->operands()) {
+      if (!state(operand).memory && !has_only_plain_indices(element(operand))) realize(operand);
+    }
+  }
+  return element(result);
+}
+
 void Lowering::define(const Value* result, Body body) {
   const TensorType& type = result->type();
   State& value = state(result);
@@ -147,7 +165,7 @@ void Lowering::define(const Value* result, Body body) {
     place(result, declared_order(result));
     return;
   }
-  const Expr sample = element(result);
+  const Expr sample = bounded_element(result);
   invariant(sample->dtype == type.dtype, "that a body gives its result's dtype");
   value.cost = cost_of(sample, type.sizes);
   value.is_load = sample->kind == ExprNode::Kind::Load && sample->operands.empty();
@@ -162,6 +180,7 @@ void Lowering::define_view(const Value* result, const Value* source,
   state(result).body = [this, source, map = std::move(map)](const Index& index) {
     return read(source, map(index));
   };
+  bounded_element(result);
 }
 
 void Lowering::define_as_strided(const Value* result, Value* source, bool has_explicit_offset) {

@@ -142,6 +142,8 @@ class Lowering {
   bool deserves_buffer(const Value& base);
   void realize(const Value* value, std::optional<DimOrder> order = std::nullopt);
   Expr element(const Value* value);
+  // The same, after giving the node's operands buffers if its indices would be too intricate.
+  Expr bounded_element(const Value* result);
   Strided new_temporary(const TensorType& type, const std::string& name);
   // With the type's strides, and whatever gaps they leave.
   Strided new_spanning_temporary(const TensorType& type, const std::string& name);

@@ -57,6 +57,15 @@ AlignedBytes allocate_aligned(int64_t bytes) {
           [](void* memory) { operator delete(memory, kAlignment); }};
 }
 
+bool is_addressable(std::span<const ArenaBlock> blocks) {
+  int64_t room = int64_t{1} << 60;
+  for (const ArenaBlock& block : blocks) {
+    if (block.bytes > room) return false;
+    room -= std::max<int64_t>(block.bytes, 0);
+  }
+  return true;
+}
+
 // The largest blocks go first, each into the lowest gap that it fits.
 int64_t place_blocks(std::span<ArenaBlock> blocks) {
   Occupancy occupancy;

@@ -18,6 +18,10 @@ struct ArenaBlock {
   int64_t offset = 0;
 };
 
+// Whether even the sum of all the blocks is so far below 2^63 that padding them, and a routine's
+// copies of them in a wider dtype, cannot overflow. No machine has that much memory.
+bool is_addressable(std::span<const ArenaBlock> blocks);
+
 // Gives each block an aligned offset, such that blocks whose lives overlap do not, and returns the
 // bytes that they span.
 int64_t place_blocks(std::span<ArenaBlock> blocks);

@@ -65,7 +65,10 @@ class CpuKernel final : public Routine {
       : kernel_(spec.step->kernel.on_host),
         integers_(spec.integers),
         reals_(spec.reals),
-        threads_(useful_threads(static_cast<double>(integers_[kWork]), spec.threads)) {}
+        threads_(useful_threads(static_cast<double>(integers_[kWork]), spec.threads)) {
+    if (i64 bytes = 0; __builtin_mul_overflow(integers_[kScratchBytes], threads_, &bytes))
+      throw Failure(GRAPHOPT_BAD_ARGUMENT, "a kernel's scratch memory overflows 64 bits");
+  }
 
   [[nodiscard]] size_t scratch_bytes() const override {
     return integers_[kScratchBytes] * threads_;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <tuple>
 #include <utility>
 
 #include "runtime/arena.h"
@@ -38,6 +40,7 @@ Plan::Plan(const Program& program, Sizes sizes, int context, PlanCache& cache)
   const int stage = sizes_.stage;
   const int end =
       stage < program.late_steps.count ? program.late_steps[stage] : program.steps.count;
+  check_tensor_bytes();
   device_.enter(context, nullptr, [&] {
     for (const ConstantEntry& constant : program.constants)
       constants_.push_back(device_.address_of(constant));
@@ -54,6 +57,41 @@ Plan::Plan(const Program& program, Sizes sizes, int context, PlanCache& cache)
   for (const TensorEntry& tensor : program.saved)
     saved_.emplace_back(without_data(tensor)).byte_offset += places_[tensor.index].offset;
   saved = saved_.data();
+}
+
+// This comes before the routines are made, since they compute with their operands' sizes.
+void Plan::check_tensor_bytes() const {
+  std::vector<ArenaBlock> blocks;
+  for (const AllocationEntry& allocation : program_.allocations)
+    blocks.push_back({sizes_.integers[allocation.bytes]});
+  for (const Table<PortEntry>& ports : {program_.outputs, program_.gradients}) {
+    for (const PortEntry& port : ports) {
+      if (port.tensor.storage != Storage::Input)
+        blocks.push_back({sizes_.integers[port.storage_bytes]});
+    }
+  }
+  if (!is_addressable(blocks)) sizes_.refuse(program_, "the memory for the tensors");
+}
+
+i64 Plan::place_packed_operands(i64 start) {
+  using Key = std::tuple<Storage, int, i64, std::string_view, std::vector<i64>>;
+  std::map<Key, i64> offsets;
+  i64 end = start;
+  for (int i = program_.frozen_steps; i < program_.steps.count; ++i) {
+    Step& step = steps_[i];
+    PackedForm form = step.routine ? step.routine->packed_form() : PackedForm();
+    if (form.bytes == 0) continue;
+    const TensorEntry& operand =
+        program_.tensors[program_.steps[i].tensors.first + static_cast<i64>(form.operand)];
+    const auto [entry, is_new] =
+        offsets.try_emplace({operand.storage, operand.index, sizes_.of(operand).offset,
+                             form.algorithm, std::move(form.layout)},
+                            end);
+    step.packed_offset = entry->second;
+    step.fills_packed = is_new;
+    if (is_new) end += round_up(static_cast<i64>(form.bytes), GRAPHOPT_ARENA_ALIGNMENT);
+  }
+  return end;
 }
 
 void Plan::lay_out_memory() {
@@ -78,10 +116,9 @@ void Plan::lay_out_memory() {
     if (program_.late_steps.count > 0)
       own_scratch_bytes_ = std::max(own_scratch_bytes_, std::exchange(scratch, 0));
     blocks.push_back({scratch, i, i});
-    if (const size_t bytes = step.routine ? step.routine->packed_bytes() : 0;
-        bytes > 0 && i >= program_.frozen_steps)
-      step.packed_offset = freeze_bytes(static_cast<i64>(bytes));
   }
+  if (!is_addressable(blocks)) sizes_.refuse(program_, "the arena");
+  frozen_end = place_packed_operands(frozen_end);
   arena_bytes = start + place_blocks(blocks);
   frozen_bytes = frozen_end > start || program_.frozen_steps > 0 ? frozen_end : 0;
   for (size_t i = 0; i < places_.size(); ++i) {
@@ -221,7 +258,7 @@ void Plan::freeze(const graphopt_call& call) const {
   std::vector<void*> data(most_tensors_);
   for (int i = program_.frozen_steps; i < program_.steps.count; ++i) {
     const Step& step = steps_[i];
-    if (step.packed_offset < 0) continue;
+    if (!step.fills_packed) continue;
     const Range tensors = program_.steps[i].tensors;
     for (int t = 0; t < tensors.count; ++t) {
       const TensorEntry& tensor = program_.tensors[tensors.first + t];

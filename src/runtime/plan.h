@@ -45,7 +45,8 @@ class Plan : public graphopt_plan {
   struct Step {
     RoutinePointer routine;
     i64 scratch_offset = 0;
-    i64 packed_offset = -1;  // in the frozen memory, if the routine packs anything
+    i64 packed_offset = -1;     // in the frozen memory, if the routine packs anything
+    bool fills_packed = false;  // Later steps with the same packed operand only read it.
   };
 
   struct Place {
@@ -53,7 +54,10 @@ class Plan : public graphopt_plan {
     bool is_frozen = false;  // or else in the arena
   };
 
+  void check_tensor_bytes() const;
   void lay_out_memory();
+  // Returns where the frozen memory then ends.
+  i64 place_packed_operands(i64 start);
   [[nodiscard]] std::vector<ArenaBlock> gradient_blocks() const;
   [[nodiscard]] ArenaHeader* header_of(const graphopt_call& call) const;
   void start_header(void* memory) const;

@@ -96,6 +96,9 @@ struct Formula {
   int value;     // among those that `evaluate` gives
 };
 
+// What `failed_guard` returns if it cannot compute a guard in 64 bits.
+inline constexpr int kGuardOverflowed = -2;
+
 struct Program {
   const char* description;
   u64 identity;
@@ -119,7 +122,8 @@ struct Program {
   Table<const Program*> subprograms;
   void (*bind)(const i64* observed, i64* symbols);
   int (*failed_guard)(const i64* symbols, int stage);  // or -1; see Sizes::stage
-  void (*evaluate)(const i64* symbols, i64* values, double* reals);
+  // Returns whether 64 bits hold all of those, and whatever the kernels divide or compare.
+  bool (*evaluate)(const i64* symbols, i64* values, double* reals);
   Table<TensorEntry> saved;  // what forward leaves in the arena for backward
   bool has_checkpoints;
 };

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 namespace graphopt::runtime {
@@ -33,6 +34,15 @@ struct RoutineSpec {
   const StepEntry* step = nullptr;
 };
 
+// How a routine keeps a frozen operand. Given the same first element, routines with equal
+// algorithms and layouts write the same bytes, so they share one copy.
+struct PackedForm {
+  size_t bytes = 0;  // none, if it packs nothing
+  size_t operand = 0;
+  std::string_view algorithm;
+  std::vector<int64_t> layout;  // every number on which those bytes depend
+};
+
 // Made once per plan, then run many times, by several threads at once. Failures are exceptions.
 class Routine {
  public:
@@ -46,9 +56,9 @@ class Routine {
   // results are initialized.
   virtual void run(void* const* data, std::byte* scratch) const = 0;
 
-  // A routine may keep its frozen operands in a form of its own. `prepack` writes that, reading
-  // only those, and `run_packed` then does what `run` would.
-  [[nodiscard]] virtual size_t packed_bytes() const { return 0; }
+  // A routine may keep a frozen operand in a form of its own. `prepack` writes that, reading
+  // no other operand, and `run_packed` then does what `run` would.
+  [[nodiscard]] virtual PackedForm packed_form() const { return {}; }
   virtual void prepack(void* const* /*data*/, std::byte* /*scratch*/, std::byte* /*packed*/) const {
   }
   virtual void run_packed(void* const* data, std::byte* scratch,

@@ -1,5 +1,7 @@
 #include "runtime/sizes.h"
 
+#include "runtime/failure.h"
+
 namespace graphopt::runtime {
 
 ConcreteType concrete_type(const TensorEntry& tensor, const i64* integers) {
@@ -17,9 +19,22 @@ Sizes::Sizes(const Program& program, std::vector<i64> symbol_values, int late_sy
       integers(program.integers.begin(), program.integers.end()),
       reals(program.real_count) {
   std::vector<i64> values(program.value_count);
-  program.evaluate(symbols.data(), values.data(), reals.data());
+  if (!program.evaluate(symbols.data(), values.data(), reals.data()))
+    refuse(program, "a size, an index or a byte count");
+  if (program.failed_guard(symbols.data(), stage) == kGuardOverflowed)
+    refuse(program, "a number in a guard");
   for (const Formula& formula : program.formulas)
     integers[formula.position] = values[formula.value];
+}
+
+void Sizes::refuse(const Program& program, const std::string& what) const {
+  std::string values;
+  for (int i = 0; i < program.observations.count + stage; ++i)
+    values += std::string(i == 0 ? ", with " : ", ") + program.symbols[i] + " = " +
+              std::to_string(symbols[i]);
+  throw Failure(stage == 0 ? GRAPHOPT_BAD_ARGUMENT : GRAPHOPT_FAILED,
+                what + " overflows 64 bits" + values +
+                    "\n  help: use smaller sizes, or split the call into several");
 }
 
 }  // namespace graphopt::runtime

@@ -24,11 +24,15 @@ ConcreteType concrete_type(const TensorEntry& tensor, const i64* integers);
 
 // A program's numbers for given values of its symbols.
 struct Sizes {
+  // Throws a Failure if one of them, or of the guards' numbers, does not fit 64 bits.
   Sizes(const Program& program, std::vector<i64> symbol_values, int late_symbols_known);
 
   [[nodiscard]] ConcreteType of(const TensorEntry& tensor) const {
     return concrete_type(tensor, integers.data());
   }
+
+  // Throws a Failure that says that `what` is too large at these sizes.
+  [[noreturn]] void refuse(const Program& program, const std::string& what) const;
 
   std::vector<i64> symbols;
   int stage;  // how many late symbols are known; the others have their least values

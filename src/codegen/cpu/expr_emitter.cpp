@@ -47,7 +47,9 @@ Code ExprEmitter::emit_node(const ExprNode& node, const std::vector<Code>& opera
   switch (node.kind) {
     case Kind::Integer:
       if (!node.index.is_constant()) return emit_integer(node.index);
-      return {fmt::format("{}({})", register_type(node.dtype), text(node.index)), node.dtype};
+      return {fmt::format("{}({})", register_type(node.dtype),
+                          marked_element(node.index.constant_term())),
+              node.dtype};
     case Kind::Real:
       return emit_real(node);
     case Kind::Holds:
@@ -72,20 +74,19 @@ Code ExprEmitter::emit_node(const ExprNode& node, const std::vector<Code>& opera
 
 Code ExprEmitter::emit_integer(const Sym& value) {
   const auto [depth, varies] = dependence(value);
-  if (!varies) return define(DType::I64, depth, false, text(value));
+  if (!varies) return define(DType::I64, depth, false, index(value));
   if (const auto step = lane_step(value)) {
     return define(DType::I64, depth, true,
-                  fmt::format("iota<i64, W>() * i64({}) + i64({})", text(*step), text(value)));
+                  fmt::format("iota<i64, W>() * i64({}) + i64({})", size(*step), index(value)));
   }
-  return define(DType::I64, depth, true,
-                fmt::format("gather<i64, W>(lanes, [&](int lane) {{ return {}; }})",
-                            cxx(value, namer(true))));
+  return define(
+      DType::I64, depth, true,
+      fmt::format("gather<i64, W>(lanes, [&](int lane) {{ return {}; }})", index(value, true)));
 }
 
 Code ExprEmitter::emit_condition(const Condition& condition) {
   const auto [depth, varies] = dependence(condition);
-  if (!varies)
-    return define(DType::Bool, depth, false, fmt::format("mask({})", cxx(condition, namer(false))));
+  if (!varies) return define(DType::Bool, depth, false, fmt::format("mask({})", text(condition)));
   if (!condition.parts.empty()) {
     const Primitive join = condition.kind == Condition::Kind::And ? Primitive::And : Primitive::Or;
     Code all = emit_condition(condition.parts[0]);
@@ -99,11 +100,11 @@ Code ExprEmitter::emit_condition(const Condition& condition) {
     constexpr std::array kOperators = {"==", "!=", "<", "<="};
     return define(DType::Bool, depth, true,
                   fmt::format("mask({}iota<i32, W>() {} lane_distance({}))", step == 1 ? "" : "-",
-                              kOperators[static_cast<size_t>(condition.kind)], text(-difference)));
+                              kOperators[static_cast<size_t>(condition.kind)], index(-difference)));
   }
   return define(DType::Bool, depth, true,
                 fmt::format("gather<i32, W>(lanes, [&](int lane) {{ return mask({}); }})",
-                            cxx(condition, namer(true))));
+                            text(condition, true)));
 }
 
 Code ExprEmitter::emit_load(const ExprNode& node) {
@@ -114,16 +115,16 @@ Code ExprEmitter::emit_load(const ExprNode& node) {
   const std::string base = pointer(node.id, node.dtype);
   const char* type = memory_type(node.dtype);
   const bool is_contiguous = varies && !guard.varies && lane_step(node.index) == 1;
-  const AtomNamer names = namer(varies && !is_contiguous);
+  const bool per_lane = varies && !is_contiguous;
 
   std::string value = is_contiguous
-                          ? fmt::format("load<W>({} + ({}), lanes)", base, text(node.index))
-                          : fmt::format("{}[{}]", base, cxx(node.index, names));
+                          ? fmt::format("load<W>({} + ({}), lanes)", base, index(node.index))
+                          : fmt::format("{}[{}]", base, index(node.index, per_lane));
   if (!is_true(node.guard)) {
-    value = fmt::format("{} ? {} : Vec<{}, {}>{{}}", cxx(node.guard, names), value, type,
+    value = fmt::format("{} ? {} : Vec<{}, {}>{{}}", text(node.guard, per_lane), value, type,
                         is_contiguous ? "W" : "1");
   }
-  if (varies && !is_contiguous)
+  if (per_lane)
     value = fmt::format("gather<{}, W>(lanes, [&](int lane) {{ return {}; }})", type, value);
   return define(node.dtype, load_depth(node.id, std::max(address.depth, guard.depth)), varies,
                 unpacked(node.dtype, value));
@@ -161,9 +162,10 @@ Code ExprEmitter::emit_random(const ExprNode& node) {
   const std::string stream = integer_argument(node.id);
   const auto [depth, varies] = dependence(node.index);
   std::string value =
-      fmt::format("uniform<1>(call.seed, {}, {}, 0)", stream, cxx(node.index, namer(true)));
+      fmt::format("uniform<1>(call.seed, {}, {}, 0)", stream, index(node.index, true));
   if (const auto step = lane_step(node.index); varies && step) {
-    value = fmt::format("uniform<W>(call.seed, {}, {}, {})", stream, text(node.index), text(*step));
+    value =
+        fmt::format("uniform<W>(call.seed, {}, {}, {})", stream, index(node.index), size(*step));
   } else if (varies) {
     value = fmt::format("gather<f32, W>(lanes, [&](int lane) {{ return {}; }})", value);
   }
@@ -211,13 +213,14 @@ void ExprEmitter::store(const Expr& target, const Code& value) {
     if (value.varies)
       fail<UnsupportedError>("several elements of a written tensor share one place in memory");
     return statement(
-        fmt::format("{}[{}] = {};", base, text(target->index), packed(target->dtype, value.text)));
+        fmt::format("{}[{}] = {};", base, index(target->index), packed(target->dtype, value.text)));
   }
   const std::string lanes = packed(target->dtype, as_vector(value).text);
   if (lane_step(target->index) == 1)
-    return statement(fmt::format("store({} + ({}), {}, lanes);", base, text(target->index), lanes));
+    return statement(
+        fmt::format("store({} + ({}), {}, lanes);", base, index(target->index), lanes));
   statement(fmt::format("scatter({}, lanes, [&](int lane) {{ return {} + ({}); }});", lanes, base,
-                        cxx(target->index, namer(true))));
+                        index(target->index, true)));
 }
 
 }  // namespace graphopt::cpu

@@ -59,7 +59,7 @@ class KernelEmitter {
     out_.statement(fmt::format("for (i64 row = begin; row < end; ++row) {{\n{}}}\nreturn true;",
                                indented(row)));
     settings.push_back(scratch_bytes_);
-    return {indented(out_.close_scope()), out_.arguments(), std::move(settings)};
+    return out_.finish(std::move(settings));
   }
 
  private:
@@ -70,7 +70,7 @@ class KernelEmitter {
   std::string put_in_scratch(int buffer, DType dtype, const Sym& elements) {
     const std::string name = out_.new_name('s');
     out_.statement(fmt::format("{0}* const {1} = reinterpret_cast<{0}*>(scratch + ({2}));",
-                               memory_type(dtype), name, out_.text(scratch_bytes_)));
+                               memory_type(dtype), name, out_.size(scratch_bytes_)));
     out_.set_pointer(buffer, name);
     scratch_bytes_ = scratch_bytes_ + ceildiv(elements * byte_size(dtype), 64) * 64;
     return name;
@@ -99,10 +99,10 @@ class KernelEmitter {
         const std::string memory = put_in_scratch(band->second, node.dtype, pitch * kBandRows);
         out_.statement(fmt::format(
             "if (row == begin || {} == 0) transpose({} + ({}), {}, {}, {}, {}, {});",
-            out_.text(row - first_row), out_.pointer(node.id, node.dtype),
-            out_.text(substitute_axes(node.index, corner)), out_.text(*stride), out_.text(length),
-            out_.text(min(kernel_.extents[split_ - 1] - first_row, kBandRows)), memory,
-            out_.text(pitch)));
+            out_.size(row - first_row), out_.pointer(node.id, node.dtype),
+            out_.index(substitute_axes(node.index, corner)), out_.size(*stride), out_.size(length),
+            out_.size(min(kernel_.extents[split_ - 1] - first_row, kBandRows)), memory,
+            out_.size(pitch)));
       }
       node.id = band->second;
       node.index = (row - first_row) * pitch + axes_.back();
@@ -164,7 +164,7 @@ class KernelEmitter {
     if (computation.kind != Kind::ColumnReduce) return;
     const DType dtype = computation.target->dtype;
     const std::string base = out_.pointer(computation.buffer(), dtype);
-    const std::string length = out_.text(kernel_.row_length());
+    const std::string length = out_.size(kernel_.row_length());
     out_.statement(fmt::format("fill({} + part * ({}), {}, {});", base, length, length,
                                out_.emit(identity(computation.combiner.value(), dtype)).text));
   }
@@ -173,7 +173,7 @@ class KernelEmitter {
     std::string rest = "row";
     for (size_t axis = split_; axis-- > 0;) {
       const std::string name = fmt::format("i{}", axis);
-      const std::string extent = axis > 0 ? out_.text(kernel_.extents[axis]) : "";
+      const std::string extent = axis > 0 ? out_.size(kernel_.extents[axis]) : "";
       const std::string outer =
           axis > 0
               ? out_.define(DType::I64, 1, false, fmt::format("quotient({}, {})", rest, extent))
@@ -247,7 +247,7 @@ class KernelEmitter {
     emit_loop(axis + 1, walkers);
     const std::string body = out_.close_scope();
     out_.statement(fmt::format("for (i64 {0} = 0; {0} < {1}; ++{0}) {{\n{2}}}", name,
-                               out_.text(kernel_.extents[axis]), indented(body)));
+                               out_.size(kernel_.extents[axis]), indented(body)));
   }
 
   // The last axis is cut where conditions change, so that within a segment they are decided.
@@ -286,7 +286,9 @@ class KernelEmitter {
       emit_element(*member, computation);
     }
     const std::string body = indented(out_.close_scope());
-    const std::string end = out_.text(length);
+    // Where a row is cut is an offset, which moves from step to step of an unrolled loop.
+    const std::string end =
+        length == kernel_.extents.back() ? out_.size(length) : out_.index(length);
     if (!is_vectorized_)
       return out_.statement(
           fmt::format("for (i64 {0} = 0; {0} < {1}; ++{0}) {{\n{2}}}", name, end, body));
@@ -321,7 +323,7 @@ class KernelEmitter {
         return;
       out_.statement(fmt::format("__builtin_prefetch({} + ({}), 0, 2);",
                                  out_.pointer(node.id, node.dtype),
-                                 out_.text(substitute_axes(node.index + down->slope, position))));
+                                 out_.index(substitute_axes(node.index + down->slope, position))));
     });
   }
 

@@ -58,8 +58,10 @@ Code ExprEmitter::emit_node(const ExprNode& node, const std::vector<Code>& opera
   switch (node.kind) {
     case Kind::Integer:
       if (!node.index.is_constant())
-        return define(DType::I64, dependence(node.index).depth, false, text(node.index));
-      return {fmt::format("{}({})", register_type(node.dtype), text(node.index)), node.dtype};
+        return define(DType::I64, dependence(node.index).depth, false, index(node.index));
+      return {fmt::format("{}({})", register_type(node.dtype),
+                          marked_element(node.index.constant_term())),
+              node.dtype};
     case Kind::Real:
       if (node.real.is_constant() && !std::isfinite(node.real.example())) {
         const double value = node.real.example();
@@ -81,7 +83,7 @@ Code ExprEmitter::emit_node(const ExprNode& node, const std::vector<Code>& opera
       // The stream is an argument, so that every dropout layer shares one kernel.
       return define(DType::F32, dependence(node.index).depth, false,
                     fmt::format("uniform({}, {}, {})", define_as("u64", 0, "seed_of(call.context)"),
-                                integer_argument(node.id), text(node.index)));
+                                integer_argument(node.id), index(node.index)));
     case Kind::Cast:
       return convert(operands[0], node.dtype);
     case Kind::Apply:
@@ -94,7 +96,7 @@ Code ExprEmitter::emit_node(const ExprNode& node, const std::vector<Code>& opera
 }
 
 Code ExprEmitter::emit_condition(const Condition& condition) {
-  return define(DType::Bool, dependence(condition).depth, false, cxx(condition, namer(false)));
+  return define(DType::Bool, dependence(condition).depth, false, text(condition));
 }
 
 Code ExprEmitter::convert(const Code& value, DType dtype) {
@@ -114,7 +116,7 @@ Code ExprEmitter::permission(const ExprNode& access) {
 
 std::string ExprEmitter::address(const ExprNode& access) {
   const std::string base = pointer(access.id, access.dtype);
-  return fmt::format("{} + ({})", base, text(access.index));
+  return fmt::format("{} + ({})", base, index(access.index));
 }
 
 std::optional<ExprNode> ExprEmitter::as_pack(const ExprNode& access) {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "graphopt/error.h"
+#include "loops/magnitudes.h"
 
 namespace graphopt::cuda {
 namespace {
@@ -42,43 +42,6 @@ bool changes_only_between_packs(const Condition& condition, const Atom& axis, in
   return (linear->slope == 1 && is_multiple(rest, width, remainders)) ||
          (linear->slope == -1 && is_multiple(rest + 1, width, remainders));
 }
-
-// Bounds on the absolute values of expressions and of all their parts, in the symbols alone.
-class Magnitudes {
- public:
-  Sym of(const Sym& value) {
-    Sym sum = absolute(value.constant_term());
-    for (const Term& term : value.terms()) {
-      Sym bound = absolute(term.coefficient);
-      for (const AtomRef& atom : term.factors) bound = bound * of_atom(atom);
-      sum = sum + bound;
-    }
-    return *all.insert(sum).first;
-  }
-
-  void add(const Condition& condition) {
-    of(condition.lhs);
-    of(condition.rhs);
-    for (const Condition& part : condition.parts) add(part);
-  }
-
-  std::set<Sym> all;
-
- private:
-  static Sym absolute(const Sym& value) {
-    return always(less_equal(0, value)) ? value : max(value, -value);
-  }
-
-  Sym of_atom(const AtomRef& atom) {
-    if (atom->kind == Atom::Kind::Variable) return of(atom->lhs);
-    if (!has_variables(Sym(atom))) return absolute(Sym(atom));
-    const Sym left = of(atom->lhs);
-    const Sym right = of(atom->rhs);
-    if (atom->kind != Atom::Kind::FloorDiv) return left + right;
-    const bool shrinks = !has_variables(atom->rhs) && always(less(0, atom->rhs));
-    return shrinks ? floordiv(left, atom->rhs) + 1 : left;
-  }
-};
 
 }  // namespace
 

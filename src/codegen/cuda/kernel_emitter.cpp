@@ -37,17 +37,19 @@ class KernelEmitter {
     Sym unsuitable = is_narrow ? excess : 0;
     for (const Sym& rest : std::set(out_.remainders.begin(), out_.remainders.end()))
       unsuitable = unsuitable + rest;
-    const KernelArguments& arguments = out_.arguments();
-    // Without the second bound, ptxas would spill registers to fit in more blocks.
-    const std::string body = fmt::format(
-        "template <class Index, int V>\n"
-        "__global__ void __launch_bounds__({}, 1) run(const Arguments<{}, {}, {}> call) "
-        "{{\n{}}}\n\n",
-        grid_.threads, arguments.buffers.size(), arguments.integers.size(), arguments.reals.size(),
-        indented(out_.close_scope()));
-    return {body + launcher(buffers, is_narrow, unsuitable != 0),
-            arguments,
-            {grid_.spans * grid_.parts, unsuitable}};
+    KernelSource source = out_.finish({grid_.spans * grid_.parts, unsuitable});
+    source.enclose = [threads = grid_.threads,
+                      launch = launcher(buffers, is_narrow, unsuitable != 0)](
+                         const std::string& statements, const KernelArguments& arguments) {
+      // Without the second bound, ptxas would spill registers to fit in more blocks.
+      return fmt::format(
+          "template <class Index, int V>\n"
+          "__global__ void __launch_bounds__({}, 1) run(const Arguments<{}, {}, {}> call) "
+          "{{\n{}}}\n\n{}",
+          threads, arguments.buffers.size(), arguments.integers.size(), arguments.reals.size(),
+          statements, launch);
+    };
+    return source;
   }
 
  private:
@@ -86,7 +88,7 @@ class KernelEmitter {
   }
 
   std::string operand(const Sym& value) {
-    const std::string text = out_.text(value);
+    const std::string text = out_.size(value);
     return value.is_constant() || value.atom() != nullptr ? text : "(" + text + ")";
   }
 
@@ -274,7 +276,7 @@ class KernelEmitter {
     const std::string start = fmt::format("Index first_row = part * {}", grid_.groups());
     block(columns.empty() ? fmt::format("if (const {}; first_row < {})", start, rows)
                           : fmt::format("for ({}; first_row < {}; first_row += {})", start, rows,
-                                        out_.text(grid_.parts * grid_.groups())),
+                                        out_.size(grid_.parts * grid_.groups())),
           [&] {
             // A group past the end still joins the collectives, and reads only the last row.
             line("const bool has_row = first_row + group < {};", rows);

@@ -26,8 +26,11 @@ class Bound final : public Routine {
 
   [[nodiscard]] size_t scratch_bytes() const override { return algorithm_->scratch_bytes(); }
 
-  [[nodiscard]] size_t packed_bytes() const override {
-    return has_frozen_weight_ ? algorithm_->packed_bytes() : 0;
+  [[nodiscard]] PackedForm packed_form() const override {
+    if (!has_frozen_weight_) return {};
+    PackedForm form = algorithm_->packed_form();
+    form.operand = binding_.at(form.operand);
+    return form;
   }
 
   void run(void* const* data, std::byte* scratch) const override {

@@ -35,8 +35,19 @@ class DenseConvolution final : public Routine {
 
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
 
-  [[nodiscard]] size_t packed_bytes() const override {
-    return sizeof(T) * packed_offset(groups_, 0, 0);
+  [[nodiscard]] PackedForm packed_form() const override {
+    std::vector<int64_t> layout = {sizeof(T),
+                                   groups_,
+                                   weight_group_step_,
+                                   sources_.count,
+                                   sources_.weight_step,
+                                   targets_.count,
+                                   targets_.weight_step,
+                                   depth_,
+                                   panel_.width()};
+    layout.insert(layout.end(), panel_.tap_offsets().begin(), panel_.tap_offsets().end());
+    return {sizeof(T) * packed_offset(groups_, 0, 0), convolving::Weight, "dense convolution",
+            std::move(layout)};
   }
 
   void prepack(void* const* data, std::byte* /*scratch*/, std::byte* packed) const override {

@@ -37,6 +37,7 @@ class WeightPanel {
 
   [[nodiscard]] int64_t size() const { return taps() * tap_pitch_; }
   [[nodiscard]] int64_t width() const { return width_; }
+  [[nodiscard]] const std::vector<int64_t>& tap_offsets() const { return tap_offsets_; }
   [[nodiscard]] int64_t offset(int64_t tap, int64_t row) const {
     return (tap * tap_pitch_) + (row * width_);
   }

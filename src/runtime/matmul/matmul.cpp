@@ -133,10 +133,13 @@ class Matmul final : public Routine {
 
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
 
-  [[nodiscard]] size_t packed_bytes() const override {
-    return keeps_b_
-               ? sizeof(T) * packed_size(kernels_, problem_.sizes.depth, problem_.sizes.columns)
-               : 0;
+  [[nodiscard]] PackedForm packed_form() const override {
+    if (!keeps_b_) return {};
+    const auto [rows, columns, depth] = problem_.sizes;
+    return {sizeof(T) * packed_size(kernels_, depth, columns),
+            problem_.b.operand,
+            "product",
+            {sizeof(T), depth, columns, problem_.b.row_stride, problem_.b.column_stride}};
   }
 
   void prepack(void* const* data, std::byte* /*scratch*/, std::byte* packed) const override {
