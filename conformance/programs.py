@@ -75,6 +75,20 @@ _WRITES = (
     "{x}.index_fill_({d}, torch.tensor([0]), {n})", "{x}.diagonal(0, {d}, {e}).add_(1)",
     "{x}.transpose({d}, {e})[..., :{n}].fill_({n})",
 )  # fmt: skip
+# The links of a chain. Most keep the shape, so that a chain can repeat them many times.
+_LINKS = (
+    "{x}.transpose({d}, {e}).reshape({x}.shape)", "{x}.transpose({d}, {e}).reshape({x}.shape)",
+    "{x}.reshape({x}.shape[::-1]).movedim({d}, {e})", "{x}.transpose({d}, {e})", "{x}.flip({d})",
+    "{x}.roll({n}, {d})", "{x}.roll(-{n})", "{x}[..., {n}:]", "{x}[:-1]", "{x}[..., 1::2]",
+    "{x}[..., 1:] - {x}[..., :-1]", "torch.cat([{x}[{n}:], {x}[:{n}]])", "{x}.chunk(2, {d})[-1]",
+    "torch.cat([{x}[..., ::2], {x}[..., 1::2]], -1)", "F.pad({x}, ({n}, -1))", "{x}.tril({n})",
+    "F.pad({x}, (1, {n}), mode='reflect')[..., 2:]", "F.pad({x}, ({n}, 0), mode='replicate')",
+    "{x}.repeat_interleave(2, -1)[..., 1:-1:2]", "{x}.unfold(-1, 2, 2).mT.flatten(-2)",
+    "{x}.tile(2)[..., {n}:-{n}:2]", "F.max_pool1d({x}, 3, {n}, 1)",
+)  # fmt: skip
+_ONE_SYMBOLIC_IN = 20
+_REJECTIONS = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError)
+_LONGEST_CHAIN = 24
 _KINDS = (_MOVES, _MOVES, _ARITHMETIC, _ARITHMETIC, _ARITHMETIC, _STEPS, _STEPS, _SMOOTH, _WRITES)
 
 
@@ -98,7 +112,7 @@ class Input:
 class Program:
     seed: int
     inputs: Sequence[Input]
-    lines: Sequence[str]  # each `name = expression`
+    lines: Sequence[str]  # each `name = expression`, or a chain of those for one name
 
     def tensors(self, resized: Mapping[int, int] | None = None) -> list[Tensor]:
         generator = torch.Generator().manual_seed(self.seed)
@@ -107,7 +121,12 @@ class Program:
     def source(self) -> str:
         """It returns the values that no line uses, and every third of the others."""
         names = [line.split()[0] for line in self.lines]
-        uses = re.findall(r"v\d+", " ".join(line.partition("=")[2] for line in self.lines))
+        uses = {
+            used
+            for name, line in zip(names, self.lines, strict=True)
+            for used in re.findall(r"v\d+", line)
+            if used != name
+        }
         results = [name for name in names if name not in uses or int(name[1:]) % 3 == 0]
         head = f"def program({', '.join(f'v{n}' for n in range(len(self.inputs)))}):"
         return "\n    ".join([head, *self.lines, f"return {', '.join(results)},"])
@@ -118,6 +137,22 @@ class Program:
         function: Function = scope["program"]
         return function
 
+    def largest_value(self, resized: Mapping[int, int]) -> int:
+        """In elements. Raises whatever eager does."""
+        values = {f"v{n}": tensor.detach() for n, tensor in enumerate(self.tensors(resized))}
+        largest = max(value.numel() for value in values.values())
+        for statement in "; ".join(self.lines).split("; "):
+            exec(statement, _scope(), values)
+            largest = max(largest, values[statement.split()[0]].numel())
+        return largest
+
+    def without_link(self, line: int, link: int) -> "Program":
+        links = self.lines[line].split("; ")
+        shorter = "; ".join(links[:link] + links[link + 1 :])
+        return dataclasses.replace(
+            self, lines=[*self.lines[:line], shorter, *self.lines[line + 1 :]]
+        )
+
     def without(self, line: int) -> "Program":
         """And without the lines that need it."""
         gone, lines = {self.lines[line].split()[0]}, []
@@ -127,6 +162,11 @@ class Program:
             else:
                 lines.append(other)
         return dataclasses.replace(self, lines=lines)
+
+
+def is_symbolic(seed: int) -> bool:
+    """Whether the program is meant to be compiled for any sizes."""
+    return seed % _ONE_SYMBOLIC_IN == 0
 
 
 def _scope() -> dict[str, Any]:
@@ -162,23 +202,53 @@ def _is_exact(value: Tensor) -> bool:
     return bool(((value.abs() <= 256) & (value * 4 == (value * 4).round())).all())
 
 
+def _filled(template: str, chance: random.Random, x: str, y: str, rank: int) -> str:
+    return template.format(
+        x=x,
+        y=y,
+        d=chance.randrange(-rank, rank),
+        e=chance.randrange(rank),
+        n=chance.randint(1, 3),
+        dtype=chance.choice([name for name in _DTYPES if name != "uint8"]),
+    )
+
+
+def _chain(chance: random.Random, name: str, source: str, value: Tensor) -> tuple[str, Tensor]:
+    """A few kinds of link, again and again: repetition is what makes indices and sizes grow."""
+    statements, length = [f"{name} = {source}"], chance.randint(6, _LONGEST_CHAIN)
+    kinds = chance.sample(_LINKS, chance.randint(1, 4))
+    for _ in range(4 * length):
+        link = _filled(chance.choice(kinds), chance, name, name, max(value.ndim, 1))
+        try:
+            longer = eval(link, _scope(), {name: value})
+        except _REJECTIONS:
+            longer = None
+        # A chain that shrank to nothing would test nothing.
+        if longer is None or not min(value.numel(), 4) <= longer.numel() <= _MOST_ELEMENTS:
+            kinds.append(chance.choice(_LINKS))
+            continue
+        value = longer
+        statements.append(f"{name} = {link}")
+        if len(statements) > length:
+            break
+    return "; ".join(statements), value
+
+
 def generate(seed: int) -> Program:
     chance = random.Random(seed)
     program = Program(seed, _random_inputs(chance), [])
     values = {f"v{n}": tensor for n, tensor in enumerate(program.tensors())}
     exact, lines, length = set(values), list[str](), chance.randint(2, 9)
+    if chance.random() < (0.4 if is_symbolic(seed) else 0.08):
+        name, length = f"v{len(values)}", chance.randint(2, 3)
+        line, values[name] = _chain(chance, name, "v0", values["v0"])
+        lines.append(line)
+        if _is_exact(values[name].detach()):
+            exact.add(name)
     for _ in range(20 * length):
         kind = chance.choice(_KINDS)
         x, y = chance.choice([*values][-3:]), chance.choice([*values])
-        rank = max(values[x].ndim, 1)
-        expression = chance.choice(kind).format(
-            x=x,
-            y=y,
-            d=chance.randrange(-rank, rank),
-            e=chance.randrange(rank),
-            n=chance.randint(1, 3),
-            dtype=chance.choice([name for name in _DTYPES if name != "uint8"]),
-        )
+        expression = _filled(chance.choice(kind), chance, x, y, max(values[x].ndim, 1))
         has_exact_operands = exact.issuperset(re.findall(r"v\d+", expression))
         if (kind in (_STEPS, _WRITES) and not has_exact_operands) or (
             kind is _WRITES and 0 in values[x].stride()
@@ -191,7 +261,7 @@ def generate(seed: int) -> Program:
             ):
                 continue
             value = eval(expression, _scope(), values)
-        except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
+        except _REJECTIONS:
             continue
         if value.numel() > _MOST_ELEMENTS or value.ndim > 6:
             continue

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import random
 import re
 import tempfile
@@ -20,7 +21,10 @@ from conformance.programs import Program
 from conformance.reference import Reference
 from graphopt._compiler import run_cli
 
-_ONE_SYMBOLIC_IN = 20
+_LARGE_ELEMENTS = 300_000
+# Attention's scores and a convolution by itself take time in the square of a size.
+_QUADRATIC = re.compile("attention|conv2d")
+_LARGEST_QUADRATIC_SIZE = 128
 # What a library says of sizes that the program was not captured for.
 _GUARD = re.compile(r"must hold|must be at (least|most)|expected (sizes|strides)")
 
@@ -60,7 +64,9 @@ def runnable(seed: int) -> Program:
 
 def _outcomes(chosen: Sequence[Program]) -> Iterator[Outcome]:
     static = {
-        n: _reference(p, p.tensors()) for n, p in enumerate(chosen) if p.seed % _ONE_SYMBOLIC_IN
+        n: _reference(p, p.tensors())
+        for n, p in enumerate(chosen)
+        if not programs.is_symbolic(p.seed)
     }
     together = dict(with_graphopt.run(list(static.values())))
     for n, program in enumerate(chosen):
@@ -82,6 +88,26 @@ def _through_backend(program: Program) -> Outcome:
     return Outcome(Status.WRONG, fault) if fault else Outcome(Status.GENERATED, compared=1)
 
 
+def _other_sizes(program: Program) -> Iterator[dict[int, int]]:
+    """Sizes near the example's, and then large ones, which may be lopsided."""
+    chance = random.Random(program.seed)
+    sizes = sorted({size for each in program.inputs for size in each.sizes if size > 1})
+    if not sizes:
+        return
+    yield {size: max(size + chance.randint(-4, 8), 2) for size in sizes}
+    growing = chance.sample(sizes, chance.randint(1, len(sizes)))
+    try:
+        # Tripling keeps a size's parity, on which a program's guards may depend.
+        before, after = (program.largest_value({s: s * k for s in growing}) for k in (1, 3))
+    except (RuntimeError, IndexError, ValueError):
+        return
+    degree = max(math.log(max(after, 1) / max(before, 1), 3), 1)
+    factor = (_LARGE_ELEMENTS / max(before, 1)) ** (1 / math.ceil(degree))
+    if _QUADRATIC.search(program.source()):
+        factor = min(factor, _LARGEST_QUADRATIC_SIZE / max(growing))
+    yield {size: size + max(int(size * (factor - 1)) // 2 * 2, 2) for size in growing}
+
+
 def _with_symbolic_sizes(program: Program) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="conformance-") as folder:
         graph, library = Path(folder, "in.json"), Path(folder, "out.so")
@@ -99,10 +125,8 @@ def _with_symbolic_sizes(program: Program) -> Outcome:
                 error,
             )
         loaded = graphopt.load(library)
-    chance = random.Random(program.seed)
-    sizes = sorted({size for each in program.inputs for size in each.sizes if size > 1})
     compared = 0
-    for resized in [{}, *({s: max(s + chance.randint(-4, 8), 2) for s in sizes} for _ in range(2))]:
+    for resized in [{}, *_other_sizes(program)]:
         try:
             reference = _reference(program, program.tensors(resized))
         except (RuntimeError, IndexError):
@@ -120,9 +144,15 @@ def _with_symbolic_sizes(program: Program) -> Outcome:
 
 
 def _shrunk(program: Program, status: Status) -> Program:
-    for line in reversed(range(len(program.lines))):
-        with contextlib.suppress(RuntimeError, IndexError, SyntaxError):
-            smaller = program.without(line)
+    def shrunk_to(smaller: Program) -> Program:
+        with contextlib.suppress(RuntimeError, IndexError, SyntaxError, ValueError):
             if next(_outcomes([smaller])).status == status:
-                program = smaller
+                return smaller
+        return program
+
+    for line in reversed(range(len(program.lines))):
+        program = shrunk_to(program.without(line))
+    for line in range(len(program.lines)):
+        for link in range(program.lines[line].count("; "), 0, -1):
+            program = shrunk_to(program.without_link(line, link))
     return program
