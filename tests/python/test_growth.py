@@ -1,7 +1,6 @@
 """Long chains, unrolled loops and huge sizes: nothing may overflow, or grow faster than the job."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -135,12 +134,6 @@ HUGE = {
     "guard": ("guard n*n*n*n*n != 243\n%y = aten.sum(%x)", 2**13),
     "number": ("%y = aten.mul.Tensor(%x, n*n*n*n*n)", 2**13),
     "rounded size": ("%y = aten.mul.Tensor(%x, floor(float(n) ** 7.0))", 2**10),
-    "index": (
-        "%e = aten.expand(%x, [n + 1, n])\n"
-        + LINKS["transpose"][0].replace("%x", "%e").replace("%y", "%r").replace("m, n", "n + 1, n")
-        + "\n%u = aten.t(%r)\n%s = aten.repeat(%u, [1, 1])\n%y = aten.view(%s, [n + 1, n])",
-        2**22,
-    ),
 }
 
 
@@ -153,6 +146,15 @@ def test_what_64_bits_cannot_hold_is_refused(name, tmp_path):
     with pytest.raises((RuntimeError, graphopt.Error), match=f"overflows 64 bits, with n = {size}"):
         loaded(torch.ones(size if stride else 1).expand(size))
     assert loaded(torch.ones(6 if stride else 1).expand(6)).isfinite().all()
+
+
+def test_an_index_that_64_bits_cannot_hold_is_refused(tmp_path):
+    """The tensors' bytes fit, but the second transpose divides a product of three sizes."""
+    graph = chained_graph(tmp_path, "transpose", 2)
+    outer_sum = "argument %a: f32[m, 1]\nargument %b: f32[n]\n%x0 = aten.add.Tensor(%a, %b)"
+    graph.write_text(graph.read_text().replace("argument %x0: f32[m, n]", outer_sum))
+    with pytest.raises((RuntimeError, graphopt.Error), match="an index or a byte count overflows"):
+        graphopt.load(built(graph))(torch.ones(2**22, 1), torch.ones(2**22))
 
 
 def store_column(x, step):
@@ -182,7 +184,7 @@ def test_the_steps_of_an_unrolled_loop_share_their_kernels(name, tmp_path):
 
 def test_shared_kernels_get_their_own_constants(tmp_path):
     def function(x):
-        return [link(x, step) for link in STEPS.values() for step in range(0, 8)] + [
+        return [link(x, step) for link in STEPS.values() for step in range(8)] + [
             STEPS["prefix"](x, step) for step in range(8, 48)
         ]
 
