@@ -1,6 +1,7 @@
 """Each effect of a .pt2 or TorchScript model is in its graph, or the model is refused."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -372,3 +373,15 @@ def test_a_copy_that_is_a_view_at_size_one_is_guarded():
     torch.testing.assert_close(library(torch.ones(1, 2, 3)), torch.full((1, 2, 3), 2.0))
     with pytest.raises(RuntimeError, match="copies only for some sizes"):
         library(torch.ones(2, 1, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_an_exported_program_keeps_its_default_dtype(dtype):
+    model = Calling(lambda _, i: (torch.ones(1) + i, i / 7, i * math.pi, F.sigmoid(i)))
+    i = torch.tensor([2**24 + 1])
+    torch.set_default_dtype(dtype)
+    try:
+        arguments, expected = save("exported", model, i), model(i)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(compiled(*arguments)(i), expected)
