@@ -63,7 +63,7 @@ def _side(options: argparse.Namespace, compiles: bool) -> tuple[list[float], int
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m conformance.fine_tuning", description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=256)
     parser.add_argument("--steps", type=int, default=20)

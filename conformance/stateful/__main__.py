@@ -52,7 +52,7 @@ def main() -> int:
     torch._dynamo.config.recompile_limit = 64  # Past it, Dynamo would run the model eagerly.
 
     def route_of(seed: int) -> type[Route]:
-        return ROUTES[seed // options.per_model % len(ROUTES)]  # type: ignore[no-any-return]
+        return ROUTES[seed // options.per_model % len(ROUTES)]
 
     def run(seeds: abc.Sequence[int]) -> dict[int, Outcome]:
         with tempfile.TemporaryDirectory(prefix="conformance-") as folder:

@@ -96,7 +96,7 @@ class _AppendOnly(list[Any]):
     def _refuse(self, *_: object) -> NoReturn:
         refuse(self.path, "and reads that list")
 
-    __len__ = __iter__ = __getitem__ = __contains__ = __reversed__ = _refuse  # type: ignore[assignment]
+    __len__ = __iter__ = __getitem__ = __contains__ = __reversed__ = _refuse
 
 
 class Aftermath:

@@ -21,6 +21,7 @@ from graphopt import _stand_ins
 from graphopt._checkpoints import eagerly
 from graphopt._checks import tracing_checks_plainly
 from graphopt._driver import Driver, parse_options
+from graphopt._effects import check_no_setters
 from graphopt._errors import MistracedError, UnsupportedError
 from graphopt._gpu_capture import cuda_flags, gpu_among, tracing_without_vendor_ops
 from graphopt._handoff import Handoff
@@ -59,6 +60,7 @@ def compile_graph(
     )
     whole = [*settings.keep, *ops_to_trace_whole(target_file(settings.target))]
     try:
+        check_no_setters(driver.calls)
         check_observed_layouts(driver.calls)
         with tracing_whole(whole), tracing_checks_plainly(), tracing_without_vendor_ops(bool(gpu)):
             wrapped: Callable[..., Any] = through_aot_autograd(module, example_inputs)
@@ -66,10 +68,28 @@ def compile_graph(
         driver.leave_to_pytorch(error)
         return eagerly(module)
     call = compilation.direct_call or wrapped
-    return _or_eagerly(call, module, driver) if compilation.writes_inputs else call
+    if compilation.writes_inputs:
+        return _eagerly_if_refused(call, module, driver)
+    return _eagerly_if_failed(call, module) if compilation.has_deferred_writes else call
 
 
-def _or_eagerly(call: Callable[..., Any], module: fx.GraphModule, driver: Driver) -> Any:
+def _eagerly_if_failed(call: Callable[..., Any], module: fx.GraphModule) -> Any:
+    """A write that autograd sees is made after the call, so one that fails has made none.
+
+    Eager then fails at the same op, with the writes before it made.
+    """
+
+    def run(*inputs: Any) -> Any:
+        try:
+            return call(*inputs)
+        except (IndexError, RuntimeError):
+            eagerly(module)(*inputs)
+            raise
+
+    return run
+
+
+def _eagerly_if_refused(call: Callable[..., Any], module: fx.GraphModule, driver: Driver) -> Any:
     """Dynamo does not guard against inputs that were apart at capture and now share memory."""
 
     def run(*inputs: Any) -> Any:
@@ -137,6 +157,11 @@ class _Compilation:
     @property
     def writes_inputs(self) -> bool:
         return bool(self._built and self._built.pair.forward.mutations)
+
+    @property
+    def has_deferred_writes(self) -> bool:
+        roles = self._built.pair.output_roles if self._built else ()
+        return any(isinstance(role, descriptors.InputMutationAOTOutput) for role in roles)
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         objects = Objects(joint, is_joint=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import operator
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ def _facts(module: nn.Module, names: Iterable[str]) -> dict[str, Any]:
 
 
 def _modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    return model.named_modules(remove_duplicate=False)
+    yield from model.named_modules(remove_duplicate=False)
 
 
 def _ties(model: nn.Module) -> dict[str, str]:
@@ -108,7 +108,7 @@ class Binding:
     ) -> None:
         self._model, self._names, self._stored, self._exported = model, names, stored, exported
         self._find_state()
-        self._is_current = lambda: False
+        self._is_current: Callable[[], bool] = lambda: False
 
     def state(self) -> list[Tensor]:
         """Raises unless the library computes what the model now would."""

@@ -109,7 +109,7 @@ class Loaded:
         weights = (inputs[index] for index in wanting)
         return _WithoutBackward.apply(
             lambda: self._call(*inputs), self._names[wanting[0]], *weights
-        )  # type: ignore[no-untyped-call]
+        )
 
     def _run_and_assign(self, model: nn.Module, inputs: list[Any]) -> Any:
         # The library writes where the model would assign, so others keep the old tensor as it was.

@@ -53,7 +53,7 @@ def marking_checkpoints() -> Iterator[None]:
 def _checkpointed(region: fx.GraphModule, *args: Any, **settings: Any) -> Any:
     if context_fn := region.meta.get("_checkpoint_context_fn"):
         settings["context_fn"] = context_fn
-    # Dynamo has made the region's buffers arguments too, which a checkpoint would forbid it to write.
+    # Dynamo passes the region's buffers too, and a checkpoint's arguments may not be written.
     places = [n for n, x in enumerate(args) if isinstance(x, Tensor) and x.requires_grad]
 
     def run(*differentiable: Tensor) -> Any:
@@ -64,7 +64,7 @@ def _checkpointed(region: fx.GraphModule, *args: Any, **settings: Any) -> Any:
 
 
 def eagerly(module: fx.GraphModule) -> Callable[..., Any]:
-    """Runs one of Dynamo's graphs. Its own form of checkpoint would draw new numbers in backward."""
+    """Runs one of Dynamo's graphs, whose own form of checkpoint would draw anew in backward."""
     for graph in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
         marker = torch.ops.higher_order.tag_activation_checkpoint
         if nodes := [node for node in graph.graph.nodes if node.target is marker]:

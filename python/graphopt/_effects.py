@@ -1,7 +1,9 @@
-"""Refuses, while export traces, each effect that would not end up in the graph."""
+"""Refuses each effect of a program that would not end up in its graph."""
 
 import contextlib
+import functools
 import random
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from graphopt._errors import UnsupportedError
+from graphopt._errors import MistracedError, UnsupportedError
 from graphopt._layouts import Call
 from graphopt._patching import replaced
 
@@ -29,6 +31,8 @@ _ACTS_FOR_USER = (f"{_TORCH}optim/", f"{_TORCH}nn/")
 _BACKWARD = (Tensor.backward, torch.autograd.backward, Tensor.retain_grad)
 # These change nothing but a tensor's Python object or its history, which the trace follows.
 _HARMLESS_SETTERS = ("requires_grad", "_backward_hooks")
+# Set by no_grad, sdpa_kernel and torch.func, for as long as those last.
+_SCOPED_SETTINGS = ("grad_enabled", "sdp", "requires_grad_allowed")
 
 
 def _refuse(what: str, instead: str = "use torch.compile") -> NoReturn:
@@ -144,6 +148,14 @@ class _Functions(TorchFunctionMode):
             _refuse("uses a tensor's storage")
 
 
+def check_no_setters(calls: Sequence[Call]) -> None:
+    """Dynamo puts some calls that change PyTorch's settings in its graph. AOTAutograd drops them."""
+    for call in calls:
+        is_setter = re.match(r"_?(unsafe_)?set_\w|_?increment_version", call.name)
+        if is_setter and not any(word in call.name for word in _SCOPED_SETTINGS):
+            raise MistracedError(f"{call.name} changes more than the graph's tensors")
+
+
 def _settings() -> dict[str, Any]:
     numpy = sys.modules.get("numpy")
     return {
@@ -151,6 +163,8 @@ def _settings() -> dict[str, Any]:
         "default dtype": torch.get_default_dtype(),
         "autocast mode": [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")],
         "choice of deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+        "precision of products": torch.backends.mkldnn.matmul.fp32_precision,
+        "number of threads": torch.get_num_threads(),
         "state of Python's random generator": random.getstate(),
         "state of NumPy's random generator": numpy and [*map(bytes, _numpy_state(numpy))],
     }
@@ -161,11 +175,11 @@ def _numpy_state(numpy: Any) -> list[Any]:
     return [keys, numpy.array(rest, dtype=float)]
 
 
-def _push_hooks(pack: Callable[..., Any], _unpack: object, push: Any) -> None:
+def _push_hooks(push: Callable[..., None], pack: object, unpack: object) -> None:
     """Tracing ignores hooks. Only those that are known to give back what they got may be."""
     if not getattr(pack, "__qualname__", "").startswith("save_on_cpu."):
         _refuse("sets saved-tensor hooks", "set them around the call, or use torch.compile")
-    push(pack, _unpack)
+    push(pack, unpack)
 
 
 @contextlib.contextmanager
@@ -186,7 +200,7 @@ def watching_effects(
         with (
             ops,
             _Functions(calls),
-            replaced(autograd, push.__name__, lambda *hooks: _push_hooks(*hooks, push)),
+            replaced(autograd, push.__name__, functools.partial(_push_hooks, push)),
         ):
             yield lambda tensor: not ops.varying.isdisjoint(_storages(tensor))
         ops.check_generator()

@@ -48,7 +48,7 @@ class Handoff:
     """AOTAutograd's hooks for one graph."""
 
     direct_call = None
-    writes_inputs = False
+    writes_inputs = has_deferred_writes = False
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver

@@ -166,5 +166,5 @@ def _check_strides(call: Call) -> None:
         if found[0] == expected[0] and 0 not in found[0] and _steps(*found) != _steps(*expected):
             raise MistracedError(
                 f"the model depends on the strides of {call.name}'s result, which are "
-                f"{expected[1]} but are traced as {found[1]}; copy it with clone(memory_format=...) first"
+                f"{expected[1]} but are traced as {found[1]}; give it a memory_format with clone"
             )

@@ -24,7 +24,7 @@ _LEAVES = (Tensor, str, bytes, int, float, type(None), types.ModuleType)
 
 @dataclasses.dataclass(frozen=True)
 class Change:
-    """`holder` is a dict, a list, a set, a class or a closure's cell."""
+    """`holder` is a dict, a list, a set, a class, a closure's cell or a torch.Generator."""
 
     path: str
     holder: Any
@@ -34,7 +34,9 @@ class Change:
 
     def put(self, value: Any) -> None:
         holder, key = self.holder, self.key
-        if isinstance(holder, set):
+        if isinstance(holder, torch.Generator):
+            holder.manual_seed(value)
+        elif isinstance(holder, set):
             (holder.discard if value is ABSENT else holder.add)(key)
         elif isinstance(holder, (type, types.CellType)):
             delattr(holder, key) if value is ABSENT else setattr(holder, key, value)
@@ -54,6 +56,8 @@ def _items(holder: Any) -> dict[Any, Any]:
         return dict(enumerate(list.__iter__(holder) if isinstance(holder, list) else holder))
     if isinstance(holder, set):
         return {item: item for item in holder}
+    if isinstance(holder, torch.Generator):  # Tracing draws nothing, so only seeding changes it.
+        return {"seed": holder.initial_seed()}
     if isinstance(holder, type):
         return {key: item for key, item in vars(holder).items() if not key.startswith("_abc")}
     try:
@@ -120,7 +124,7 @@ class Snapshot:
             items = self._watch(path, holder).items()
             return ((_joined(path, key), item) for key, item in items)
 
-        if isinstance(value, (dict, set, *_SEQUENCES)):
+        if isinstance(value, (dict, set, torch.Generator, *_SEQUENCES)):
             yield from inside(value)
         elif isinstance(value, tuple):
             yield from ((f"{path}.{n}", item) for n, item in enumerate(value))

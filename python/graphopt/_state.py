@@ -57,7 +57,7 @@ def write_replacements(
 
     def apart(value: Any) -> Any:
         is_view = isinstance(value, Tensor) and any(
-            torch._C._is_alias_of(value, tensor) for tensor in old.values()
+            value.untyped_storage() is tensor.untyped_storage() for tensor in old.values()
         )
         return value.clone() if is_view else value
 

@@ -1,4 +1,4 @@
-"""Each effect of a program is in its graph. Or else export refuses, and the backend runs eagerly."""
+"""Each effect of a program is in its graph, or export refuses and the backend runs it eagerly."""
 
 import copy
 import random
@@ -189,6 +189,27 @@ def test_the_backend_does_what_eager_does(name):
     eager, model = Acting(action), Acting(action)
     run = torch.compile(model, backend="graphopt")
     torch.testing.assert_close(history(model, run), history(eager, eager))
+
+
+def test_the_backend_keeps_a_change_of_pytorchs_settings():
+    def function(x):
+        torch.use_deterministic_algorithms(True)
+        return x * 2
+
+    run = torch.compile(function, backend="graphopt")
+    for _ in range(2):
+        run(torch.ones(2))
+        was_set = torch.are_deterministic_algorithms_enabled()
+        torch.use_deterministic_algorithms(False)
+        assert was_set
+
+
+def test_the_backend_notices_a_new_hook():
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.ones(2)
+    run = torch.compile(lambda x: model(x), backend="graphopt")
+    run(x)
+    model[0].register_forward_hook(lambda module, args, y: y + 1)
+    torch.testing.assert_close(run(x), model(x))
 
 
 CALLS = []

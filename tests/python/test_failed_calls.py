@@ -93,6 +93,17 @@ def test_the_writes_before_the_failure_are_made_and_no_others(build, function):
         torch.testing.assert_close(outcome(run, fails), outcome(function, fails))
 
 
+def test_a_write_that_autograd_sees_is_made_before_the_failure():
+    def function(h, table, index):
+        return h.mul_(2) + table[index]
+
+    run, x = torch.compile(function, backend="graphopt"), torch.ones(2, requires_grad=True)
+    run(x * 1, torch.ones(3), torch.tensor([0, 1]))
+    with pytest.raises(IndexError):
+        run(h := x * 1, torch.ones(3), torch.tensor([0, 9]))
+    assert h.tolist() == [2, 2]
+
+
 def scaled_sum(a, b):
     return a.mul_(2) + b
 
