@@ -149,7 +149,7 @@ class _Functions(TorchFunctionMode):
 
 
 def check_no_setters(calls: Sequence[Call]) -> None:
-    """Dynamo puts some calls that change PyTorch's settings in its graph. AOTAutograd drops them."""
+    """Dynamo puts some changes of PyTorch's settings in its graph, and AOTAutograd drops them."""
     for call in calls:
         is_setter = re.match(r"_?(unsafe_)?set_\w|_?increment_version", call.name)
         if is_setter and not any(word in call.name for word in _SCOPED_SETTINGS):
