@@ -72,6 +72,14 @@ bool only_compares(jit::Block& block) {
          block.outputs()[0]->type()->kind() == c10::TypeKind::BoolType;
 }
 
+// `items[i] += x` ends by putting the same tensor back.
+bool puts_back(const jit::Node& node, const jit::Stack& stack) {
+  if (node.kind() != c10::aten::_set_item || !stack[0].isList()) return false;
+  const c10::ArrayRef<IValue> items = stack[0].toListRef();
+  const int64_t index = stack[1].toInt() + (stack[1].toInt() < 0 ? std::ssize(items) : 0);
+  return index >= 0 && index < std::ssize(items) && items[index].isSameIdentity(stack[2]);
+}
+
 std::string storage_key(const at::Tensor& tensor) {
   return fmt::format("{}", fmt::ptr(tensor.storage().unsafeGetStorageImpl()));
 }
@@ -405,7 +413,7 @@ void ScriptInterpreter::run_operator(jit::Node& node, Stack& stack) {
   const bool changes_state = node.schema().is_mutable() &&
                              (stack[0].isList() || stack[0].isGenericDict()) &&
                              attributes_.contains(stack[0].internalToPointer());
-  if (changes_state) {
+  if (changes_state && !puts_back(node, stack)) {
     fail<UnsupportedError>("the model changes its attribute '{}'",
                            attributes_.at(stack[0].internalToPointer()).label);
   }

@@ -96,7 +96,7 @@ def test_a_written_constant_is_state(kind):
     class Scriptable(Constants):
         def forward(self, x):
             self.large["rows"][5].add_(self.small[0].add_(x))
-            self.views[1].mul_(x)
+            self.views[-2] *= x
             return self.large["rows"].sum(0), self.views[0] * 1, self.views[2].cumsum(0)
 
     model = Scriptable() if kind == "scripted" else Constants()
@@ -241,6 +241,15 @@ class Holder(torch.jit.ScriptModule):
 def test_a_scripts_effect_that_no_graph_holds_is_refused(body, message, tmp_path):
     assert message in refused(script_with(body), "--shape=0=2")
     assert not (tmp_path / "state.pt").exists()
+
+
+def test_a_script_cannot_replace_a_tensor_in_its_list():
+    class Replacing(Constants):
+        def forward(self, x):
+            self.small[0] = self.small[0] + x
+            return x
+
+    assert "changes its attribute 'small'" in refused(*save("scripted", Replacing(), X))
 
 
 def test_a_write_that_eager_would_not_cast_is_an_error():
