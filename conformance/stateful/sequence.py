@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+import _graphopt
 import graphopt
 from conformance.stateful.models import SLOTS, arguments
 from conformance.stateful.routes import Route, Subject
@@ -142,15 +143,26 @@ class Sequence:
         except RuntimeError:  # What eager saved has been overwritten, so there is no right answer.
             self._pending.clear()
         else:
-            losses[1].backward(retain_graph=retains)
+            self._compare_backward(losses[1], retains, tolerance)
+        for ours, eagers in zip(*(m.parameters() for m in self._models[::-1]), strict=True):
+            ours.grad = None if eagers.grad is None else eagers.grad.clone()
+
+    def _compare_backward(self, loss: Any, retains: bool, tolerance: float) -> None:
+        try:
+            loss.backward(retain_graph=retains)
+        except _graphopt.Refused as refusal:
+            # A checkpoint calls the library again, on inputs to which a hook gave other strides.
+            if "expected strides" not in str(refusal) or "checkpoint" not in self.log:
+                raise
+            self.refusals += 1
+            self._pending.clear()
+        else:
             expected, found = ({n: p.grad for n, p in m.named_parameters()} for m in self._models)
             # One node gives zeros where eager's many give no gradient at all.
             zeros = {n: torch.zeros_like(g) for n, g in found.items() if g is not None}
             _compare(
                 found, {n: zeros.get(n) if g is None else g for n, g in expected.items()}, tolerance
             )
-        for ours, eagers in zip(*(m.parameters() for m in self._models[::-1]), strict=True):
-            ours.grad = None if eagers.grad is None else eagers.grad.clone()
 
     def _write_to_result(self) -> None:
         if self._pending and self._model.ending == 0:

@@ -117,6 +117,24 @@ bool is_argument(const Node& node, size_t result) {
   return result < declared.size() && declared[result].is_written;
 }
 
+// Only lowering knows. This spares it the writes with nothing but arithmetic between them.
+bool may_fail(const Node& node) {
+  const Op* twin = functional_twin(node.call().graph().ops(), node.op());
+  return !(twin != nullptr ? *twin : node.op()).traits.pointwise ||
+         std::ranges::any_of(node.operands(), [](const Value* operand) {
+           return is_integer(operand->type().dtype);
+         });
+}
+
+// Lowering makes such an update where the input lies, unless the input has several mutations.
+bool stays_in_place(const Value* value) {
+  const Node* node = value->producer();
+  if (node == nullptr) return false;
+  const std::string& name = node->op().name();
+  return writes_arguments(node->op()) || name.find("scatter") != std::string::npos ||
+         name.starts_with("aten.index_");
+}
+
 class Functionalizer {
  public:
   Functionalizer(Graph& graph, const std::unordered_set<const Node*>& writers)
@@ -139,6 +157,11 @@ class Functionalizer {
   }
 
  private:
+  struct Write {
+    Value* value;
+    int fallible_nodes;  // how many come before it
+  };
+
   // What a base holds now, and those of its views that have been taken of that.
   using Version = std::map<const Value*, Value*>;
 
@@ -163,6 +186,7 @@ class Functionalizer {
 
   void visit(Node& node) {
     if (node.is_view()) return;
+    if (may_fail(node)) ++fallible_nodes_;
     const std::vector<Value*> written =
         writers_.contains(&node) ? written_operands(node.call()) : std::vector<Value*>();
     std::vector<Arg> args = node.args();
@@ -181,7 +205,8 @@ class Functionalizer {
                                    results[results.size() - written.size() + i], is_only_write);
       if (value->producer() != nullptr) value->set_name(base->name());
       versions_[base] = {{base, value}};
-      if (base->kind() == Value::Kind::Input) written_inputs_[base->index()] = node.phase;
+      if (base->kind() == Value::Kind::Input)
+        written_inputs_[base->index()].push_back({value, fallible_nodes_});
     }
     graph_.erase(node);
   }
@@ -233,16 +258,23 @@ class Functionalizer {
       graph_.set_exit_value(index, current(exit.value, end, phase));
       if (exit.kind == Exit::Kind::Mutation) written_inputs_.erase(exit.input);
     }
-    for (const auto& [input, written_in] : std::exchange(written_inputs_, {})) {
-      graph_.add_exit({Exit::Kind::Mutation, written_in,
-                       current(graph_.inputs()[input].value, end, phase), input});
+    for (const auto& [input, writes] : std::exchange(written_inputs_, {})) {
+      // A call that fails between two writes leaves the first one made.
+      const bool is_in_place = std::ranges::all_of(writes, stays_in_place, &Write::value);
+      for (size_t i = 0; !is_in_place && i + 1 < writes.size(); ++i) {
+        if (writes[i].fallible_nodes < writes[i + 1].fallible_nodes)
+          graph_.add_exit({Exit::Kind::Mutation, phase, writes[i].value, input});
+      }
+      graph_.add_exit(
+          {Exit::Kind::Mutation, phase, current(graph_.inputs()[input].value, end, phase), input});
     }
   }
 
   Graph& graph_;
   const std::unordered_set<const Node*>& writers_;
   std::map<const Value*, Version> versions_;
-  std::map<int, Phase> written_inputs_;
+  std::map<int, std::vector<Write>> written_inputs_;
+  int fallible_nodes_ = 0;
 };
 
 }  // namespace
