@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from conformance import outcomes, random_run, with_graphopt, with_inductor
+from conformance import outcomes, pins, random_run, with_graphopt, with_inductor
 from conformance.database import Case, all_cases, samples_of
 from conformance.isolation import isolated
 from conformance.outcomes import FAULTS, PASSES, Outcome, Status
@@ -36,6 +36,12 @@ def _parse_options() -> argparse.Namespace:
     add("--compiler", choices=_COMPILERS, default="graphopt")
     add("--results", type=Path, metavar="FILE", help="keep each outcome there, and resume from it")
     add("--failures", action="store_true", help="also rerun what did not pass in --results")
+    add("--default-dtype", choices=("float32", "float64", "bfloat16", "float16"), default="float32")
+    add(
+        "--pins",
+        choices=("check", "update"),
+        help="hold each outcome against pins.txt, or write it",
+    )
     return parser.parse_args()
 
 
@@ -70,6 +76,7 @@ def main() -> int:
     logging.disable(logging.ERROR)  # PyTorch logs what it cannot trace.
     torch.set_num_threads(1)  # A forked process cannot use its parent's threads.
     cases = _chosen_cases(options)
+    torch.set_default_dtype(getattr(torch, options.default_dtype))
     known = outcomes.read(options.results) if options.results else {}
     pending = [
         case
@@ -104,7 +111,14 @@ def main() -> int:
         if outcome.status not in PASSES:
             print(f"{outcome.status}: {case}: {outcome.detail}")
     print(outcomes.table(chosen))
-    return int(any(outcome.status in FAULTS for outcome in chosen.values()))
+    if any(outcome.status in FAULTS for outcome in chosen.values()):
+        return 1
+    if options.pins == "update":
+        pins.update(chosen)
+    if options.pins == "check" and (changes := pins.changes(chosen)):
+        print(*changes, "help: if that is intended, run again with --pins update", sep="\n")
+        return 1
+    return 0
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ def merged(documents: Sequence[Json]) -> Json:
     """The n-th document's nodes get the source `part n`. All sizes must be constant."""
     joint: Json = {"format": "graphopt", "version": 1, "schemas": {}, "constants": []}
     joint |= {phase: {key: [] for key in keys} for phase, keys in _SECTIONS.items()}
+    if default_dtype := documents[0].get("default_dtype"):
+        joint["default_dtype"] = default_dtype
     for n, document in enumerate(documents):
         earlier_outputs = len(joint["forward"]["outputs"])
         joint["schemas"] |= document.get("schemas", {})

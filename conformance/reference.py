@@ -1,22 +1,25 @@
 """Eager's answer to a sample, and how another answer is held against it."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.testing._comparison import default_tolerances
 
 from conformance.database import Sample
-from conformance.observation import Observation, observe
+from conformance.observation import Observation, copy_of, observe
 
 # Where an answer is not close to eager's, it may be this many times as far from the answer in
 # float64 as eager's is, or as the largest element's rounding is.
 SLACK = 4
+_NEARBY_SAMPLES = 8
 
 
 class Reference:
     def __init__(self, sample: Sample, tolerance: float = 0, checks_aliasing: bool = False) -> None:
-        """Raises whatever eager does. `tolerance` is a share of the largest element, or of 1."""
+        """Raises whatever eager does. `tolerance` is a share of the largest element."""
         self.sample, self._tolerance, self._checks_aliasing = sample, tolerance, checks_aliasing
         state = torch.get_rng_state()
         self.expected = observe(sample.function, sample.tensors)
@@ -46,12 +49,26 @@ class Reference:
             return None
         for name, ours, theirs in _pairs(found, self.expected):
             try:
-                torch.testing.assert_close(ours, theirs, equal_nan=True, check_stride=False)
+                _assert_close_at_its_scale(ours, theirs)
             except AssertionError as error:
-                exact = self._exact.get(name)
-                if exact is None or not _is_as_accurate(ours, theirs, exact, self._tolerance):
+                if not self._is_as_accurate(name, ours, theirs):
                     return f"{name}: {' '.join(str(error).split())}"
         return None
+
+    def _is_as_accurate(self, name: str, ours: Tensor, theirs: Tensor) -> bool:
+        exact = self._exact.get(name)
+        if exact is None or not _is_inexact(ours) or exact.shape != ours.shape:
+            return False
+        precision, scale = torch.finfo(ours.dtype).eps, _largest_finite(exact)
+        ours, theirs, exact = _wide(ours), _wide(theirs), _wide(exact)
+        is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+
+        def is_within(eagers_error: float) -> bool:
+            bound = SLACK * max(eagers_error, precision * scale) + self._tolerance * scale
+            is_close = torch.isclose(ours, exact, rtol=0, atol=bound, equal_nan=True)
+            return bool((is_close | is_same).all())
+
+        return is_within(_largest_finite(theirs - exact)) or is_within(self._errors_nearby[name])
 
     @functools.cached_property
     def _exact(self) -> dict[str, Tensor]:
@@ -60,6 +77,23 @@ class Reference:
         except Exception:  # an argument may name the narrow dtype
             return {}
         return {name: tensor for name, tensor, _ in _pairs(wide, self.expected)}
+
+    @functools.cached_property
+    def _errors_nearby(self) -> defaultdict[str, float]:
+        """Eager's usual error on inputs a few roundings away, since on its own it may be lucky."""
+        generator = torch.Generator().manual_seed(0)
+        errors = defaultdict(list)
+        for _ in range(_NEARBY_SAMPLES):
+            tensors = [_jittered(tensor, generator) for tensor in self.sample.tensors]
+            try:
+                seen = [observe(self.sample.function, tensors, wide) for wide in (False, True)]
+            except Exception:  # the inputs may have left the op's domain
+                continue
+            for name, narrow, exact in _pairs(*seen):
+                if _is_inexact(narrow) and narrow.shape == exact.shape:
+                    errors[name].append(_largest_finite(_wide(narrow) - _wide(exact)))
+        # Not the largest, which may come from a step in the function.
+        return defaultdict(float, {name: sorted(each)[-2:][0] for name, each in errors.items()})
 
 
 def strides_that_matter(sizes: torch.Size | list[int], strides: tuple[int, ...]) -> list[int]:
@@ -87,17 +121,32 @@ def _pairs(a: Observation, b: Observation) -> Iterator[tuple[str, Tensor, Tensor
             yield f"gradient {n}", zeros if dx is None else dx, zeros if dy is None else dy
 
 
-def _is_as_accurate(ours: Tensor, theirs: Tensor, exact: Tensor, tolerance: float) -> bool:
-    if not (ours.is_floating_point() or ours.is_complex()) or exact.shape != ours.shape:
-        return False
-    precision = torch.finfo(ours.dtype).eps
-    wide = torch.complex128 if ours.is_complex() else torch.float64
-    ours, theirs, exact = (tensor.to_dense().to(wide) for tensor in (ours, theirs, exact))
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
-    def largest_finite(tensor: Tensor) -> float:
-        return tensor.abs().nan_to_num(0, 0, 0).max().item()
 
-    bound = SLACK * max(largest_finite(theirs - exact), precision * largest_finite(exact))
-    bound += tolerance * max(largest_finite(exact), 1)
-    is_close = torch.isclose(ours, exact, rtol=0, atol=bound, equal_nan=True)
-    return bool((is_close | (ours == theirs) | (ours.isnan() & theirs.isnan())).all())
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to_dense().to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _largest_finite(tensor: Tensor) -> float:
+    return _wide(tensor).abs().nan_to_num(0, 0, 0).max().item() if tensor.numel() else 0
+
+
+def _assert_close_at_its_scale(ours: Tensor, theirs: Tensor) -> None:
+    """PyTorch's absolute tolerance is meant for values near 1, so it shrinks with smaller ones."""
+    rtol, atol = default_tolerances(theirs.dtype)
+    atol *= min(_largest_finite(theirs), 1)
+    torch.testing.assert_close(
+        ours, theirs, rtol=rtol, atol=atol, equal_nan=True, check_stride=False
+    )
+
+
+def _jittered(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    if not tensor.is_floating_point() or tensor.layout is not torch.strided:
+        return tensor
+    copy = copy_of(tensor)
+    storage = copy.detach().as_strided([copy.untyped_storage().nbytes() // copy.itemsize], [1], 0)
+    steps = torch.randint(-4, 5, storage.shape, generator=generator).to(storage)
+    storage *= 1 + steps * torch.finfo(tensor.dtype).eps
+    return copy

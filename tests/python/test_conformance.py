@@ -4,7 +4,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from conformance.database import Case, Sample
+from conformance.observation import observe
+from conformance.reference import Reference
 from conftest import ROOT
 
 # Entries that have been wrong, or crashed.
@@ -15,9 +19,16 @@ TROUBLESOME = (
 
 
 @pytest.mark.parametrize("selection", ["--slice=150", "--programs=160", TROUBLESOME])
-def test_nothing_is_wrong_or_crashes(selection):
-    command = [sys.executable, "-m", "conformance", selection]
+def test_each_outcome_is_the_pinned_one(selection):
+    command = [sys.executable, "-m", "conformance", selection, "--pins=check"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
-    share = float(run.stdout.splitlines()[-1].split("|")[-3].strip(" %"))
-    assert share >= 95, run.stdout
+
+
+@pytest.mark.parametrize("scale", [1, 1e-3, 1e-9])
+@pytest.mark.parametrize("tolerance", [0, 2e-4])
+def test_an_error_is_seen_at_any_scale(scale, tolerance):
+    sample = Sample(Case("scaled", "fp32"), 0, lambda x: (x * scale,), [torch.randn(9)])
+    reference = Reference(sample, tolerance)
+    assert reference.value_fault(observe(sample.function, sample.tensors)) is None
+    assert reference.value_fault(observe(lambda x: (x * scale * 1.001,), sample.tensors))
