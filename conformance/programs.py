@@ -89,6 +89,9 @@ _LINKS = (
 _ONE_SYMBOLIC_IN = 20
 _REJECTIONS = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError)
 _LONGEST_CHAIN = 24
+# PyTorch's tracer takes time exponential in the links that divide a symbolic size.
+_DIVIDES = re.compile(r":2]|chunk|unfold|pool")
+_MOST_SYMBOLIC_DIVISIONS = 4
 _KINDS = (_MOVES, _MOVES, _ARITHMETIC, _ARITHMETIC, _ARITHMETIC, _STEPS, _STEPS, _SMOOTH, _WRITES)
 
 
@@ -213,14 +216,17 @@ def _filled(template: str, chance: random.Random, x: str, y: str, rank: int) -> 
     )
 
 
-def _chain(chance: random.Random, name: str, source: str, value: Tensor) -> tuple[str, Tensor]:
+def _chain(
+    chance: random.Random, name: str, value: Tensor, most_divisions: int
+) -> tuple[str, Tensor]:
     """A few kinds of link, again and again: repetition is what makes indices and sizes grow."""
-    statements, length = [f"{name} = {source}"], chance.randint(6, _LONGEST_CHAIN)
+    statements, length = [f"{name} = v0"], chance.randint(6, _LONGEST_CHAIN)
     kinds = chance.sample(_LINKS, chance.randint(1, 4))
     for _ in range(4 * length):
         link = _filled(chance.choice(kinds), chance, name, name, max(value.ndim, 1))
+        divisions = len(_DIVIDES.findall("".join([*statements, link])))
         try:
-            longer = eval(link, _scope(), {name: value})
+            longer = eval(link, _scope(), {name: value}) if divisions <= most_divisions else None
         except _REJECTIONS:
             longer = None
         # A chain that shrank to nothing would test nothing.
@@ -241,7 +247,8 @@ def generate(seed: int) -> Program:
     exact, lines, length = set(values), list[str](), chance.randint(2, 9)
     if chance.random() < (0.4 if is_symbolic(seed) else 0.08):
         name, length = f"v{len(values)}", chance.randint(2, 3)
-        line, values[name] = _chain(chance, name, "v0", values["v0"])
+        most_divisions = _MOST_SYMBOLIC_DIVISIONS if is_symbolic(seed) else 2 * _LONGEST_CHAIN
+        line, values[name] = _chain(chance, name, values["v0"], most_divisions)
         lines.append(line)
         if _is_exact(values[name].detach()):
             exact.add(name)
