@@ -47,7 +47,7 @@ fs::path temporary_folder() {
 std::string name_of_input(const fs::path& path) { return path == "-" ? "<stdin>" : path.string(); }
 
 std::string read_text_file(const fs::path& path) {
-  check_kind(path, kind_of_file(path), {},
+  check_kind(path, kind_of_file(path), {FileKind::Empty},
              {"a text file of rules or of a target",
               "a graph is the command's first argument, and a library goes with --plugin"});
   return decode_text(read_user_file(path));

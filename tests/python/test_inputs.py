@@ -145,8 +145,8 @@ KINDS = {
 ROLES = {
     "graph": ("file", ["file", "-o", "out"], ["JSON"]),
     "weights": ("g.safetensors", ["g.json", "-o", "out"], ["bare weights"]),
-    "rules": ("file", [PAIR, "-o", "out", "--rules=file"], []),
-    "target": ("file", [PAIR, "-o", "out", "--target=file"], ["compiled library"]),
+    "rules": ("file", [PAIR, "-o", "out", "--rules=file"], ["empty"]),
+    "target": ("file", [PAIR, "-o", "out", "--target=file"], ["compiled library", "empty"]),
     "plugin": ("file", [PAIR, "-o", "out", "--plugin=file"], ["compiled library"]),
     "bundled": ("file", ["bundle", "file", "-o", "out"], ["compiled library"]),
 }
