@@ -92,8 +92,9 @@ void Retyper::retype(Node& node, std::vector<Change>& changes) {
       reshaped > 0 && resized == 1 && operands.size() > 1) {
     fail("its other operands have the sizes that they had");
   }
-  if (name == "aten.as_strided") {
-    const TensorType& before = changes[0].before;
+  const auto of_first = std::ranges::find(changes, operands[0], &Change::operand);
+  if (name.starts_with("aten.as_strided") && of_first != changes.end()) {
+    const TensorType& before = of_first->before;
     if (reshaped > 0 || !is_dense(before) || before.offset != 0)
       fail("it depends on how its operand is stored");
     copy_operand(node, operands[0], before);

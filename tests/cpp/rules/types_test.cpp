@@ -46,6 +46,19 @@ TEST_CASE("a new type flows through forward, and backward gets the old one back"
              ContainsSubstring("aten.sum(%fold)") && ContainsSubstring("mylib.unfold(%fold)"));
 }
 
+TEST_CASE("a write by strides gets its tensor in the layout that it was traced with") {
+  const Rewritten result = rewrite(R"(
+    argument %x: f32[4, 4]
+    argument %row: f32[4]
+    %y = aten.tanh(%x)
+    %z = aten.as_strided_scatter(%y, %row, [4], [1], 0)
+    output %z
+  )",
+                                   "rule r(x):\n    match tanh(x)\n    replace sin(x.t().clone("
+                                   "memory_format=contiguous_format)).t()");
+  CHECK_THAT(result.text, ContainsSubstring("aten.as_strided_scatter(%copy"));
+}
+
 TEST_CASE("a conflict names the rule, the node and both types") {
   for (const char* action : {"    pack mylib::fold(y)", "    replace mylib::fold(y)"}) {
     CHECK_THROWS_WITH(
