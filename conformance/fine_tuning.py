@@ -9,6 +9,7 @@ import multiprocessing
 import resource
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,12 @@ _LOSS_TOLERANCE = 1e-3
 
 
 def fine_tune(
-    model: nn.Module, rows: torch.Tensor, batch: int, steps: int, compiles: bool
+    model: nn.Module, rows: torch.Tensor, batch: int, steps: int, options: dict[str, Any] | None
 ) -> list[float]:
-    """Returns the training and evaluation losses, in the order in which they were logged."""
+    """Returns the training and evaluation losses, in the order in which they were logged.
+
+    `options` are the backend's, or None for eager.
+    """
     examples: Any = [{"input_ids": row, "labels": row} for row in rows]
     with tempfile.TemporaryDirectory(prefix="conformance-") as folder:
         arguments = hf.TrainingArguments(
@@ -40,8 +44,8 @@ def fine_tune(
             use_cpu=True,
             disable_tqdm=True,
         )
-        if compiles:
-            model.compile(backend="graphopt", options={"fallback": False, "freeze": True})
+        if options is not None:
+            model.compile(backend="graphopt", options={"fallback": False, **options})
         trainer = hf.Trainer(
             model, arguments, train_dataset=examples[batch:], eval_dataset=examples[:batch]
         )
@@ -57,7 +61,8 @@ def _side(options: argparse.Namespace, compiles: bool) -> tuple[list[float], int
     tokenizer: Any = hf.AutoTokenizer.from_pretrained(options.model)
     ids = torch.tensor(tokenizer.encode((Path(__file__).parents[1] / "LICENSE").read_text()))
     rows = ids.unfold(0, options.length, 16)
-    losses = fine_tune(model, rows, options.batch, options.steps, compiles)
+    settings = {"freeze": options.freeze} if compiles else None
+    losses = fine_tune(model, rows, options.batch, options.steps, settings)
     return losses, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 
@@ -67,11 +72,12 @@ def main() -> int:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=256)
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--freeze", action="store_true", help="pack the weights for evaluation")
     options = parser.parse_args()
     sides = {}
     for name in ("graphopt", "eager"):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            losses, peak = sides[name] = pool.apply(_side, (options, name == "graphopt"))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            losses, peak = sides[name] = pool.submit(_side, options, name == "graphopt").result()
         print(f"{name}: peak {peak} MiB, losses", *(f"{loss:.4f}" for loss in losses), flush=True)
     pairs = zip(sides["graphopt"][0], sides["eager"][0], strict=True)
     error = max(abs(found - expected) / expected for found, expected in pairs)

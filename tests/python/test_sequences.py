@@ -26,6 +26,7 @@ def test_the_trainer_follows_eager(monkeypatch):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, use_cache=False, **sizes)
     model, rows = transformers.LlamaForCausalLM(config), torch.randint(50, [10, 12])
-    expected = fine_tune(copy.deepcopy(model), rows, batch=2, steps=4, compiles=False)
+    expected = fine_tune(copy.deepcopy(model), rows, batch=2, steps=4, options=None)
     assert len(set(expected[1::2])) == 4  # Each step changes the evaluation's loss.
-    assert fine_tune(model, rows, batch=2, steps=4, compiles=True) == pytest.approx(expected, 1e-5)
+    found = fine_tune(model, rows, batch=2, steps=4, options={"freeze": True})
+    assert found == pytest.approx(expected, 1e-5)
