@@ -41,7 +41,7 @@ COPIED = {
     ".": "tests/cuda/{check,bench,machines,comparison,functions,behaviours}.py "
     "benchmarks/{measure}.py",
     "conformance": "conformance/{__init__,database,observation,programs,reference}.py",
-    "graphopt": "python/graphopt/_{callable,errors,structure}.py",
+    "graphopt": "python/graphopt/_{binding,callable,errors,snapshot,structure}.py",
     "graphopt/_cuda": "python/graphopt/_cuda/{__init__,abi,gpu,library,tensors}.py",
 }
 

@@ -34,7 +34,7 @@ def entries(tmp_path):
 
 
 def test_changing_one_kernel_rebuilds_little(build, tmp_path):
-    ops = ["relu"] * 60
+    ops = ["relu", "neg", "abs"] * 20  # Many more sizes of one op would share a kernel.
     build(ops)
     before = entries(tmp_path)
     build([*ops[:-1], "tanh"])
