@@ -1,9 +1,8 @@
 """What a traced model assigns to Python objects. Each assignment is repeated, or is a cache."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils import _pytree as pytree
 
 from graphopt._errors import UnsupportedError
-from graphopt._snapshot import ABSENT, Change, Snapshot, undo
+from graphopt._snapshot import ABSENT, Change, Snapshot
 from graphopt._symbols import SYMBOLIC
 
 
@@ -32,6 +31,7 @@ class Assignment:
     module: str | None
     name: str
     appends: bool
+    key: str | int | None  # if it sets an entry of the attribute
 
 
 def _derived_names(module: nn.Module) -> set[str]:
@@ -66,16 +66,21 @@ class Assignments:
                 self.touched.add((id(owner), name))
                 if name in _derived_names(owner):
                     continue
-            is_list = isinstance(change.holder, list)
-            appends = is_list and change.old is ABSENT
+            appends = isinstance(change.holder, list) and change.old is ABSENT
             has_sizes = any(isinstance(x, SYMBOLIC) for x in pytree.tree_leaves(change.new))
             is_varying = has_sizes or any(map(varies, Snapshot({"": change.new}).tensors))
-            if change.new is ABSENT or (attribute and not appends):
+            is_entry = type(change.holder) is dict and isinstance(change.key, (str, int))
+            is_entry &= attribute not in ("_parameters", "_buffers")
+            # An entry that depends on no input fills a cache, and may stand for more than itself.
+            if change.new is ABSENT or (
+                attribute and not appends and not (is_entry and is_varying)
+            ):
                 where = None
-            is_first = not is_list and (change.old is ABSENT or change.old is None)
-            if where is None and (is_varying or not is_first):
+            was_empty = change.old is ABSENT or change.old is None or change.old is False
+            if where is None and (is_varying or appends or not was_empty):
                 refuse(change.path, "which a compiled library cannot do")
-            self.all.append(Assignment(change, is_varying, where, name, appends))
+            key = change.key if attribute and not appends else None
+            self.all.append(Assignment(change, is_varying, where, name, appends, key))
 
     @property
     def repeated(self) -> list[Assignment]:
@@ -83,60 +88,8 @@ class Assignments:
 
         def is_plain(each: Assignment) -> bool:
             leaves = pytree.tree_leaves(each.change.new)
-            kinds = (bool, int, float, str, type(None))
+            kinds = (bool, int, float, str, type(None), torch.dtype, torch.device)
             return each.module is not None and all(isinstance(x, kinds) for x in leaves)
 
         has_cache = not all(each.varies or each.appends or is_plain(each) for each in self.all)
         return [each for each in self.all if each.varies or each.appends or not has_cache]
-
-
-class _AppendOnly(list[Any]):
-    path = ""
-
-    def _refuse(self, *_: object) -> NoReturn:
-        refuse(self.path, "and reads that list")
-
-    __len__ = __iter__ = __getitem__ = __contains__ = __reversed__ = _refuse
-
-
-class Aftermath:
-    """The state that a second call would find, with zeros in the place of what was computed."""
-
-    def __init__(self, model: object, first: Assignments) -> None:
-        self._model = model
-        self._first = first
-        self.stand_ins: list[tuple[Tensor, Assignment]] = []
-
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        planted = [self._planted(each) for each in self._first.all]
-        for change in planted:
-            change.put(change.new)
-        try:
-            yield
-        finally:
-            undo(planted[::-1])
-
-    def _planted(self, assignment: Assignment) -> Change:
-        change = assignment.change
-        if assignment.appends:
-            assert isinstance(self._model, nn.Module)
-            attributes = vars(self._model.get_submodule(assignment.module or ""))
-            guarded = _AppendOnly(change.holder)
-            guarded.path = change.path.rpartition(".")[0]
-            return Change(guarded.path, attributes, assignment.name, change.holder, guarded)
-
-        def stand_in(value: Any) -> Any:
-            if isinstance(value, SYMBOLIC):
-                return value.node.hint
-            if not isinstance(value, Tensor):
-                return value
-            sizes = [size if isinstance(size, int) else size.node.hint or 2 for size in value.shape]
-            zeros = torch.zeros(sizes, dtype=value.dtype, device="cpu")
-            self.stand_ins.append((zeros, assignment))
-            return zeros
-
-        has_results = assignment.varies or Snapshot({"": change.new}).tensors
-        return dataclasses.replace(
-            change, new=pytree.tree_map(stand_in, change.new) if has_results else change.new
-        )

@@ -68,7 +68,7 @@ def compile_graph(
         driver.leave_to_pytorch(error)
         return eagerly(module)
     call = compilation.direct_call or wrapped
-    if compilation.writes_inputs:
+    if compilation.writes_inputs or any(each.name == "as_strided" for each in driver.calls):
         return _eagerly_if_refused(call, module, driver)
     return _eagerly_if_failed(call, module) if compilation.has_deferred_writes else call
 
@@ -90,7 +90,7 @@ def _eagerly_if_failed(call: Callable[..., Any], module: fx.GraphModule) -> Any:
 
 
 def _eagerly_if_refused(call: Callable[..., Any], module: fx.GraphModule, driver: Driver) -> Any:
-    """Dynamo does not guard against inputs that were apart at capture and now share memory."""
+    """Dynamo guards neither an input's storage offset nor that inputs share no memory."""
 
     def run(*inputs: Any) -> Any:
         try:

@@ -1,8 +1,13 @@
 """Ties a loaded library to a model, for as long as the model is the one that was exported."""
 
+import copy
+import dis
+import functools
 import hashlib
+import inspect
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -25,30 +30,69 @@ def _has_modes(module: nn.Module) -> bool:
     return any("training" in names_in(f.__code__) for f in functions if hasattr(f, "__code__"))
 
 
+def checksum(value: Tensor | str) -> str:
+    if isinstance(value, str):
+        return hashlib.sha256(value.encode(errors="replace")).hexdigest()[:16]
+    elements = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+    data = elements.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+    return hashlib.sha256(data.tobytes()).hexdigest()[:16]
+
+
+def _name_of(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
 def _setting(value: object) -> str | None:
-    """A text that changes with the value, for one that a trace would fix."""
+    """A text that changes with the value, for the kinds of value that are checked."""
     if isinstance(value, Tensor):
-        if type(value) is not Tensor or value.layout is not torch.strided or value.is_meta:
-            return None
-        elements = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
-        data = elements.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
-        return f"a tensor with the checksum {hashlib.sha256(data.tobytes()).hexdigest()[:16]}"
-    items = value if isinstance(value, tuple) else (value,)
-    is_plain = all(isinstance(x, (bool, int, float, type(None), torch.dtype)) for x in items)
-    # A longer text may be a path or a prompt, which is not the graph's to pass on.
-    return repr(value) if is_plain or (isinstance(value, str) and value.isidentifier()) else None
+        is_plain = type(value) is Tensor and value.layout is torch.strided and not value.is_meta
+        return f"a tensor with the checksum {checksum(value)}" if is_plain else None
+    if isinstance(value, str) and not value.isidentifier():  # It may be a path or a prompt.
+        return f"a text with the checksum {checksum(value)}"
+    if isinstance(value, (FunctionType, BuiltinFunctionType)):
+        return f"the function {_name_of(value)}"
+    if isinstance(value, (tuple, list)):
+        items = [None if isinstance(item, Tensor) else _setting(item) for item in value]
+        return None if None in items else f"[{', '.join(map(str, items))}]"
+    return repr(value) if isinstance(value, (int, float, str, type(None), torch.dtype)) else None
+
+
+def _hooks_in(table: dict[int, Any]) -> list[str]:
+    # transformers installs these at the first call that asks for hidden states. They do nothing in
+    # any other call.
+    return [name for name in map(_name_of, table.values()) if name != "output_capturing_hook"]
 
 
 def _facts(module: nn.Module, names: Iterable[str]) -> dict[str, Any]:
     """What a trace of the module depends on, apart from its parameters and buffers."""
     attributes = vars(module)
-    facts: dict[str, Any] = {name: _setting(attributes.get(name)) for name in names}
+    facts: dict[str, Any] = {
+        name: _setting(attributes.get(name, getattr(type(module), name, None))) for name in names
+    }
     facts["__class__"] = type(module).__name__
     facts["forward"] = "forward" in attributes
     facts["_modules"] = [name for name, child in module._modules.items() if child is not None]
     for table in _TABLES[1:]:
         facts[table] = sorted(name for name, x in attributes[table].items() if x is not None)
-    return facts | {hooks: len(attributes[hooks]) for hooks in _HOOKS}
+    return facts | {hooks: _hooks_in(attributes[hooks]) for hooks in _HOOKS}
+
+
+def _names_assigned(module: nn.Module, names_read: Container[str]) -> set[str]:
+    """What its forward may assign is a cache or a record, and differs between equal models."""
+    classes = type(module).__mro__[: type(module).__mro__.index(nn.Module)]
+    members = (item for each in classes for item in vars(each).items())
+    methods = (
+        method
+        for name, method in members
+        if name == "forward" or (name in names_read and name != "__init__")
+    )
+    code = (inspect.unwrap(method).__code__ for method in methods if inspect.isfunction(method))
+    return set().union(*map(_attributes_stored, code))
+
+
+@functools.cache
+def _attributes_stored(code: CodeType) -> frozenset[str]:
+    return frozenset(op.argval for op in dis.get_instructions(code) if op.opname == "STORE_ATTR")
 
 
 def _modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -65,12 +109,15 @@ def _ties(model: nn.Module) -> dict[str, str]:
 
 
 def describe_model(
-    model: nn.Module, names_read: Container[str], changing: Container[tuple[int, str]] = ()
+    model: nn.Module, code_run: Iterable[CodeType], changing: Container[tuple[int, str]] = ()
 ) -> Description:
-    """`changing` has the attributes that the model itself assigns, as (id of a module, name)."""
+    """`changing` has the attributes that the model itself assigned, as (id of a module, name)."""
+    names_read = set().union(*map(names_in, code_run)) - {"training", "forward", *_TABLES, *_HOOKS}
     modules = {}
     for path, module in _modules(model):
-        names = [name for name in vars(module) if name in names_read and name != "training"]
+        defaults = (name for name, x in vars(type(module)).items() if not callable(x))
+        named = names_read.intersection([*vars(module), *defaults])
+        names = sorted(named - _names_assigned(module, names_read))
         facts = _facts(module, names + (["training"] if not path or _has_modes(module) else []))
         modules[path] = {
             name: fact
@@ -86,10 +133,8 @@ def _complaint(path: str, name: str, was: Any, now: Any) -> str:
     if name == "training":
         mode = "train" if was == "True" else "eval"
         return f"{subject} was exported in {mode}() mode, but is no longer in it"
-    if name in _HOOKS:
-        return f"{subject} had {was} {name[1:].replace('_', ' ')} at export, but now has {now}"
-    if name in _TABLES:
-        return f"{subject} had the {name[1:]} {was} at export, but now has {now}"
+    if name in _HOOKS or name in _TABLES:
+        return f"{subject} had the {name[1:].replace('_', ' ')} {was} at export, but now has {now}"
     if name == "forward":
         return f"the forward method of {subject} has been replaced since export"
     what = "the class" if name == "__class__" else f"'{name}'"
@@ -134,7 +179,7 @@ class Binding:
 
     def _check(self) -> None:
         # Each later call only compares these entries by identity, and these tables by length.
-        entries: list[tuple[dict[str, Any], str]] = [(self._stored, name) for name in self._stored]
+        entries: list[tuple[dict[Any, Any], Any]] = [(self._stored, name) for name in self._stored]
         tables: list[dict[Any, Any]] = []
         for path, module in _modules(self._model):
             recorded = self._exported["modules"].get(path, {})
@@ -145,8 +190,9 @@ class Binding:
                 if facts[name] != was:
                     raise Error(f"{_complaint(path, name, was, facts[name])}; export it again")
             entries += [(attributes, name) for name in (*names, *_TABLES, "forward")]
-            entries += [(attributes[table], key) for table in _TABLES for key in attributes[table]]
-            tables += [attributes[name] for name in (*_TABLES, *_HOOKS)]
+            own = [attributes[name] for name in (*_TABLES, *_HOOKS)]
+            entries += [(table, key) for table in own for key in table]
+            tables += own
         ties, exported_ties = _ties(self._model), self._exported["ties"]
         for name, other in sorted(ties.items() ^ exported_ties.items()):
             was, now = ("were", "are not") if name in exported_ties else ("were not", "are")
@@ -158,8 +204,11 @@ class Binding:
         constants = [x for x in values if isinstance(x, Tensor) and id(x) not in state]
         constants = [x for x in constants if not x.is_inference()]
         versions = [x._version for x in constants]
+        lists = [x for x in values if isinstance(x, list)]
+        contents = copy.deepcopy(lists)
         self._is_current = lambda: (
             all(map(operator.is_, map(dict.get, holders, keys), values))
             and [*map(len, tables)] == lengths
             and [x._version for x in constants] == versions
+            and lists == contents
         )

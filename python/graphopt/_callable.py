@@ -125,6 +125,8 @@ class Loaded:
             value = _structure.build(assignment["value"], outputs)
             if assignment["appends"]:
                 attributes[assignment["name"]].append(value)
+            elif assignment["key"] is not None:
+                attributes[assignment["name"]][assignment["key"]] = value
             else:
                 attributes[assignment["name"]] = value
         return _structure.build(self._result, outputs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 import random
 import re
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -134,6 +136,8 @@ class _Functions(TorchFunctionMode):
         attribute = getattr(getattr(func, "__self__", None), "__name__", "")
         if func in _BACKWARD:
             _refuse(f"calls {action}(), to fill .grad", "use torch.autograd.grad or torch.compile")
+        if func is Tensor.register_hook and args[0].is_leaf:
+            _refuse("puts a hook on an input", "do that before the call")
         if attribute in ("grad", "_grad") and _is_asked_by_model():
             _refuse("uses a tensor's .grad, as an optimizer's step does")
         if attribute == "data" and action == "__set__":
@@ -156,23 +160,34 @@ def check_no_setters(calls: Sequence[Call]) -> None:
             raise MistracedError(f"{call.name} changes more than the graph's tensors")
 
 
-def _settings() -> dict[str, Any]:
-    numpy = sys.modules.get("numpy")
-    return {
-        "grad mode": torch.is_grad_enabled(),
-        "default dtype": torch.get_default_dtype(),
-        "autocast mode": [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")],
-        "choice of deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
-        "precision of products": torch.backends.mkldnn.matmul.fp32_precision,
-        "number of threads": torch.get_num_threads(),
-        "state of Python's random generator": random.getstate(),
-        "state of NumPy's random generator": numpy and [*map(bytes, _numpy_state(numpy))],
-    }
+def _flag(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
 
 
-def _numpy_state(numpy: Any) -> list[Any]:
-    _, keys, *rest = numpy.random.get_state()
-    return [keys, numpy.array(rest, dtype=float)]
+def _autocast(device: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    functions = torch.is_autocast_enabled, torch.set_autocast_enabled
+    return functools.partial(functions[0], device), functools.partial(functions[1], device)
+
+
+# How to read each, and how to put it back.
+_SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
+    "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
+    "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "CPU's autocast mode": _autocast("cpu"),
+    "GPU's autocast mode": _autocast("cuda"),
+    "choice of deterministic algorithms": (
+        torch.are_deterministic_algorithms_enabled,
+        torch.use_deterministic_algorithms,
+    ),
+    "precision of products": _flag(torch.backends.mkldnn.matmul, "fp32_precision"),
+    "use of oneDNN": (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
+    "number of threads": (torch.get_num_threads, torch.set_num_threads),
+    "state of Python's random generator": (random.getstate, random.setstate),
+    "state of NumPy's random generator": (
+        lambda: pickle.dumps(np.random.get_state()),
+        lambda state: np.random.set_state(pickle.loads(state)),
+    ),
+}
 
 
 def _push_hooks(push: Callable[..., None], pack: object, unpack: object) -> None:
@@ -192,7 +207,8 @@ def watching_effects(
     """
     autograd = torch._C._autograd
     push = autograd._push_saved_tensors_default_hooks
-    settings, needs_gradient = _settings(), [x.requires_grad for x in inputs]
+    settings = {name: read() for name, (read, _) in _SETTINGS.items()}
+    needs_gradient = [x.requires_grad for x in inputs]
     with _disable_current_modes():
         generator = torch.get_rng_state()
     try:
@@ -204,8 +220,8 @@ def watching_effects(
         ):
             yield lambda tensor: not ops.varying.isdisjoint(_storages(tensor))
         ops.check_generator()
-        for name, value in _settings().items():
-            if value != settings[name]:
+        for name, (read, _) in _SETTINGS.items():
+            if read() != settings[name]:
                 _refuse(f"changes the {name}")
         if any(
             x.is_leaf and x.requires_grad != did
@@ -215,5 +231,6 @@ def watching_effects(
     finally:
         with _disable_current_modes():
             torch.set_rng_state(generator)
-        torch.set_grad_enabled(settings["grad mode"])
-        torch.set_default_dtype(settings["default dtype"])
+        for name, (read, restore) in _SETTINGS.items():
+            if read() != settings[name]:
+                restore(settings[name])

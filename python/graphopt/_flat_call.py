@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,7 +21,6 @@ from graphopt._effects import watching_effects
 from graphopt._examples import Examples, request_at, requested_dims
 from graphopt._layouts import Call
 from graphopt._origins import OriginRecorder
-from graphopt._snapshot import names_in
 from graphopt._state import substituted, write_replacements
 from graphopt._structure import Description
 from graphopt._symbols import SYMBOLIC
@@ -67,7 +67,7 @@ class FlatCall:
         self.torch_calls: list[Call] = []
         self._result: Description = {}
         self._replaced: list[str] = []
-        self._names_read: set[str] = set()
+        self._code_run: set[CodeType] = set()
 
     def fake_inputs(self, examples: Examples, dynamic: Any) -> list[Tensor]:
         if isinstance(dynamic, Sequence):
@@ -110,7 +110,7 @@ class FlatCall:
             finally:
                 for key in ("nn_module_stack", "source_fn_stack", "stack_trace"):
                     meta.pop(key, None)
-        self._names_read = {name for code in recorder.code for name in names_in(code)}
+        self._code_run = recorder.code
         self._replaced = [*replacements]
         self.assignments = Assignments(self.model, changes, varies)
 
@@ -146,10 +146,10 @@ class FlatCall:
         if not isinstance(self.model, nn.Module):
             return convention
         return convention | {
-            "model": describe_model(self.model, self._names_read, self.assignments.touched),
+            "model": describe_model(self.model, self._code_run, self.assignments.touched),
             "replaced": self._replaced,
             "assignments": [
-                {"module": each.module, "name": each.name, "appends": each.appends}
+                {"module": each.module, "name": each.name, "appends": each.appends, "key": each.key}
                 | {"value": written(self.assigned_values[each.change.path])}
                 for each in self.assignments.repeated
             ],

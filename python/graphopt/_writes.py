@@ -113,6 +113,9 @@ def earlier(nodes: list[fx.Node], mutations: Mutations) -> list[tuple[fx.Node, f
 def check_none_is_checkpointed(mutations: Mutations) -> None:
     chain = _write_backs(mutations.values())
     values = {*mutations.values(), *(x for node in chain for x in node.all_input_nodes)} - chain
+    # A buffer that is replaced is written afterwards, with a copy of the value that was assigned.
+    copies = [value for value in values if value.target is torch.ops.aten.copy.default]
+    values |= {copy.all_input_nodes[-1] for copy in copies}
     if any("recompute" in value.meta for value in values if value.op != "placeholder"):
         raise MistracedError(
             "a checkpointed function updates a buffer or an input, which eager does again in "

@@ -1,6 +1,8 @@
 """Each effect of a program is in its graph, or export refuses and the backend runs it eagerly."""
 
 import copy
+import dataclasses
+import functools
 import random
 
 import numpy as np
@@ -34,7 +36,7 @@ class Acting(nn.Module):
 
     def observed(self):
         tensors = {**self.state_dict(), "plain": self.plain, "grad": self.w.grad}
-        return copy.deepcopy((tensors, self.count)), [self.last, *self.log]
+        return copy.deepcopy((tensors, self.count)), [self.last, *self.log, self.table.get("mean")]
 
 
 def step(m, x):
@@ -82,6 +84,31 @@ def starts_once(m, x):
     if not m.count:
         m.a.copy_(x[0])
         m.count = 1
+
+
+def concatenates_the_log(m, x):
+    m.log.append(x.sum(0))
+    return torch.stack(m.log).sum(0)
+
+
+def starts_with_its_cache(m, x):
+    if m.last is None:
+        m.last = torch.ones(4)
+        return 100
+    return m.last
+
+
+def assigns_in_a_checkpoint(m, x):
+    def inner(x):
+        m.b = m.b + 1
+        return (x * m.w).sin()
+
+    return checkpoint(inner, x, use_reentrant=False)
+
+
+@functools.cache
+def ramp(length):
+    return torch.arange(length) * 1.0
 
 
 def rounds_what_is_saved(m, x):
@@ -139,7 +166,10 @@ REFUSED = {
     "last": (uses_the_last, "self.last"),
     "log": (uses_the_log, "self.log"),
     "once": (starts_once, "self.count"),
-    "dict": (lambda m, x: m.table.update(x=x * 2), "self.table.x"),
+    "history": (concatenates_the_log, "self.log"),
+    "first call": (starts_with_its_cache, "self.last"),
+    "dict": (lambda m, x: m.table.update({(0, 1): x * 2}), "self.table"),
+    "assigned in a checkpoint": (assigns_in_a_checkpoint, "checkpointed"),
     "hooks": (rounds_what_is_saved, "saved-tensor hooks"),
     "checkpoint": (lambda m, x: checkpoint(m.norm, x, use_reentrant=False).sin(), "checkpointed"),
 }
@@ -148,6 +178,8 @@ KEPT = {
     "replaced buffer": assigns_buffer,
     "swapped buffers": swaps,
     "cache": fills_a_cache,
+    "memoized": lambda m, x: ramp(4),
+    "entry": lambda m, x: m.table.update(mean=x.mean()),
     "stash": stashes,
     "flag": sets_a_flag,
 }
@@ -228,19 +260,34 @@ def test_export_refuses_changes_to_other_python_state(tmp_path):
         y.register_hook(CALLS.append)
         return y
 
-    hooked = nn.Linear(2, 2)
+    @dataclasses.dataclass(slots=True)
+    class Progress:
+        steps: int = 0
+
+    def steps(x):
+        progress.steps += 1
+
+    def keeps_a_distribution(m, x):
+        m.last = torch.distributions.Normal(x, 1.0, validate_args=False)
+
+    progress, generator = Progress(), np.random.default_rng(0)
+    hooked = nn.Linear(4, 2)
     hooked.register_forward_hook(lambda module, args, y: features.update(y=y))
     for function, message in [
         (counts_calls, "changes total"),
         (lambda x: CALLS.append(x), "changes CALLS"),
         (logs_in_backward, "in backward"),
         (hooked, "changes features.y"),
+        (steps, "changes progress.steps"),
+        (lambda x: x * generator.random(), "changes generator"),
+        (Acting(keeps_a_distribution), "self.last has the type Normal"),
         (lambda x: x * random.random(), "Python's random generator"),
         (lambda x: x * np.random.rand(), "NumPy's random generator"),
         (lambda x: torch.set_default_dtype(torch.float64), "default dtype"),
     ]:
         with pytest.raises(graphopt.UnsupportedError, match=message):
-            graphopt.export(function, leaf(2), tmp_path / "in.json")
+            graphopt.export(function, leaf(4), tmp_path / "in.json")
+    assert (progress.steps, generator.random()) == (0, np.random.default_rng(0).random())
     with pytest.raises(graphopt.UnsupportedError, match=r"changes batch\.y"):
         graphopt.export(lambda batch: batch.pop("y"), [{"y": leaf(2)}], tmp_path / "in.json")
     assert (features, total, CALLS, torch.get_default_dtype()) == ({}, 0, [], torch.float32)

@@ -51,7 +51,16 @@ def from_mapped_file(model, folder):
     model[4].weight = model[3].weight
 
 
+def reallocated(model):
+    storage = model[0].weight.untyped_storage()
+    if storage.resizable():
+        storage.resize_(0)
+        storage.resize_(8 * 8 * 4)
+    model[0].weight.data.fill_(0.25)
+
+
 WRITES = [
+    reallocated,
     stepped(torch.optim.AdamW),
     stepped(torch.optim.SGD),
     trained_statistics,
@@ -139,7 +148,7 @@ def test_replaced_submodules_and_weights_are_followed(frozen):
         (lambda m: m.__setitem__(2, nn.ELU()), "'2' was"),
         (lambda m: setattr(m[2], "negative_slope", 0.5), "'negative_slope' of '2' was 0.1"),
         (lambda m: m.append(nn.ReLU()), "the model had the modules"),
-        (lambda m: m[0].register_forward_hook(print), "'0' had 0 forward hooks"),
+        (lambda m: m[0].register_forward_hook(print), r"'0' had the forward hooks \[\]"),
         (lambda m: setattr(m[0], "forward", torch.sin), "forward method of '0'"),
         (lambda m: setattr(m[4], "weight", nn.Parameter(m[3].weight * 2)), "were tied at export"),
         (lambda m: setattr(m[0], "weight", m[3].weight), "were not tied at export"),
@@ -169,6 +178,41 @@ def test_a_constant_that_has_changed_is_refused(compiled):
     model.mask[1] = 0
     with pytest.raises(graphopt.Error, match="'mask' of the model"):
         run(x)
+
+
+class Configured(nn.Module):
+    scale = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.activation, self.shifts, self.kind, self.ramp = torch.relu, [1.0], "a b", None
+
+    def forward(self, x):
+        if self.ramp is None or len(self.ramp) < len(x):
+            self.ramp = torch.arange(float(len(x)))
+        y = self.activation(x) * self.scale + self.shifts[0] + len(self.kind)
+        return y + self.ramp[: len(x)]
+
+
+def test_settings_are_checked_and_caches_are_not(compiled):
+    x, warm = torch.randn(3), Configured()
+    libraries = [compiled(warm, x)]
+    warm(torch.randn(9))
+    libraries.append(compiled(warm, x))
+    for library in libraries:
+        for model in (Configured(), warm):
+            torch.testing.assert_close(graphopt.load(library, model)(x), model(x))
+    for name, change in {
+        "activation": lambda m: setattr(m, "activation", torch.tanh),
+        "shifts": lambda m: m.shifts.insert(0, 2.0),
+        "scale": lambda m: setattr(m, "scale", 2.0),
+        "kind": lambda m: setattr(m, "kind", "a b c"),
+    }.items():
+        run = graphopt.load(libraries[0], model := Configured())
+        run(x)
+        change(model)
+        with pytest.raises(graphopt.Error, match=f"'{name}' of the model"):
+            run(x)
 
 
 def test_a_gradient_that_a_library_cannot_give(frozen):
