@@ -5,6 +5,7 @@
 
 #include "driver/graph_survey.h"
 #include "graphopt/passes.h"
+#include "ops/default_dtype.h"
 #include "ops/shapes.h"
 #include "passes/decomposition.h"
 #include "passes/partition.h"
@@ -20,6 +21,22 @@ void clean_up(Graph& graph) {
   remove_identities(graph);
   eliminate_common_subexpressions(graph);
   eliminate_dead_code(graph);
+}
+
+// libtorch folds constants in this process, whose default dtype is f32.
+void fold(Graph& graph) {
+  if (graph.default_dtype != DType::F32) {
+    for (Node* node : graph.nodes()) ops::pin_default_dtype(*node);
+  }
+  fold_constants(graph);
+}
+
+// The process that runs a library may have any default dtype.
+void pin_default_dtype_of_fallbacks(Graph& graph, const Target& target) {
+  if (!targets::generates(target, graph.ops().get("aten._to_copy"))) return;
+  for (Node* node : graph.nodes()) {
+    if (node->is_opaque) ops::pin_default_dtype(*node);
+  }
 }
 
 Opset opset_of(const CompileOptions& options) {
@@ -74,13 +91,14 @@ void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options
                           options.emit != Emit::Source && !options.rules && options.keep.empty() &&
                           options.memory_budget == 1;
   if (!is_settled) pass("simplify", clean_up);
-  if (!is_settled && !graph.constants().empty()) pass("fold", fold_constants);
+  if (!is_settled && !graph.constants().empty()) pass("fold", fold);
   if (opset == Opset::Whole) {
     leave_whole(graph);
   } else {
     pass("decompose", [&](Graph&) {
       if (opset == Opset::Lowered) engine.draw_sites().give_keys(graph, target);
       decompose_for(graph, target);
+      if (opset == Opset::Lowered) pin_default_dtype_of_fallbacks(graph, target);
     });
     if (!is_settled) pass("simplify", clean_up);
   }

@@ -7,6 +7,7 @@
 
 #include "driver/trial.h"
 #include "driver/trial_sizes.h"
+#include "ops/default_dtype.h"
 #include "ops/torch_ops.h"
 #include "support/format.h"
 
@@ -104,7 +105,11 @@ void refuse_random_ops(const Graph& graph) {
 // libtorch fails at it, as when a cache is full, or if the library's guards refuse it.
 Difference compare_calls(const Graph& graph, const std::filesystem::path& archive,
                          const graphopt_library& library, const std::string& sizes) try {
-  const Trial reference = archive.empty() ? try_graph(graph) : try_original(graph, archive);
+  const std::unique_ptr<Graph> pinned = graph.clone();
+  if (graph.default_dtype != DType::F32) {
+    for (Node* node : pinned->nodes()) ops::pin_default_dtype(*node);
+  }
+  const Trial reference = archive.empty() ? try_graph(*pinned) : try_original(graph, archive);
   const Trial compiled = try_library(graph, library, !archive.empty());
   Difference largest;
   for (int call = 1; call <= kCalls; ++call) {
