@@ -110,6 +110,8 @@ def main() -> int:
     for case, outcome in chosen.items():
         if outcome.status not in PASSES:
             print(f"{outcome.status}: {case}: {outcome.detail}")
+    refused = sum(outcome.status is Status.REFUSED for outcome in chosen.values())
+    print(f"refused: {refused / len(chosen):.2%}")
     print(outcomes.table(chosen))
     if any(outcome.status in FAULTS for outcome in chosen.values()):
         return 1

@@ -111,8 +111,9 @@ def _is_asked_by_model() -> bool:
 
 
 class _Functions(TorchFunctionMode):
-    def __init__(self, calls: list[Call]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], calls: list[Call]) -> None:
         super().__init__()
+        self._inputs = set(_storages(inputs))
         self._calls = calls
 
     def __torch_function__(
@@ -146,8 +147,8 @@ class _Functions(TorchFunctionMode):
             is_harmless = action == "requires_grad_" or attribute in _HARMLESS_SETTERS
             if not is_harmless or not isinstance(args[0], FunctionalTensor):
                 _refuse(f"sets a tensor's {attribute or 'requires_grad'}")
-        if action in ("resize_", "resize_as_", "share_memory_") and args[0].numel():
-            _refuse(f"changes a tensor's storage with {action}")
+        if action in ("resize_", "resize_as_") and self._inputs.intersection(_storages(args[0])):
+            _refuse(f"changes an input's storage with {action}")
         if action in ("untyped_storage", "storage") and _is_asked_by_model():
             _refuse("uses a tensor's storage")
 
@@ -215,7 +216,7 @@ def watching_effects(
         ops = _Ops(inputs)
         with (
             ops,
-            _Functions(calls),
+            _Functions(inputs, calls),
             replaced(autograd, push.__name__, functools.partial(_push_hooks, push)),
         ):
             yield lambda tensor: not ops.varying.isdisjoint(_storages(tensor))

@@ -141,8 +141,12 @@ class InPlace {
     const Rename swapped = [&](int buffer) {
       return buffer == original ? copy : to_original(buffer);
     };
+    // Once an input has been given its new value, a step that reads the input means that value.
+    const std::vector<size_t> overwrites = writers_after(step, original);
+    const size_t last_stale = overwrites.empty() ? steps_.size() : overwrites[0];
     for (const size_t later : affected) {
-      rename(steps_[later], later < first_stale ? to_original : swapped, to_original);
+      const bool reads_old_value = first_stale <= later && later <= last_stale;
+      rename(steps_[later], reads_old_value ? swapped : to_original, to_original);
       const Accesses touched = accesses(steps_[later]);
       for (const int buffer : {original, copy}) {
         users_[buffer].erase(later);
