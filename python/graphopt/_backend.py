@@ -73,7 +73,7 @@ def compile_graph(
     return _eagerly_if_failed(call, module) if compilation.has_deferred_writes else call
 
 
-def _eagerly_if_failed(call: Callable[..., Any], module: fx.GraphModule) -> Any:
+def _eagerly_if_failed(call: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
     """A write that autograd sees is made after the call, so one that fails has made none.
 
     Eager then fails at the same op, with the writes before it made.
@@ -89,7 +89,9 @@ def _eagerly_if_failed(call: Callable[..., Any], module: fx.GraphModule) -> Any:
     return run
 
 
-def _eagerly_if_refused(call: Callable[..., Any], module: fx.GraphModule, driver: Driver) -> Any:
+def _eagerly_if_refused(
+    call: Callable[..., Any], module: fx.GraphModule, driver: Driver
+) -> Callable[..., Any]:
     """Dynamo guards neither an input's storage offset nor that inputs share no memory."""
 
     def run(*inputs: Any) -> Any:

@@ -180,7 +180,7 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
         torch.are_deterministic_algorithms_enabled,
         torch.use_deterministic_algorithms,
     ),
-    "precision of products": _flag(torch.backends.mkldnn.matmul, "fp32_precision"),
+    "precision of products": _flag(vars(torch.backends)["mkldnn"].matmul, "fp32_precision"),
     "use of oneDNN": (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
     "number of threads": (torch.get_num_threads, torch.set_num_threads),
     "state of Python's random generator": (random.getstate, random.setstate),

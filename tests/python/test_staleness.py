@@ -53,7 +53,7 @@ def from_mapped_file(model, folder):
 
 def reallocated(model):
     storage = model[0].weight.untyped_storage()
-    if storage.resizable():
+    if storage.resizable() and not storage.is_shared():
         storage.resize_(0)
         storage.resize_(8 * 8 * 4)
     model[0].weight.data.fill_(0.25)
