@@ -152,6 +152,7 @@ class Binding:
         exported: Description,
     ) -> None:
         self._model, self._names, self._stored, self._exported = model, names, stored, exported
+        self._lambdas: dict[str, list[object]] = {}  # the hooks without a name, by module
         self._find_state()
         self._is_current: Callable[[], bool] = lambda: False
 
@@ -189,6 +190,11 @@ class Binding:
             for name, was in recorded.items():
                 if facts[name] != was:
                     raise Error(f"{_complaint(path, name, was, facts[name])}; export it again")
+            # A name does not tell two lambdas apart, but those that were here before can be told.
+            hooks = [x for table in _HOOKS for x in attributes[table].values()]
+            lambdas = [hook for hook in hooks if _name_of(hook) == "<lambda>"]
+            if self._lambdas.setdefault(path, lambdas) != lambdas:
+                raise Error(f"a hook of '{path}' has been replaced since export; export it again")
             entries += [(attributes, name) for name in (*names, *_TABLES, "forward")]
             own = [attributes[name] for name in (*_TABLES, *_HOOKS)]
             entries += [(table, key) for table in own for key in table]

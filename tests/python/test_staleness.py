@@ -180,6 +180,17 @@ def test_a_constant_that_has_changed_is_refused(compiled):
         run(x)
 
 
+def test_a_hook_that_is_swapped_for_another_is_refused(compiled):
+    model, x = nn.Sequential(nn.Tanh()), torch.randn(3)
+    handle = model[0].register_forward_hook(lambda module, args, y: y * 2)
+    run = graphopt.load(compiled(model, x), model)
+    torch.testing.assert_close(run(x), x.tanh() * 2)
+    handle.remove()
+    model[0].register_forward_hook(lambda module, args, y: y * 3)
+    with pytest.raises(graphopt.Error, match="a hook of '0'"):
+        run(x)
+
+
 class Configured(nn.Module):
     scale = 1.0
 
