@@ -5,6 +5,7 @@ import dataclasses
 import math
 import random
 import re
+import signal
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ from conformance.reference import Reference
 from graphopt._compiler import run_cli
 
 _LARGE_ELEMENTS = 300_000
+_MOST_TRACING_SECONDS = 15
 # Attention's scores and a convolution by itself take time in the square of a size.
 _QUADRATIC = re.compile("attention|conv2d")
 _LARGEST_QUADRATIC_SIZE = 128
@@ -108,13 +110,28 @@ def _other_sizes(program: Program) -> Iterator[dict[int, int]]:
     yield {size: size + max(int(size * (factor - 1)) // 2 * 2, 2) for size in growing}
 
 
+@contextlib.contextmanager
+def _limited_tracing() -> Iterator[None]:
+    """PyTorch's tracer takes exponential time over some chains of symbolic sizes."""
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError(f"tracing takes over {_MOST_TRACING_SECONDS} seconds")
+
+    signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_TRACING_SECONDS, 1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
 def _with_symbolic_sizes(program: Program) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="conformance-") as folder:
         graph, library = Path(folder, "in.json"), Path(folder, "out.so")
         try:
-            graphopt.export(
-                program.function(), [copy_of(x) for x in program.tensors()], graph, dynamic=True
-            )
+            with _limited_tracing():
+                tensors = [copy_of(x) for x in program.tensors()]
+                graphopt.export(program.function(), tensors, graph, dynamic=True)
         except Exception as error:
             return failure(Status.NOT_CAPTURABLE, error)
         try:

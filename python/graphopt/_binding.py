@@ -159,6 +159,7 @@ class Binding:
     def state(self) -> list[Tensor]:
         """Raises unless the library computes what the model now would."""
         if not self._is_current():
+            self._is_current = lambda: False  # until the check has passed
             self._find_state()
             self._check()
         return self._state

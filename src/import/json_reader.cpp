@@ -233,6 +233,15 @@ class Reader {
       late_sizes_.bind(builder, {graph_, op, args}, read_sym(*symbol, symbols_), phase_);
     if (auto values = late_sizes_.without_masks(builder, {graph_, op, args}, types))
       return *std::move(values);
+    // After an update whose result has other strides, PyTorch may record this view where none is
+    // possible. Its result aliases nothing that the program can see, so a copy serves.
+    if (op.name() == "aten._unsafe_view.default" && args[0].is<Value*>() && types.size() == 1 &&
+        types[0]) {
+      const TensorType& source = args[0].as<Value*>()->type();
+      if (!view_strides(source, types[0]->sizes))
+        args[0] =
+            builder.copy_as(args[0].as<Value*>(), contiguous_type(source.dtype, source.sizes));
+    }
     Node* node = add_recorded(graph_, op, std::move(args), types, phase_).first;
     node->origin = origin;
     if (!writes_arguments(op) || entry.value("functional", Json()) == true) return node->results();

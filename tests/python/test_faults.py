@@ -265,3 +265,13 @@ def test_the_first_of_many_pieces_does_not_lend_its_memory_to_the_whole(compiled
 
     run = graphopt.load(compiled(sorted_first_row, (leaf(17, 8200),)))
     assert_same(sorted_first_row, leaf(17, 8200), run=run)
+
+
+def test_an_update_of_a_rearranged_copy():
+    def filled(x):
+        y = x[..., 1::2].chunk(2, 2)[-1]
+        y = y.reshape(y.shape[::-1]).movedim(0, 2)
+        return y.masked_fill_(y > 0, 1) * 1
+
+    x = torch.randn(32, 11, 3, 1).permute(3, 0, 2, 1).requires_grad_()
+    torch.testing.assert_close(strictly(filled)(x), filled(x))

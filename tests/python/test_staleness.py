@@ -166,6 +166,19 @@ def test_other_changes_are_refused(frozen, change, message):
             run(x)
 
 
+@torch.no_grad()
+def test_a_refused_change_can_be_taken_back(frozen):
+    model, x = network(), torch.randn(4, 8)
+    run, norm = graphopt.load(frozen, model), model[1]
+    norm.running_mean.fill_(3)
+    run(x)
+    model[1] = nn.BatchNorm1d(8)
+    with pytest.raises(graphopt.Error, match="mode"):
+        run(x)
+    model[1] = norm
+    torch.testing.assert_close(run(x), model(x))
+
+
 def test_a_constant_that_has_changed_is_refused(compiled):
     class Masked(nn.Module):
         def forward(self, x):
