@@ -42,7 +42,8 @@ std::optional<RuleSet> InputFlags::load_rules() const {
   RuleSet rules;
   for (const std::string& plugin : plugins) {
     check_kind(plugin, kind_of_file(plugin), {FileKind::Library},
-               {"a plugin", "--plugin takes a shared library"});
+               {"a shared library, so graphopt cannot load the plugin",
+                "--plugin takes a shared library"});
     rules.load_plugin(plugin);
   }
   for (const std::string& file : rule_files) rules.read(file);

@@ -19,6 +19,7 @@ from graphopt._errors import MistracedError
 from graphopt._symbols import SYMBOLIC
 
 _READS_STRIDES = {"as_strided", "as_strided_", "as_strided_scatter", "stride", "is_contiguous"}
+_ALWAYS_ROW_MAJOR = {"linear", "mm", "addmm", "bmm", "baddbmm", "embedding"}
 _MAY_BE_VIEW = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to", "rearrange"}
 
 
@@ -66,6 +67,8 @@ def check_observed_layouts(calls: Sequence[Call]) -> None:
             _check_strides(call)
         if call.name.startswith("as_strided") and _is_written(call.operands[0]):
             _check_updates_keep_strides(calls)
+        if call.name in _ALWAYS_ROW_MAJOR:
+            continue
         if decides or is_written or call.name in _READS_STRIDES:
             observed.update(map(id, call.operands))
 
@@ -135,7 +138,9 @@ def _zeros(value: Any) -> Any:
         return _example(value)
     sizes, strides = _layout(value)
     elements = torch._prims_common.compute_required_storage_length(sizes, strides, 0)
-    return torch.zeros(elements, dtype=value.dtype, device=value.device).as_strided(sizes, strides)
+    # Which kernel runs may depend on which operands need a gradient.
+    storage = torch.zeros(elements, dtype=value.dtype, device=value.device)
+    return storage.requires_grad_(value.requires_grad).clone().as_strided(sizes, strides)
 
 
 def _check_strides(call: Call) -> None:
@@ -157,7 +162,7 @@ def _check_strides(call: Call) -> None:
         contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError),  # zeros may not suit
         _disable_current_modes(),
         torch.random.fork_rng(devices=[]),
-        torch.no_grad(),
+        torch.set_grad_enabled(any(result.requires_grad for result in traced)),
         warnings.catch_warnings(action="ignore"),
     ):
         args, kwargs = pytree.tree_map(_zeros, (call.args, call.kwargs))

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.stateless import _reparametrize_module
 
 from graphopt._errors import UnsupportedError
 from graphopt._snapshot import Change, Snapshot, undo
@@ -20,23 +19,40 @@ def substituted(
     Python objects, and the new value of each parameter or buffer that it replaced."""
     changes: list[Change] = []
     replacements: dict[str, Any] = {}
-    names = {id(tensor): name for name, tensor in state.items()}
-    with contextlib.ExitStack() as stack:
-        tables = set()
-        if isinstance(model, nn.Module):
-            stack.enter_context(_reparametrize_module(model, dict(state), tie_weights=True))
-            tables = {id(t) for each in model.modules() for t in (each._parameters, each._buffers)}
+    swaps = _swaps(model, state) if isinstance(model, nn.Module) else []
+    for swap in swaps:
+        swap.holder[swap.key] = swap.new
+    try:
         snapshot = Snapshot({"self": model, **arguments})
         try:
             yield changes, replacements
         finally:
             found = snapshot.changes()
             undo(found)
+    finally:
+        for swap in swaps:
+            swap.holder[swap.key] = swap.old
+    names = {(id(swap.holder), swap.key): swap.path for swap in swaps}
     for change in found:
-        if id(change.holder) in tables and id(change.old) in names:
-            replacements[names[id(change.old)]] = change.new
+        if name := names.get((id(change.holder), change.key)):
+            replacements[name] = change.new
         else:
             changes.append(change)
+
+
+def _swaps(model: nn.Module, state: dict[str, Tensor]) -> list[Change]:
+    """A tensor that is tied, or whose module is used twice, is in `state` by its first name."""
+    named = (*model.named_parameters(), *model.named_buffers())
+    names = {id(tensor): name for name, tensor in named if name in state}
+    tables = (
+        table for module in model.modules() for table in (module._parameters, module._buffers)
+    )
+    return [
+        Change(names[id(tensor)], table, key, tensor, state[names[id(tensor)]])
+        for table in tables
+        for key, tensor in table.items()
+        if id(tensor) in names
+    ]
 
 
 def write_replacements(

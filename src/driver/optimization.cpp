@@ -69,7 +69,7 @@ void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options
   const std::shared_ptr<const Target> chosen = target_of(options);
   const Target& target = *chosen;
   survey_input(graph, report);
-  const std::vector<bool> eager_saves = saved_outputs(graph);
+  std::vector<bool> eager_saves = saved_outputs(graph);
 
   const auto wanted =
       ops::joined(ops::joined(graph.keep, options.keep), targets::wanted_ops(*options.target));
@@ -82,7 +82,12 @@ void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options
   });
   if (!is_plain) {
     pass("recompose", [&](Graph&) {
+      // An op that is put together saves what eager's own would, such as a softmax its result.
+      const std::vector<bool> in_pieces = saved_outputs(graph);
       rules::recompose(graph, wanted, !options.rules);
+      const std::vector<bool> whole = saved_outputs(graph);
+      for (size_t i = 0; i < whole.size(); ++i)
+        eager_saves[i] = eager_saves[i] || (whole[i] && !in_pieces[i]);
       rules::keep_whole(graph, options.keep);
     });
   }

@@ -300,3 +300,10 @@ graphopt.export(model, torch.randn(3, 5, 8), sys.argv[1], dynamic=True)
     text = paths[0].read_text()
     assert text == paths[1].read_text()
     assert {line.count('"op": ') for line in text.splitlines()} == {0, 1}
+
+
+def test_a_module_that_is_used_twice_keeps_its_own_parameters(exported):
+    layer = nn.Linear(2, 2)
+    weight = layer.weight
+    assert len(exported(nn.Sequential(layer, layer), torch.randn(2))["backward"]["gradients"]) == 2
+    assert layer.weight is weight
