@@ -171,10 +171,10 @@ struct Declarations {
   std::vector<Module> modules;
   bool has_backward = false;
   DType default_dtype = DType::F32;  ///< torch.get_default_dtype() at capture
-  std::vector<std::string> keep;  ///< ops that must not be decomposed
-  std::string metadata;           ///< JSON that is passed through, or empty
-  std::string weights_id;         ///< ties a graph's file to that of its stored weights, if any
-  std::string opset;              ///< as --opset names it, once the graph has been optimized
+  std::vector<std::string> keep;     ///< ops that must not be decomposed
+  std::string metadata;              ///< JSON that is passed through, or empty
+  std::string weights_id;            ///< ties a graph's file to that of its stored weights, if any
+  std::string opset;                 ///< as --opset names it, once the graph has been optimized
 };
 
 /// Nodes stand in one order in which each follows its operands' producers; the phases may
