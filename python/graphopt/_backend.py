@@ -8,7 +8,6 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
@@ -25,6 +24,7 @@ from graphopt._effects import check_no_setters
 from graphopt._errors import MistracedError, UnsupportedError
 from graphopt._gpu_capture import cuda_flags, gpu_among, tracing_without_vendor_ops
 from graphopt._handoff import Handoff
+from graphopt._hook_guards import guard_against_new_hooks
 from graphopt._keep import tracing_whole
 from graphopt._layouts import check_observed_layouts
 from graphopt._load import Library, open_library
@@ -47,7 +47,7 @@ def compile_graph(
     settings = parse_options(options or {})
     if settings.rules:
         _fix_float_attributes(module)
-    _guard_against_new_hooks()
+    guard_against_new_hooks()
     driver = Driver(module, settings)
     gpu = None if settings.compiler else gpu_among(example_inputs)
     compilation = Handoff(driver) if settings.compiler else _Compilation(driver, gpu)
@@ -102,14 +102,6 @@ def _eagerly_if_refused(
         return eagerly(module)(*inputs)
 
     return run
-
-
-def _guard_against_new_hooks() -> None:
-    """By default Dynamo goes on using a graph after one of its modules has got a hook."""
-    if context := TracingContext.try_get():
-        for guard in list(context.guards_context.dynamo_guards):
-            if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
-                install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def _fix_float_attributes(module: fx.GraphModule) -> None:

@@ -240,8 +240,21 @@ def test_the_backend_notices_a_new_hook():
     model, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.ones(2)
     run = torch.compile(lambda x: model(x), backend="graphopt")
     run(x)
-    model[0].register_forward_hook(lambda module, args, y: y + 1)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        leaf(1).register_hook(print)
+        run(x)
+    handle = model[0].register_forward_hook(lambda module, args, y: y + 1)
     torch.testing.assert_close(run(x), model(x))
+    handle.remove()
+    torch.testing.assert_close(run(x), model(x))
+
+
+def test_models_that_share_a_graph_keep_their_own_hooks():
+    plain, hooked = (nn.Sequential(nn.Linear(2, 2), nn.Tanh()) for _ in range(2))
+    hooked[1].register_forward_pre_hook(lambda module, args: args[0] * 2)
+    run, x = torch.compile(lambda model, x: model(x), backend="graphopt"), torch.ones(2)
+    for model in (plain, hooked, plain):
+        torch.testing.assert_close(run(model, x), model(x))
 
 
 CALLS = []
