@@ -6,6 +6,7 @@ until a program looks at them, or writes through something that is a view for on
 
 import contextlib
 import operator
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,11 @@ from graphopt._errors import MistracedError
 from graphopt._symbols import SYMBOLIC
 
 _READS_STRIDES = {"as_strided", "as_strided_", "as_strided_scatter", "stride", "is_contiguous"}
+_EXPANDS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors"}
+# As a method, as Python's operator, and as the function for that in Dynamo's graphs.
+_IN_PLACE = re.compile(
+    r"\w*[^_]_|(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))(__)?"
+)
 _ALWAYS_ROW_MAJOR = {"linear", "mm", "addmm", "bmm", "baddbmm", "embedding"}
 _MAY_BE_VIEW = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to", "rearrange"}
 
@@ -39,6 +45,13 @@ class Call(NamedTuple):
     def operands(self) -> list[Tensor]:
         return _tensors((self.args, self.kwargs))
 
+    @property
+    def updated(self) -> list[Tensor]:
+        """The tensors that it writes to, as far as its name and its keywords say."""
+        if _IN_PLACE.fullmatch(self.name) or self.kwargs.get("inplace"):
+            return [x for x in self.operands[:1] if _is_written(x)]
+        return _tensors(self.kwargs.get("out"))
+
 
 def calls_in(module: fx.GraphModule) -> list[Call]:
     """Those of one of Dynamo's graphs."""
@@ -56,6 +69,7 @@ def calls_in(module: fx.GraphModule) -> list[Call]:
 
 def check_observed_layouts(calls: Sequence[Call]) -> None:
     """Runs the real kernel of each op whose result's strides can matter."""
+    _check_no_write_through_expand(calls)
     observed: set[int] = set()
     for call in reversed(calls):
         if not observed and call.name not in _READS_STRIDES | _MAY_BE_VIEW:
@@ -73,13 +87,26 @@ def check_observed_layouts(calls: Sequence[Call]) -> None:
             observed.update(map(id, call.operands))
 
 
+def _check_no_write_through_expand(calls: Sequence[Call]) -> None:
+    """PyTorch traces one by adding a difference, which rounds, makes NaNs and promotes integers."""
+    expanded: set[int] = set()
+    for call in calls:
+        if not expanded and call.name not in _EXPANDS:
+            continue
+        if not expanded.isdisjoint(map(id, call.updated)):
+            raise MistracedError(
+                "PyTorch traces a write through expand inexactly; use unsqueeze or view in its "
+                "place, or use torch.compile, which runs it eagerly"
+            )
+        if call.name in _EXPANDS or not expanded.isdisjoint(map(id, call.operands[:1])):
+            bases = {id(x if x._base is None else x._base) for x in call.operands}
+            expanded.update(id(x) for x in _tensors(call.result) if id(x._base) in bases)
+
+
 def _check_updates_keep_strides(calls: Sequence[Call]) -> None:
     """An update is traced as an op with a new result, which may be laid out otherwise."""
     for call in calls:
-        may_update = call.name.endswith("_") and call.name != "__get__"
-        may_update |= call.name == "setitem" or bool(call.kwargs.get("inplace"))
-        target = call.operands[0] if may_update and call.operands else None
-        if target is not None and _is_written(target) and not _is_row_major(target):
+        if not all(map(_is_row_major, call.updated)):
             raise MistracedError(
                 f"the model calls as_strided after {call.name}, whose trace may not keep the "
                 "strides of the tensor that it updates; use ordinary views"

@@ -382,6 +382,35 @@ def test_a_graph_that_is_left_to_pytorch_recomputes_the_same_masks():
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
 
 
+def fills_an_expansion(x):
+    y = x * 1
+    y.expand(1, 2).T[:1].fill_(1)
+    return y
+
+
+def assigns_to_an_expansion(x):
+    y = x * 1
+    torch.broadcast_to(y, (3, 2))[1] = 1
+    return y
+
+
+@pytest.mark.parametrize("function", [fills_an_expansion, assigns_to_an_expansion])
+def test_a_write_through_expand_is_exact(compiled, function):
+    x = torch.tensor([1e20, torch.inf])
+    torch.testing.assert_close(torch.compile(function, backend="graphopt")(x), function(x))
+    with pytest.raises(graphopt.UnsupportedError, match="through expand"):
+        compiled(function, x)
+
+
+def test_a_copy_of_an_expansion_may_be_written(compiled):
+    def function(x):
+        projected = F.linear(x.expand(1, 1, 2), x[None], x[:1]).relu_()
+        return x.expand(3, 2).contiguous().add_(1), x.expand(3, 2).reshape(-1).mul_(2), projected
+
+    x = torch.randn(2)
+    torch.testing.assert_close(graphopt.load(compiled(function, x))(x), function(x))
+
+
 def test_a_layout_that_is_not_observed_may_differ():
     x = torch.randn(2, 4, 3, 3).to(memory_format=torch.channels_last)
 
