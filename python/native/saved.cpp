@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
+#include <utility>
 
 namespace graphopt::python {
 namespace {
@@ -93,7 +94,7 @@ at::Tensor SavedValues::move_in(const Library& library, Tensors values) const {
   auto next_value = values.begin();
   auto next_key = keys_.begin();
   for (const DLTensor& type : saved_values(library, plan)) {
-    const at::Tensor value = is_key(type) ? *next_key++ : std::move(*next_value++);
+    const at::Tensor value = is_key(type) ? *next_key++ : std::exchange(*next_value++, {});
     check_sizes(value, sizes_of(type));
     tensor_over(arena.storage(), type).copy_(value);
   }

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 #include <map>
+#include <memory>
 #include <set>
 
 #include "codegen/cxx_text.h"
@@ -39,7 +40,7 @@ struct Constant {
   template <class Number>
   [[nodiscard]] Number value() const {
     Number number{};
-    std::from_chars(digits.data(), digits.data() + digits.size(), number);
+    std::from_chars(std::to_address(digits.begin()), std::to_address(digits.end()), number);
     return number;
   }
 

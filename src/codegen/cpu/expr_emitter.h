@@ -26,7 +26,7 @@ class ExprEmitter final : public ExprWriter {
                   const std::function<std::string(const Code&)>& fault);
 
   // How far `value` moves from lane to lane, if that is the same for all.
-  [[nodiscard]] std::optional<Sym> lane_step(const Sym& value) const;
+  [[nodiscard]] std::optional<Sym> lane_step(const Sym& value) const override;
 };
 
 }  // namespace graphopt::cpu
