@@ -70,6 +70,8 @@ def calls_in(module: fx.GraphModule) -> list[Call]:
 def check_observed_layouts(calls: Sequence[Call]) -> None:
     """Runs the real kernel of each op whose result's strides can matter."""
     _check_no_write_through_expand(calls)
+    if any(call.name.startswith("as_strided") and _is_written(call.operands[0]) for call in calls):
+        _check_updates_keep_strides(calls)
     observed: set[int] = set()
     for call in reversed(calls):
         if not observed and call.name not in _READS_STRIDES | _MAY_BE_VIEW:
@@ -79,8 +81,6 @@ def check_observed_layouts(calls: Sequence[Call]) -> None:
         decides = any(id(result) in observed for result in results)
         if decides:
             _check_strides(call)
-        if call.name.startswith("as_strided") and _is_written(call.operands[0]):
-            _check_updates_keep_strides(calls)
         if call.name in _ALWAYS_ROW_MAJOR:
             continue
         if decides or is_written or call.name in _READS_STRIDES:

@@ -157,8 +157,6 @@ PYBIND11_MODULE(_graphopt, module) {
       .def_readonly("of", &Port::of)
       .def_property_readonly("is_saved",
                              [](const Port& p) { return (p.flags & GRAPHOPT_SAVED) != 0; })
-      .def_property_readonly("is_mutated",
-                             [](const Port& p) { return (p.flags & GRAPHOPT_MUTATED) != 0; })
       .def_property_readonly("is_state", [](const Port& p) {
         return (p.flags & (GRAPHOPT_PARAMETER | GRAPHOPT_BUFFER)) != 0;
       });

@@ -29,10 +29,6 @@ class Port:
         return bool(self.flags & abi.SAVED)
 
     @property
-    def is_mutated(self) -> bool:
-        return bool(self.flags & abi.MUTATED)
-
-    @property
     def is_state(self) -> bool:
         return bool(self.flags & (abi.PARAMETER | abi.BUFFER))
 
