@@ -78,7 +78,9 @@ def on_terminal(*arguments, **variables):
 def test_only_a_terminal_gets_colour_and_progress(tmp_path):
     assert "\033[1;31merror:" in on_terminal("absent.json", "-o", "out.so")
     assert "\033[1" not in on_terminal("absent.json", "-o", "out.so", NO_COLOR="1")
-    assert "build [###" in on_terminal(PAIR, "-o", tmp_path / "out.so")
+    # Kernels that an earlier test has cached would leave nothing to build.
+    cold = {"GRAPHOPT_CACHE_DIR": str(tmp_path / "cache")}
+    assert "build [###" in on_terminal(PAIR, "-o", tmp_path / "out.so", **cold)
     assert run(PAIR, "-o", tmp_path / "out.so").stderr == ""
 
 
