@@ -25,7 +25,7 @@ include(GraphoptAddLibrary)
 
 add_subdirectory(src/bridge)
 add_subdirectory(src)
-add_subdirectory(src/readers)
+add_subdirectory(src/frontend/torch)
 add_subdirectory(tools)
 add_subdirectory(src/runtime)
 # It loads or links these as it runs, so whatever uses it needs them built.

@@ -5,9 +5,9 @@ import gc
 import re
 from pathlib import Path
 
-import _graphopt
 import measure
 import training
+from graphopt._native import extension
 
 # malloc then maps each tensor by itself, which keeps its fragments out of the count.
 ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(64 << 10)}
@@ -24,7 +24,7 @@ def _rise_during(step: measure.Step) -> int:
     # Start with nothing cached by either allocator.
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    _graphopt.trim_pool()
+    extension.trim_pool()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _peak_resident_bytes()
     for _ in range(2):

@@ -20,7 +20,7 @@ from conformance.observation import copy_of, observe
 from conformance.outcomes import FAULTS, Outcome, Status, failure
 from conformance.programs import Program
 from conformance.reference import Reference
-from graphopt._compiler import run_cli
+from graphopt._cli import run_cli
 
 _LARGE_ELEMENTS = 300_000
 _MOST_TRACING_SECONDS = 15

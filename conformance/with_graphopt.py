@@ -14,7 +14,7 @@ from conformance.merging import Json, merged
 from conformance.observation import Observation, copy_of, observe, separate
 from conformance.outcomes import Outcome, Status, failure
 from conformance.reference import Reference, strides_that_matter
-from graphopt._compiler import run_cli
+from graphopt._cli import run_cli
 
 Results = Iterator[tuple[Reference, Outcome]]
 

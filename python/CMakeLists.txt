@@ -20,4 +20,4 @@ set(dist_info ${site}/graphopt-${PROJECT_VERSION}.dist-info)
 file(WRITE ${dist_info}/METADATA
      "Metadata-Version: 2.1\nName: graphopt\nVersion: ${PROJECT_VERSION}\n")
 file(WRITE ${dist_info}/entry_points.txt
-     "[torch_dynamo_backends]\ngraphopt = graphopt._backend:compile_graph\n")
+     "[torch_dynamo_backends]\ngraphopt = graphopt._backend.entry:compile_graph\n")

@@ -1,7 +1,8 @@
 # Each folder may include only those before it.
-set(layers support ir import loops ops targets passes rules codegen report driver)
+set(layers support ir format loops ops targets passes rules frontend codegen verify report deploy driver)
 list(TRANSFORM layers APPEND "/*.cpp" OUTPUT_VARIABLE patterns)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
+list(FILTER sources EXCLUDE REGEX /frontend/torch/[^/]*$)
 
 add_library(graphopt SHARED ${sources})
 add_library(graphopt::graphopt ALIAS graphopt)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import graphopt
 from conformance.stateful.models import Model, arguments
-from graphopt._compiler import run_cli
+from graphopt._cli import run_cli
 
 
 class Subject:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-import _graphopt
 import graphopt
 from conformance.stateful.models import SLOTS, arguments
 from conformance.stateful.routes import Route, Subject
+from graphopt._native import extension
 
 _LENGTH = 24
 _TOLERANCE = 1e-9
@@ -150,7 +150,7 @@ class Sequence:
     def _compare_backward(self, loss: Any, retains: bool, tolerance: float) -> None:
         try:
             loss.backward(retain_graph=retains)
-        except _graphopt.Refused as refusal:
+        except extension.Refused as refusal:
             # A checkpoint calls the library again, on inputs to which a hook gave other strides.
             if "expected strides" not in str(refusal) or "checkpoint" not in self.log:
                 raise

@@ -1,12 +1,12 @@
 """A compiler for PyTorch training graphs. See docs/python.md."""
 
 from graphopt import _version  # noqa: F401
-from graphopt._compiler import cmake_prefix_path
+from graphopt._capture.export import export
+from graphopt._cli import cmake_prefix_path
 from graphopt._errors import Error, UnsupportedError
-from graphopt._export import export
-from graphopt._fx import Graphs, to_fx
-from graphopt._load import load
-from graphopt._rule import Rule, rule
+from graphopt._fx.graphs import Graphs, to_fx
+from graphopt._rules.rule import Rule, rule
+from graphopt._runtime.load import load
 
 __all__ = [
     "Error",

@@ -3,22 +3,22 @@
 
 #include "codegen/cpu/backend.h"
 #include "codegen/cuda/backend.h"
-#include "driver/budgets.h"
 #include "driver/compilation.h"
-#include "driver/description.h"
 #include "driver/optimization.h"
-#include "driver/program_survey.h"
-#include "driver/verification.h"
+#include "format/weights.h"
 #include "graphopt/json.h"
 #include "graphopt/text.h"
-#include "import/weights.h"
 #include "loops/freezing.h"
 #include "loops/lowering.h"
 #include "ops/torch_ops.h"
 #include "passes/contiguous_ports.h"
+#include "report/budgets.h"
+#include "report/description.h"
+#include "report/program_survey.h"
 #include "support/files.h"
 #include "support/format.h"
 #include "targets/queries.h"
+#include "verify/verification.h"
 
 namespace graphopt {
 namespace {

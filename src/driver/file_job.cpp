@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "driver/budgets.h"
 #include "driver/compilation.h"
-#include "driver/reading.h"
-#include "driver/weight_files.h"
+#include "format/weight_files.h"
+#include "frontend/reading.h"
 #include "graphopt/error.h"
 #include "ops/shapes.h"
+#include "report/budgets.h"
 #include "support/outputs.h"
 #include "targets/queries.h"
 

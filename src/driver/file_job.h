@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "driver/depfile.h"
+#include "deploy/depfile.h"
 #include "graphopt/compile.h"
 
 namespace graphopt {

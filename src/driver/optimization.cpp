@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <ranges>
 
-#include "driver/graph_survey.h"
 #include "graphopt/passes.h"
 #include "ops/default_dtype.h"
 #include "ops/shapes.h"
 #include "passes/decomposition.h"
 #include "passes/partition.h"
+#include "report/graph_survey.h"
 #include "rules/recomposition.h"
 #include "support/format.h"
 #include "targets/opsets.h"

@@ -7,8 +7,8 @@
 #include <deque>
 
 #include "bridge/bridge.h"
+#include "format/json_args.h"
 #include "graphopt/builder.h"
-#include "import/json_args.h"
 #include "ir/dlpack_types.h"
 #include "ir/subgraphs.h"
 #include "ir/writes.h"

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "embedded_page.h"
-#include "import/json_args.h"
+#include "format/json_args.h"
 #include "ir/lexer.h"
 #include "ir/node_text.h"
 #include "ir/value_names.h"

@@ -6,7 +6,7 @@
 
 #include "codegen/memory_plan.h"
 #include "graphopt/compile.h"
-#include "rules/rewrite_log.h"
+#include "rules/rewrite/rewrite_log.h"
 
 namespace graphopt::report {
 

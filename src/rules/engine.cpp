@@ -5,11 +5,11 @@
 
 #include "graphopt/passes.h"
 #include "ops/collectives.h"
-#include "rules/calls.h"
-#include "rules/editing.h"
-#include "rules/matcher.h"
-#include "rules/modules.h"
-#include "rules/packing.h"
+#include "rules/language/calls.h"
+#include "rules/match/matcher.h"
+#include "rules/match/modules.h"
+#include "rules/rewrite/editing.h"
+#include "rules/rewrite/packing.h"
 #include "support/format.h"
 
 namespace graphopt::rules {

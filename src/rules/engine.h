@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "graphopt/compile.h"
-#include "rules/fusions.h"
-#include "rules/node_index.h"
-#include "rules/rewrite_log.h"
-#include "rules/rewriter.h"
+#include "rules/builtin/fusions.h"
+#include "rules/match/node_index.h"
+#include "rules/rewrite/rewrite_log.h"
+#include "rules/rewrite/rewriter.h"
 #include "targets/draw_keys.h"
 
 namespace graphopt::rules {

@@ -6,9 +6,9 @@
 #include <unordered_set>
 
 #include "graphopt/builder.h"
-#include "rules/built_in_rules.h"
-#include "rules/calls.h"
+#include "rules/builtin/pieces.h"
 #include "rules/engine.h"
+#include "rules/language/calls.h"
 #include "support/format.h"
 
 namespace graphopt::rules {

@@ -12,8 +12,8 @@ from torch.export.passes import move_to_device_pass
 
 import machines
 import measure
-from graphopt._callable import Loaded
-from graphopt._cuda.library import Library
+from graphopt._runtime.callable import Loaded
+from graphopt._runtime.cuda.library import Library
 
 FOLDER = Path(__file__).resolve().parent
 # A step is queued faster than it runs, so several are timed together.

@@ -15,8 +15,8 @@ import machines
 from behaviours import BEHAVIOURS
 from conformance.observation import copy_of
 from functions import FUNCTIONS
-from graphopt._callable import Loaded
-from graphopt._cuda.library import Library
+from graphopt._runtime.callable import Loaded
+from graphopt._runtime.cuda.library import Library
 
 FOLDER = Path(__file__).resolve().parent
 # What a library says of sizes that the program was not captured for.

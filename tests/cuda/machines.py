@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from graphopt._cuda import gpu
+from graphopt._runtime.cuda import gpu
 
 EMULATED_NVCC = Path(__file__).resolve().parent / "emulation/nvcc"
 

@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensorMode
 import bench
 import graphopt
 import machines
-from graphopt._compiler import run_cli
+from graphopt._cli import run_cli
 
 FLAGS = ["--target=cuda", "--arch=sm_90", "--no-fallback", "--quiet"]
 OPTIONS = {"target": "cuda", "arch": "sm_90", "fallback": False}

@@ -32,7 +32,7 @@ from conformance.merging import merged
 from conformance.observation import copy_of
 from conformance.random_run import runnable
 from functions import FUNCTIONS, SYMBOLIC
-from graphopt._compiler import run_cli
+from graphopt._cli import run_cli
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS_PER_LIBRARY = 20
@@ -41,8 +41,9 @@ COPIED = {
     ".": "tests/cuda/{check,bench,machines,comparison,functions,behaviours}.py "
     "benchmarks/{measure}.py",
     "conformance": "conformance/{__init__,database,observation,programs,reference}.py",
-    "graphopt": "python/graphopt/_{binding,callable,errors,snapshot,structure}.py",
-    "graphopt/_cuda": "python/graphopt/_cuda/{__init__,abi,gpu,library,tensors}.py",
+    "graphopt": "python/graphopt/_{errors}.py",
+    "graphopt/_runtime": "python/graphopt/_runtime/{__init__,binding,callable,snapshot,structure}.py",
+    "graphopt/_runtime/cuda": "python/graphopt/_runtime/cuda/{__init__,abi,gpu,library,tensors}.py",
 }
 
 

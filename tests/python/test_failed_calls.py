@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import _graphopt
+from graphopt._native import extension
 from routes import build_by_each_route  # noqa: F401
 
 
@@ -132,6 +132,6 @@ def test_overlap_is_exact():
     slices = [slice(start, stop, step) for start, stop, step in ((0, 2, 1), (1, 6, 2), (2, 6, 3))]
     views = [x[rows, columns] for x in (base, base.T) for rows in slices for columns in slices]
     for a, b in itertools.product(views, repeat=2):
-        assert _graphopt.may_overlap(a, b) == bool(
+        assert extension.may_overlap(a, b) == bool(
             {*a.flatten().tolist()} & {*b.flatten().tolist()}
         )

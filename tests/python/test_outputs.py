@@ -175,7 +175,7 @@ def test_a_private_model_stays_private_as_a_library_and_in_a_bundle():
 def test_a_bundle_names_no_folder_of_the_machine_that_made_it():
     succeed(Path("g.json").absolute(), "-o", Path("g.so").absolute())
     assert run("bundle", Path("g.so").absolute(), "-o", "shipped/").returncode == 0
-    installed = graphopt._compiler.library_folder()
+    installed = graphopt._cli.library_folder()
     folders = [os.fsencode(path) for path in (Path.cwd(), installed, Path(torch.__file__).parent)]
     folders += [os.fsencode(f"{sys.prefix}/{name}") for name in ("lib", "include/c10")]
     for name in ("g.so", "graphopt-bundle.json"):

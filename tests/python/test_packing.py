@@ -9,7 +9,7 @@ from torch import nn
 
 import graphopt
 from cli import succeed
-from graphopt._cuda import abi
+from graphopt._runtime.cuda import abi
 
 
 class Reusing(nn.Module):

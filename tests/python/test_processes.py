@@ -145,7 +145,7 @@ def test_a_library_can_be_unloaded_after_a_threaded_call():
     succeed("in.json", "-o", "out.so")
     # conda gives the name libgomp.so.1 to LLVM's OpenMP, which does not have the fault.
     gnu = subprocess.check_output(["/usr/bin/cc", "-print-file-name=libgomp.so.1"], text=True)
-    headers = [f"-I{graphopt._compiler.library_folder()}/graphopt/include"]
+    headers = [f"-I{graphopt._cli.library_folder()}/graphopt/include"]
     subprocess.run(
         ["/usr/bin/cc", Path(__file__).with_name("unload.c"), *headers, "-o", "unload"], check=True
     )

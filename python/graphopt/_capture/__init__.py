@@ -1,0 +1,1 @@
+"""Traces a model into the graph format, for export and for the backend."""

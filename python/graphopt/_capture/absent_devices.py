@@ -1,0 +1,104 @@
+"""Traces backward on fake tensors of a GPU that this machine lacks.
+
+Autograd's engine asks the device for streams, even for fake tensors. Its nodes do not, so this
+calls them in the engine's order.
+"""
+
+import contextlib
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+from torch.fx import traceback as fx_traceback
+
+from graphopt._errors import UnsupportedError
+from graphopt._native import extension
+
+
+@contextlib.contextmanager
+def tracing_without_devices(tensors: Sequence[Tensor]) -> Iterator[None]:
+    if not any(tensor.is_cuda for tensor in tensors) or torch.cuda.is_available():
+        yield
+        return
+    extension.allow_fake_cuda_tensors()
+    with (
+        mock.patch("torch.autograd._engine_run_backward", _run_backward),
+        mock.patch.object(Tensor, "register_hook", _refuse_hook),
+    ):
+        yield
+
+
+def _refuse_hook(*_: object) -> None:
+    raise UnsupportedError("a model with tensor hooks needs its GPU to be captured")
+
+
+class _Gradients:
+    """What has reached each node so far."""
+
+    def __init__(self) -> None:
+        self.received: dict[Any, list[Tensor | None]] = {}
+        self.queue: list[tuple[int, int, Any]] = []
+
+    def add(self, node: Any, slot: int, gradient: Tensor | None) -> None:
+        if node not in self.received:
+            self.received[node] = [None] * len(node._input_metadata)
+            if any(successor for successor, _ in node.next_functions):
+                heapq.heappush(self.queue, (-node._sequence_nr(), len(self.received), node))
+        if gradient is not None:
+            earlier = self.received[node][slot]
+            self.received[node][slot] = gradient if earlier is None else earlier + gradient
+
+
+def _run_backward(
+    outputs: Sequence[Tensor],
+    tangents: Sequence[Tensor],
+    _retain_graph: bool,
+    create_graph: bool,
+    inputs: Sequence[Tensor],
+    *_args: object,
+    **_kwargs: object,
+) -> tuple[Tensor | None, ...]:
+    gradients = _Gradients()
+    ends = [get_gradient_edge(tensor)[:2] for tensor in inputs]
+    starts = [get_gradient_edge(tensor)[:2] for tensor in outputs]
+    with torch.set_grad_enabled(create_graph):
+        for (node, slot), tangent in zip(starts, tangents, strict=True):
+            gradients.add(node, slot, tangent)
+        while gradients.queue:
+            node = heapq.heappop(gradients.queue)[2]
+            edges = [edge for edge in node.next_functions if edge[0]]
+            fx_traceback.set_grad_fn_seq_nr(node._sequence_nr())
+            results = [
+                _fitted(gradient, *edge)
+                for edge, gradient in zip(edges, _call(node, gradients.received[node]), strict=True)
+            ]
+            fx_traceback.reset_grad_fn_seq_nr()
+            for (successor, slot), gradient in zip(edges, results, strict=True):
+                gradients.add(successor, slot, gradient)
+    return tuple(
+        gradients.received[n][slot] if n in gradients.received else None for n, slot in ends
+    )
+
+
+def _fitted(gradient: Tensor | None, node: Any, slot: int) -> Tensor | None:
+    """Undoes broadcasting and promotion."""
+    expected = node._input_metadata[slot]
+    return None if gradient is None else gradient.sum_to_size(expected.shape).to(expected.dtype)
+
+
+def _call(node: Any, given: list[Tensor | None]) -> list[Tensor | None]:
+    """The gradients of those operands that need one."""
+    needed: Sequence[object]
+    if isinstance(node, BackwardCFunction):
+        if any(gradient is None for gradient in given):
+            raise UnsupportedError("a custom Function with an unused output needs its GPU")
+        results, needed = node.apply(*given), node.needs_input_grad
+    else:
+        results, needed = node(*given), [successor for successor, _ in node.next_functions]
+    results = results if isinstance(results, tuple) else (results,)
+    return [result for result, is_needed in zip(results, needed, strict=False) if is_needed]

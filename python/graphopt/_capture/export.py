@@ -1,0 +1,101 @@
+"""graphopt.export: traces a module or a function, without Dynamo, into one pair of graphs."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
+
+from graphopt._capture import writer
+from graphopt._capture.absent_devices import tracing_without_devices
+from graphopt._capture.checkpoints import marking_checkpoints
+from graphopt._capture.checks import tracing_checks_plainly
+from graphopt._capture.effects import UNREGISTERED_STATE
+from graphopt._capture.examples import Examples
+from graphopt._capture.flat_call import FlatCall
+from graphopt._capture.gpu import gpu_among, tracing_without_vendor_ops
+from graphopt._capture.keep import checked_keep, tracing_whole
+from graphopt._capture.layouts import check_observed_layouts
+from graphopt._capture.pair import Pair, split
+from graphopt._capture.repetition import check_calls_repeat
+from graphopt._capture.tracing import trace
+from graphopt._errors import UnsupportedError
+from graphopt._files import write_atomically
+from graphopt._runtime.snapshot import Snapshot
+
+
+def export(
+    model: Callable[..., Any],
+    args: Sequence[Any] | Tensor,
+    path: str | os.PathLike[str],
+    dynamic: bool | Sequence[Any] | Mapping[str, Any] = False,
+    keep: Iterable[str] = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes the forward and backward graphs of `model(*args, **kwargs)` to `path`.
+
+    There is no backward graph if no output needs a gradient. The model is left as it was.
+
+    `dynamic=True` makes every size of the arguments symbolic. A sequence with an entry for each
+    argument, or a mapping by argument name, names the symbolic dims: `({0: "batch"}, None)`.
+    `keep` names ops that the compiler must not decompose, such as `"aten.gelu"`.
+    """
+    kept = checked_keep(keep)
+    if isinstance(model, torch._dynamo.OptimizedModule):
+        model = model._orig_mod
+    arguments = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
+    call, examples = FlatCall(model, *arguments), Examples()
+    with (
+        tracing_whole(kept),
+        tracing_checks_plainly(),
+        tracing_without_devices(call.tensors),
+        tracing_without_vendor_ops(bool(gpu_among(call.tensors))),
+        marking_checkpoints(),
+    ):
+        fakes = call.fake_inputs(examples, dynamic)
+        pair = split(trace(call.run, fakes, model, examples), call.torch_calls)
+        examples.check_names_stayed_symbolic()
+        _check_is_self_contained(pair, call)
+        if assignments := call.assignments.all:
+            check_calls_repeat(FlatCall(model, *arguments), dynamic, assignments[0].change.path)
+    check_observed_layouts(call.torch_calls)
+    written = writer.write(
+        pair, call.inputs, examples.env, keep=kept, guarded=True, size_names=examples.named_sizes
+    )
+    document = {**written.document, "metadata": {"python": call.convention(written.results)}}
+    write_atomically(Path(path), writer.to_text(document).encode())
+
+
+def _constants(pair: Pair) -> list[Tensor]:
+    nodes = pair.module.graph.find_nodes(op="get_attr")
+    return [x for node in nodes if isinstance(x := getattr(pair.module, node.target), Tensor)]
+
+
+def _check_is_self_contained(pair: Pair, call: FlatCall) -> None:
+    """Refuses what needs more than a graph to behave as in eager."""
+    for role in pair.output_roles:
+        if not isinstance(role, PlainAOTOutput):
+            raise UnsupportedError(
+                "the model changes an input's shape in place, or writes to it in a way that needs "
+                "a gradient; work on a clone, write under no_grad, or use torch.compile"
+            )
+    replaced = Snapshot({"": [each.change.old for each in call.assignments.all]}).tensors
+    for constant in _constants(pair):
+        if any(constant is tensor for tensor in replaced):
+            raise UnsupportedError(UNREGISTERED_STATE)
+        if constant.requires_grad and torch.is_grad_enabled():
+            raise UnsupportedError(
+                f"a tensor of shape {list(constant.shape)} needs a gradient, but is neither an "
+                "argument nor a parameter of the model; pass it in, or export under no_grad"
+            )
+    mutated = {pair.inputs.index(node) for node in pair.forward.mutations}
+    for first, second in call.overlapping:
+        if mutated & {first, second}:
+            raise UnsupportedError(
+                f"{call.inputs[first].label} and {call.inputs[second].label} share memory, and "
+                "the model writes to one of them"
+            )

@@ -1,0 +1,1 @@
+"""Turns optimized graphs back into torch.fx."""

@@ -1,0 +1,1 @@
+"""Loads compiled libraries and calls them."""

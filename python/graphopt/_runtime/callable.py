@@ -1,0 +1,147 @@
+"""A compiled library, called with the model's own arguments."""
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from graphopt._errors import Error
+from graphopt._runtime import structure
+from graphopt._runtime.binding import Binding, describe_model
+from graphopt._runtime.structure import Description
+
+if TYPE_CHECKING:
+    from graphopt._runtime.load import Library
+
+
+def _default_convention(library: "Library") -> Description:
+    """For a graph that graphopt.export did not write."""
+    outputs = [{"tensor": index} for index in range(len(library.outputs))]
+    ports = enumerate(library.inputs)
+    return {
+        "arguments": [{"name": p.name, "tensor": index} for index, p in ports if not p.is_state],
+        "result": outputs[0] if len(outputs) == 1 else structure.tuple_of(outputs),
+    }
+
+
+class _WithoutBackward(torch.autograd.Function):
+    """The results need a gradient, as eager's would, and asking for it is an error."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Callable[[], Any], name: str, *_: Tensor) -> Any:
+        ctx.input_name = name
+        return call()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> Any:
+        raise Error(f"'{ctx.input_name}' needs a gradient, but the library has no backward")
+
+
+class Loaded:
+    def __init__(self, library: "Library", model: nn.Module | None) -> None:
+        metadata = json.loads(library.description).get("metadata") or {}
+        convention = metadata.get("python") or _default_convention(library)
+        self._call = library.call
+        self.synchronize = getattr(library, "synchronize", lambda: None)
+        self._names = [port.name for port in library.inputs]
+        self._result: Description = convention["result"]
+        self._assignments: list[Description] = convention.get("assignments", [])
+        self._replaced: list[str] = convention.get("replaced", [])
+        self._model = model
+        # With a backward, or with gradients on at export, any other input is known to need none.
+        self._has_backward = bool(library.gradients)
+        is_known = self._has_backward or convention.get("gradients", False)
+        self._frozen: list[int] = (
+            convention.get("frozen", []) if is_known else [*range(len(self._names))]
+        )
+        self._is_state = [port.is_state for port in library.inputs]
+
+        copies = {name: library.stored_weight(n) for n, name in enumerate(self._names)}
+        self.weights = {name: copy for name, copy in copies.items() if copy is not None}
+
+        ports = enumerate(library.inputs)
+        state: list[Description] = [{"name": p.name, "tensor": n} for n, p in ports if p.is_state]
+        bound = state if model is not None or self.weights else []
+        self._bound_names = [entry["name"] for entry in bound]
+        self._binding = None
+        if model is not None:
+            # A graph that does not describe its model is held to the model as it is now.
+            exported = convention.get("model") or describe_model(model, ())
+            if "model" not in convention and "training" in convention:
+                exported["modules"][""]["training"] = repr(convention["training"])
+            self._binding = Binding(model, self._bound_names, self.weights, exported)
+        elif missing := [name for name in self._bound_names if name not in self.weights]:
+            raise Error(f"the library needs '{missing[0]}', so it must be loaded with the model")
+        self._bound_indices = [entry["tensor"] for entry in bound]
+        self._parameters: list[Description] = state[len(bound) :] + convention["arguments"]
+        indices = self._bound_indices + [entry.get("tensor") for entry in self._parameters]
+        is_flat = None not in indices and len(indices) == len(self._names)
+        # For each input, its place among the state and the arguments, unless those are nested.
+        self._places = sorted(range(len(indices)), key=indices.__getitem__) if is_flat else None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        binding = self._binding
+        state = binding.state() if binding else map(self.weights.__getitem__, self._bound_names)
+        if self._places is not None and not kwargs and len(args) == len(self._parameters):
+            inputs = [*map([*state, *args].__getitem__, self._places)]
+        else:
+            found = dict(zip(self._bound_indices, state, strict=True)) | self._bind(args, kwargs)
+            inputs = [found[index] for index in range(len(self._names))]
+        if self._model is None or not (self._assignments or self._replaced):
+            return structure.build(self._result, self._run(inputs))
+        return self._run_and_assign(self._model, inputs)
+
+    def _run(self, inputs: list[Any]) -> Any:
+        if not self._frozen or not torch.is_grad_enabled():
+            return self._call(*inputs)
+        wanting = [n for n in self._frozen if getattr(inputs[n], "requires_grad", False)]
+        if not wanting:
+            return self._call(*inputs)
+        # A model's weights need gradients unless its user has said otherwise, in inference too.
+        for index in wanting:
+            if self._has_backward or not self._is_state[index]:
+                raise Error(
+                    f"'{self._names[index]}' needs a gradient, but did not at export; export it "
+                    "with one, or call the library under no_grad"
+                )
+        weights = (inputs[index] for index in wanting)
+        return _WithoutBackward.apply(
+            lambda: self._call(*inputs), self._names[wanting[0]], *weights
+        )
+
+    def _run_and_assign(self, model: nn.Module, inputs: list[Any]) -> Any:
+        # The library writes where the model would assign, so others keep the old tensor as it was.
+        replaced = {name: self._names.index(name) for name in self._replaced}
+        for index in replaced.values():
+            inputs[index] = inputs[index].clone()
+        outputs = self._run(inputs)
+        for name, index in replaced.items():
+            path, _, key = name.rpartition(".")
+            setattr(model.get_submodule(path), key, inputs[index])
+        for assignment in self._assignments:
+            attributes = vars(model.get_submodule(assignment["module"]))
+            value = structure.build(assignment["value"], outputs)
+            if assignment["appends"]:
+                attributes[assignment["name"]].append(value)
+            elif assignment["key"] is not None:
+                attributes[assignment["name"]][assignment["key"]] = value
+            else:
+                attributes[assignment["name"]] = value
+        return structure.build(self._result, outputs)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int, Any]:
+        if len(args) > len(self._parameters):
+            raise TypeError(f"expected {len(self._parameters)} arguments, found {len(args)}")
+        names = [parameter["name"] for parameter in self._parameters]
+        if unknown := sorted(kwargs.keys() - names[len(args) :]):
+            raise TypeError(f"unexpected or repeated argument '{unknown[0]}'")
+        tensors: dict[int, Any] = {}
+        for position, (name, parameter) in enumerate(zip(names, self._parameters, strict=True)):
+            if position < len(args) or name in kwargs:
+                value = args[position] if position < len(args) else kwargs.pop(name)
+                structure.collect(parameter, value, name, tensors)
+            elif any("tensor" in leaf for leaf in structure.leaves(parameter)):
+                raise TypeError(f"missing argument '{name}'")
+        return tensors

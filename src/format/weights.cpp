@@ -1,0 +1,185 @@
+#include "format/weights.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <list>
+
+#include "format/safetensors.h"
+#include "graphopt/read.h"
+#include "support/format.h"
+#include "support/hash.h"
+
+namespace graphopt {
+namespace {
+
+// Keys of a file's metadata.
+constexpr const char* kId = "graphopt";
+constexpr const char* kChecksum = "graphopt_checksum";
+
+const char* safetensors_name(const Input& input) {
+  // In the order of DType.
+  constexpr std::array kNames = {"BOOL", "U8",   "I8",  "I16", "I32",     "I64",
+                                 "F16",  "BF16", "F32", "F64", "U16",     "U32",
+                                 "U64",  "",     "C64", "",    "F8_E4M3", "F8_E5M2"};
+  const DType dtype = input.value->type().dtype;
+  const char* name = kNames.at(static_cast<size_t>(dtype));
+  if (*name == '\0')
+    fail<UnsupportedError>("'{}' is {}, which safetensors cannot hold", input.label, dtype);
+  return name;
+}
+
+TensorType row_major_twin(const TensorType& type) {
+  return contiguous_type(type.dtype, type.sizes);
+}
+
+Json sizes_of(const Input& input) { return write_type(input.value->type())["sizes"]; }
+
+// The file's value for `input`, laid out as the graph takes it.
+std::string value_in(const Safetensors& file, const Input& input) {
+  const TensorType& type = input.value->type();
+  const auto found = file.tensors.find(input.label);
+  if (found == file.tensors.end())
+    fail("it lacks '{}', which the graph takes as {}", input.label, type);
+  const StoredTensor& tensor = found->second;
+  if (tensor.dtype != safetensors_name(input) || tensor.shape != sizes_of(input)) {
+    fail("'{}' is {} {}, but the graph takes {}", input.label, tensor.dtype, tensor.shape.dump(),
+         type);
+  }
+  if (std::ssize(tensor.bytes) != row_major_twin(type).bytes().example()) {
+    fail("'{}' has {} bytes, but {} needs {}", input.label, tensor.bytes.size(), type,
+         row_major_twin(type).bytes().example());
+  }
+  return relaid(tensor.bytes, row_major_twin(type), type);
+}
+
+// `hash_of` gives the hash of an input's value.
+template <class Hash>
+std::string identify(const Graph& graph, const Hash& hash_of) {
+  size_t digest = 0;
+  for (const Input& input : graph.inputs()) {
+    if (!input.weight) continue;
+    digest = hash_combine(digest,
+                          std::hash<std::string>()(input.label + to_string(input.value->type())));
+    digest = hash_combine(digest, hash_of(input));
+  }
+  return fmt::format("{:016x}", digest);
+}
+
+// Of all that a file holds but the checksum itself. Unlike the id, it needs no graph.
+std::string checksum_of(const Safetensors& file) {
+  size_t digest = 0;
+  const auto add = [&](std::string_view part) {
+    digest = hash_combine(digest, std::hash<std::string_view>()(part));
+  };
+  for (const auto& [key, note] : file.metadata) {
+    if (key != kChecksum) add(key + "=" + note);
+  }
+  for (const auto& [name, tensor] : file.tensors) {
+    add(name + tensor.dtype + tensor.shape.dump());
+    add(tensor.bytes);
+  }
+  return fmt::format("{:016x}", digest);
+}
+
+}  // namespace
+
+bool has_weights(const Graph& graph) {
+  return std::ranges::any_of(graph.inputs(), [](const Input& x) { return x.weight != nullptr; });
+}
+
+std::string identify_weights(const Graph& graph) {
+  return identify(graph, [](const Input& x) { return std::hash<std::string>()(*x.weight); });
+}
+
+std::optional<std::string> weights_id_of(std::string_view file) {
+  const auto metadata = parse_safetensors(file).metadata;
+  return metadata.contains(kId) ? std::optional(metadata.at(kId)) : std::nullopt;
+}
+
+bool holds_weights_of(const Graph& graph, std::string_view file) try {
+  const Safetensors parsed = parse_safetensors(file);
+  return std::ranges::all_of(graph.inputs(), [&](const Input& input) {
+    return !input.weight || value_in(parsed, input) == *input.weight;
+  });
+} catch (const InputError&) {
+  return false;
+}
+
+bool is_unedited(const Graph& graph, std::string_view file) try {
+  const Safetensors parsed = parse_safetensors(file);
+  const auto& notes = parsed.metadata;
+  if (notes.contains(kChecksum)) return notes.at(kChecksum) == checksum_of(parsed);
+  // Without a checksum the id can tell, if the file has just the names and types of this graph.
+  const auto stored =
+      std::ranges::count_if(graph.inputs(), [](const Input& x) { return x.weight != nullptr; });
+  return notes.contains(kId) && std::ssize(parsed.tensors) == stored &&
+         notes.at(kId) == identify(graph, [&](const Input& input) {
+           return std::hash<std::string>()(value_in(parsed, input));
+         });
+} catch (const InputError&) {
+  return false;
+}
+
+std::string to_safetensors(const Graph& graph) {
+  Safetensors file{.metadata = {{"format", "pt"}, {kId, identify_weights(graph)}}};
+  std::list<std::string> row_major_copies;
+  for (const Input& input : graph.inputs()) {
+    if (!input.weight) continue;
+    const TensorType& type = input.value->type();
+    const TensorType twin = row_major_twin(type);
+    const std::string& bytes =
+        same_strides(type.sizes, type.strides, twin.strides)
+            ? *input.weight
+            : row_major_copies.emplace_back(relaid(*input.weight, type, twin));
+    file.tensors[input.label] = {safetensors_name(input), sizes_of(input), bytes};
+  }
+  file.metadata[kChecksum] = checksum_of(file);
+  return to_bytes(file);
+}
+
+void read_safetensors(Graph& graph, std::string_view file) {
+  const Safetensors parsed = parse_safetensors(file);
+  for (int index = 0; index < std::ssize(graph.inputs()); ++index) {
+    const Input& input = graph.inputs()[index];
+    if (input.role != Input::Role::Argument)
+      graph.set_weight(index, std::make_shared<const std::string>(value_in(parsed, input)));
+  }
+}
+
+TensorType dense_type_like(TensorType type) {
+  if (!is_dense(type)) type.strides = row_major_twin(type).strides;
+  type.offset = 0;
+  return type;
+}
+
+std::string relaid(std::string_view storage, const TensorType& from, const TensorType& to) {
+  const int64_t width = byte_size(from.dtype);
+  const int64_t count = from.numel().example();
+  if (count == 0) return {};
+  Sym last = from.offset;
+  for (int dim = 0; dim < from.rank(); ++dim)
+    last = last + (from.sizes[dim] - 1) * from.strides[dim];
+  if (((last + 1) * width).example() > std::ssize(storage))
+    fail("{} reaches outside its {} bytes", from, storage.size());
+  if (!is_dense(to) || to.offset != 0) fail("a weight must be dense, not {}", to);
+  storage.remove_prefix(from.offset.example() * width);
+  if (same_strides(from.sizes, from.strides, to.strides))
+    return std::string(storage.substr(0, count * width));
+
+  std::string result(count * width, '\0');
+  const auto copy = [&](const auto& self, int dim, int64_t source, int64_t target) -> void {
+    if (dim == from.rank()) {
+      std::memcpy(&result[target * width], &storage[source * width], width);
+      return;
+    }
+    const int64_t from_step = from.strides[dim].example();
+    const int64_t to_step = to.strides[dim].example();
+    for (int64_t i = 0, size = from.sizes[dim].example(); i < size; ++i)
+      self(self, dim + 1, source + i * from_step, target + i * to_step);
+  };
+  copy(copy, 0, 0, 0);
+  return result;
+}
+
+}  // namespace graphopt

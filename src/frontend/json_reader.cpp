@@ -1,0 +1,339 @@
+#include <unordered_map>
+#include <utility>
+
+#include "format/json_args.h"
+#include "format/json_text.h"
+#include "frontend/late_sizes.h"
+#include "frontend/mutation.h"
+#include "graphopt/builder.h"
+#include "graphopt/json.h"
+#include "ir/writes.h"
+#include "support/encoding.h"
+#include "support/format.h"
+
+namespace graphopt {
+namespace {
+
+enum class Presence : uint8_t { Required, Optional };
+
+class Reader {
+ public:
+  explicit Reader(Graph& graph) : graph_(graph) {}
+
+  void run(const Json& root) {
+    check_version(root);
+    read_declarations(root);
+    const Scope constants = scope_;
+    const Json& forward = member(root, "forward");
+    place_ = {"forward"};
+    in_context([] { return "forward"; }, [&] { read_forward(forward); });
+    forward_scope_ = std::exchange(scope_, constants);
+    if (const Json* backward = optional_member(root, "backward")) {
+      graph_.has_backward = true;
+      phase_ = Phase::Backward;
+      place_ = {"backward"};
+      in_context([] { return "backward"; }, [&] { read_backward(*backward); });
+    }
+    place_.clear();
+    functionalize(graph_, writers_);
+    verify(graph_);
+  }
+
+  // The keys and indices that lead to what is being read.
+  [[nodiscard]] const std::vector<std::string>& place() const { return place_; }
+
+ private:
+  using Scope = std::unordered_map<std::string, Value*>;
+
+  static const std::string& text(const Json& object, const char* key) {
+    return as_string(member(object, key), fmt::format("\"{}\"", key));
+  }
+
+  static std::string optional_text(const Json& object, const char* key) {
+    return optional_member(object, key) != nullptr ? text(object, key) : "";
+  }
+
+  static int64_t integer_or(const Json& object, const char* key, int64_t otherwise) {
+    const Json* value = optional_member(object, key);
+    return value != nullptr ? as_integer(*value, fmt::format("\"{}\"", key)) : otherwise;
+  }
+
+  // Errors in an entry say which it is.
+  template <class Read>
+  void each(const Json& object, const char* key, Presence presence, const Read& read) {
+    if (presence == Presence::Optional && optional_member(object, key) == nullptr) return;
+    const Json& entries = as_array(member(object, key), fmt::format("\"{}\"", key));
+    place_.insert(place_.end(), {key, ""});
+    for (size_t i = 0; i < entries.size(); ++i) {
+      place_.back() = std::to_string(i);
+      in_context([&] { return fmt::format("{}[{}]{}", key, i, sketch(entries[i])); },
+                 [&] { read(entries[i]); });
+    }
+    place_.resize(place_.size() - 2);
+  }
+
+  static std::string sketch(const Json& entry) {
+    std::vector<std::string> details;
+    for (const char* pointer : {"/results/0/name", "/name", "/op", "/source"}) {
+      const Json::json_pointer at(pointer);
+      if (entry.contains(at) && entry[at].is_string())
+        details.push_back(entry[at].get<std::string>());
+    }
+    return details.empty() ? "" : fmt::format(" ({})", fmt::join(details, ", "));
+  }
+
+  static void check_version(const Json& root) {
+    if (!root.is_object() || root.value("format", Json()) != "graphopt") {
+      fail(
+          "this is not a graph file: it lacks \"format\": \"graphopt\"\n  help: graphopt.export "
+          "writes one");
+    }
+    const int64_t version = as_integer(member(root, "version"), "\"version\"");
+    if (version > kFormatVersion) {
+      fail<UnsupportedError>(
+          "the file has format version {}, and this graphopt reads up to {}\n  help: upgrade "
+          "graphopt",
+          version, kFormatVersion);
+    }
+    if (version < 1) fail("there is no format version {}", version);
+  }
+
+  void define(const std::string& name, Value* value) {
+    if (!scope_.emplace(name, value).second) fail("'{}' is defined twice", name);
+  }
+
+  [[nodiscard]] Value* lookup(const std::string& name) const {
+    const auto found = scope_.find(name);
+    if (found != scope_.end()) return found->second;
+    if (phase_ == Phase::Backward && forward_scope_.contains(name)) {
+      fail(
+          "'{}' is not defined in backward: forward has it, but backward does not take it as saved",
+          name);
+    }
+    fail("'{}' is not defined before this use", name);
+  }
+
+  [[nodiscard]] int input_named(const std::string& name) const {
+    const Scope& scope = phase_ == Phase::Forward ? scope_ : forward_scope_;
+    const auto found = scope.find(name);
+    if (found == scope.end() || found->second->kind() != Value::Kind::Input)
+      fail("'{}' is not an input of forward", name);
+    return found->second->index();
+  }
+
+  [[nodiscard]] int module_index(const Json& object, const char* key) const {
+    const int64_t index = integer_or(object, key, -1);
+    if (index < -1 || index >= std::ssize(graph_.modules))
+      fail("there is no module {} before this use", index);
+    return static_cast<int>(index);
+  }
+
+  [[nodiscard]] TensorType type_of(const Json& entry) const {
+    return read_type(member(entry, "type"), symbols_);
+  }
+
+  void read_declarations(const Json& root) {
+    each(root, "symbols", Presence::Optional, [&](const Json& symbol) {
+      const Interval bounds{integer_or(symbol, "min", Interval().min),
+                            integer_or(symbol, "max", Interval().max)};
+      graph_.symbols.push_back(
+          declare_symbol(symbols_, text(symbol, "name"), bounds,
+                         as_integer(member(symbol, "example"), "\"example\"")));
+    });
+    each(root, "guards", Presence::Optional, [&](const Json& guard) {
+      graph_.require(parse_whole(parse_condition, as_string(guard, "a guard"), symbols_),
+                     "the model was captured for certain sizes");
+    });
+    if (const Json* schemas = optional_member(root, "schemas")) {
+      for (const auto& [name, schema] : schemas->items())
+        graph_.ops().declare(Schema::parse(as_string(schema, "a schema")));
+    }
+    each(root, "keep", Presence::Optional,
+         [&](const Json& op) { graph_.keep.push_back(as_string(op, "an op's name")); });
+    each(root, "modules", Presence::Optional, [&](const Json& module) {
+      graph_.modules.push_back(
+          {text(module, "path"), text(module, "class"), module_index(module, "parent")});
+    });
+    each(root, "constants", Presence::Optional, [&](const Json& constant) {
+      const std::string& name = text(constant, "name");
+      define(name,
+             graph_.add_constant(name, type_of(constant), decode_base64(text(constant, "data"))));
+    });
+    if (optional_member(root, "default_dtype") != nullptr)
+      graph_.default_dtype = parse_default_dtype(text(root, "default_dtype"));
+    graph_.opset = optional_text(root, "opset");
+    graph_.weights_id = optional_text(root, "weights");
+    if (const Json* metadata = optional_member(root, "metadata"))
+      graph_.metadata = metadata->dump();
+  }
+
+  void read_input(const Json& entry) {
+    Input input{.label = optional_text(entry, "label")};
+    if (optional_member(entry, "role") != nullptr) input.role = parse_role(text(entry, "role"));
+    if (optional_member(entry, "aliases") != nullptr)
+      input.aliases = input_named(text(entry, "aliases"));
+    if (const Json* integer = optional_member(entry, "int"))
+      input.integer = read_sym(*integer, symbols_);
+    const TensorType type = input.integer ? TensorType{.dtype = DType::I64} : type_of(entry);
+    define(text(entry, "name"), graph_.add_input(text(entry, "name"), type, std::move(input)));
+  }
+
+  void read_node(const Json& entry) {
+    const auto arg = [&](const Json& json) {
+      return read_arg(json, symbols_, [&](const std::string& name) { return lookup(name); });
+    };
+    std::vector<Arg> positional;
+    for (const Json& json : as_array(member(entry, "args"), "\"args\""))
+      positional.push_back(arg(json));
+    Keywords keywords;
+    if (const Json* kwargs = optional_member(entry, "kwargs")) {
+      for (const auto& [name, json] : kwargs->items()) keywords.emplace_back(name, arg(json));
+    }
+    const Json& results = as_array(member(entry, "results"), "\"results\"");
+    Types types;
+    for (const Json& result : results)
+      types.push_back(result.is_null() ? std::nullopt : std::optional(type_of(result)));
+
+    const Origin origin{module_index(entry, "module"), optional_text(entry, "source"),
+                        integer_or(entry, "seq", -1),
+                        static_cast<int>(integer_or(entry, "checkpoint", -1)),
+                        entry.value("saves", Json()) == true};
+
+    const std::string& name = text(entry, "op");
+    const size_t first_new_value = graph_.value_count();
+    std::vector<Value*> values;
+    if (name == "higher_order.auto_functionalized" ||
+        name == "higher_order.auto_functionalized_v2") {
+      if (positional.size() != 1) fail("its one positional argument must be an op");
+      Builder builder(graph_, nullptr, phase_, origin);
+      values =
+          add_auto_functionalized(builder, graph_.ops().get(positional[0].as<Tag>().name),
+                                  std::move(keywords), name.ends_with("v2"), types, origin, phase_);
+    } else {
+      const Op& op = graph_.ops().get(name);
+      values = add_call(entry, op, op.schema.bind(std::move(positional), std::move(keywords)),
+                        types, origin);
+    }
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (values[i] == nullptr || !types[i]) continue;
+      if (!same_example_shape(values[i]->type(), *types[i])) {
+        fail("its result is recorded as {}, but its arguments give {}", *types[i],
+             values[i]->type());
+      }
+      if (std::cmp_greater_equal(values[i]->id(), first_new_value))
+        values[i]->set_name(text(results[i], "name"));
+      define(text(results[i], "name"), values[i]);
+    }
+  }
+
+  std::vector<Value*> add_call(const Json& entry, const Op& op, std::vector<Arg> args,
+                               const Types& types, const Origin& origin) {
+    Builder builder(graph_, nullptr, phase_, origin);
+    if (const Json* symbol = optional_member(entry, "binds"))
+      late_sizes_.bind(builder, {graph_, op, args}, read_sym(*symbol, symbols_), phase_);
+    if (auto values = late_sizes_.without_masks(builder, {graph_, op, args}, types))
+      return *std::move(values);
+    // After an update whose result has other strides, PyTorch may record this view where none is
+    // possible. Its result aliases nothing that the program can see, so a copy serves.
+    if (op.name() == "aten._unsafe_view.default" && args[0].is<Value*>() && types.size() == 1 &&
+        types[0]) {
+      const TensorType& source = args[0].as<Value*>()->type();
+      if (!view_strides(source, types[0]->sizes))
+        args[0] =
+            builder.copy_as(args[0].as<Value*>(), contiguous_type(source.dtype, source.sizes));
+    }
+    Node* node = add_recorded(graph_, op, std::move(args), types, phase_).first;
+    node->origin = origin;
+    if (!writes_arguments(op) || entry.value("functional", Json()) == true) return node->results();
+    writers_.insert(node);
+    return results_of_writer(*node);
+  }
+
+  void read_exits(const Json& object, const char* key, Presence presence, Exit::Kind kind) {
+    each(object, key, presence, [&](const Json& entry) {
+      const char* input = kind == Exit::Kind::Output ? "aliases" : "input";
+      const bool has_input = kind != Exit::Kind::Output || optional_member(entry, input) != nullptr;
+      Value* value = lookup(text(entry, "value"));
+      const int viewed = value->base()->kind() == Value::Kind::Input ? value->base()->index() : -1;
+      graph_.add_exit({kind, phase_, value, has_input ? input_named(text(entry, input)) : viewed});
+    });
+  }
+
+  void read_forward(const Json& forward) {
+    each(forward, "inputs", Presence::Required, [&](const Json& input) { read_input(input); });
+    each(forward, "nodes", Presence::Required, [&](const Json& node) { read_node(node); });
+    read_exits(forward, "outputs", Presence::Required, Exit::Kind::Output);
+    read_exits(forward, "mutations", Presence::Optional, Exit::Kind::Mutation);
+    each(forward, "saved", Presence::Optional,
+         [&](const Json& name) { saved_.push_back(lookup(as_string(name, "a name"))); });
+  }
+
+  void link_saved(const Json& entry, Value* saved) {
+    const TensorType& given = saved->type();
+    const TensorType taken = type_of(entry);
+    if (given.dtype != taken.dtype || given.sizes != taken.sizes ||
+        !same_strides(given.sizes, given.strides, taken.strides)) {
+      fail(
+          "forward saves '{}' as {}, but backward takes it as {}\n  help: both graphs must come "
+          "from one capture; "
+          "to change a saved tensor, use a rule",
+          saved->name(), given, taken);
+    }
+    define(text(entry, "name"), saved);
+  }
+
+  void read_backward(const Json& backward) {
+    const size_t taken = as_array(member(backward, "saved"), "\"saved\"").size();
+    if (taken != saved_.size()) {
+      fail(
+          "forward saves {} tensors, but backward takes {}\n  help: both graphs must come from one "
+          "capture",
+          saved_.size(), taken);
+    }
+    auto next = saved_.begin();
+    each(backward, "saved", Presence::Required,
+         [&](const Json& entry) { link_saved(entry, *next++); });
+    each(backward, "tangents", Presence::Required, [&](const Json& tangent) {
+      const int64_t output =
+          std::clamp<int64_t>(as_integer(member(tangent, "output"), "\"output\""), -1, INT32_MAX);
+      define(text(tangent, "name"),
+             graph_.add_tangent(text(tangent, "name"), type_of(tangent), static_cast<int>(output)));
+    });
+    each(backward, "nodes", Presence::Required, [&](const Json& node) { read_node(node); });
+    read_exits(backward, "gradients", Presence::Required, Exit::Kind::Gradient);
+    read_exits(backward, "mutations", Presence::Optional, Exit::Kind::Mutation);
+  }
+
+  Graph& graph_;
+  std::vector<std::string> place_;
+  Phase phase_ = Phase::Forward;
+  SymbolScope symbols_;
+  LateSizes late_sizes_;
+  Scope scope_;
+  Scope forward_scope_;
+  std::vector<Value*> saved_;
+  std::unordered_set<const Node*> writers_;
+};
+
+}  // namespace
+
+std::unique_ptr<Graph> parse_json(std::string_view text, std::shared_ptr<OpTable> ops,
+                                  const std::string& file) {
+  auto graph = std::make_unique<Graph>(std::move(ops));
+  Reader reader(*graph);
+  try {
+    reader.run(parse_document(text));
+  } catch (const Error& error) {
+    constexpr std::string_view kSyntax = "parse error at line ";
+    const std::string_view message = error.what();
+    const size_t at = reader.place().empty() ? message.find(kSyntax) : std::string_view::npos;
+    const std::string_view rest =
+        at != std::string_view::npos ? message.substr(at + kSyntax.size()) : "";
+    const std::string line = rest.empty() ? std::to_string(line_of(text, reader.place()))
+                                          : std::string(rest.substr(0, rest.find(',')));
+    error.rethrow_in(fmt::format("{}:{}", file, line));
+  }
+  return graph;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,84 @@
+#include "format/json_text.h"
+#include "graphopt/library.h"
+#include "report/description.h"
+#include "support/elf.h"
+#include "support/files.h"
+#include "support/format.h"
+
+namespace graphopt {
+namespace {
+
+Json inspect_library(const std::filesystem::path& file) {
+  const std::string image = read_file(file);
+  Json description = description_in(image);
+  description["needs"] = elf::needed_libraries(image);
+  return description;
+}
+
+Json inspect_graph(const Graph& graph) {
+  const Report report = compile(*graph.clone(), {.emit = Emit::Ir, .opset = Opset::Lowered}).report;
+  Json description = describe_graph(graph, report);
+  description["forward_nodes"] = report.forward_nodes;
+  description["backward_nodes"] = report.backward_nodes;
+  return description;
+}
+
+std::string plain(const Json& value) {
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+std::string entry_text(const Json& entry) {
+  if (!entry.is_object()) return plain(entry);
+  std::string text = entry.contains("name") ? plain(entry["name"]) + ": " : "";
+  text += plain(member(entry, "type"));
+  if (entry.contains("role") && entry["role"] != "argument") text += ", " + plain(entry["role"]);
+  for (const auto& [key, words] : {std::pair("stored", "stored"),
+                                   {"updated", "updated"},
+                                   {"has_gradient", "with a gradient"}}) {
+    if (entry.contains(key)) text += fmt::format(", {}", words);
+  }
+  return entry.contains("bytes") ? fmt::format("{}, {} bytes", text, plain(entry["bytes"])) : text;
+}
+
+}  // namespace
+
+std::string inspect(const std::filesystem::path& file, const ReadOptions& options,
+                    std::shared_ptr<OpTable> ops) {
+  const Json description =
+      file_starts_with(file, kElfMagic)
+          ? in_context([&] { return file.string(); }, [&] { return inspect_library(file); })
+          : inspect_graph(*read_graph(file, options, std::move(ops)));
+  return description.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+std::string summarize_inspection(const std::string& json) {
+  const Json description = parse_document(json);
+  std::string text;
+  const auto row = [&](std::string_view name, const std::string& value) {
+    text += fmt::format("{:<10}{}\n", name, value);
+  };
+  const auto field = [&](const char* key) { return plain(member(description, key)); };
+  const bool is_library = description.contains("abi");
+  row("kind", is_library ? fmt::format("a library for {} ({}), {} a backward", field("target"),
+                                       field("arch"),
+                                       description["has_backward"] == true ? "with" : "without")
+                         : fmt::format("a graph of {} forward and {} backward nodes",
+                                       field("forward_nodes"), field("backward_nodes")));
+  row("versions", fmt::format("graphopt {}, {} {}, PyTorch {}", field("compiler"),
+                              is_library ? "ABI" : "format", field(is_library ? "abi" : "format"),
+                              field("torch")));
+  for (const auto& [key, name] : {std::pair("inputs", "inputs"),
+                                  {"outputs", "outputs"},
+                                  {"saved", "saved"},
+                                  {"guards", "guards"},
+                                  {"fallbacks", "libtorch"},
+                                  {"needs", "loads"}}) {
+    if (!description.contains(key)) continue;
+    if (description[key].empty()) row(name, "none");
+    for (const Json& entry : description[key])
+      row(&entry == &description[key].front() ? name : "", entry_text(entry));
+  }
+  return text;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,225 @@
+#include "rules/builtin/fusions.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "rules/language/calls.h"
+#include "rules/rewrite/backward_half.h"
+#include "support/format.h"
+
+namespace graphopt::rules {
+namespace {
+
+using Families = std::set<std::string_view>;
+
+constexpr std::string_view kAttention = R"(
+rule attention_{number}(
+        q: [{batch}, l, d], kt: [{batch}, d, s], v: [{batch}, s, e], q_scale: Scalar?, k_scale: Scalar?,
+        factor: Scalar?, divisor: Scalar?, {more_parameters}):
+    product = (q * q_scale) @ (kt * k_scale)
+    scores = either(product / divisor, product * factor)
+    weights = {softmax}
+    match   y = {dropped} @ v
+    where   y.shape == [{batch}, l, e] and q.is_floating_point() and v.dtype == q.dtype
+    where   {mask_condition}
+    where   {dropout_condition}
+    q4, k4, v4 = [q{widen}, kt.mT{widen}, v{widen}]
+    bias = {bias}
+    seed = {seed}
+    scale = 1.0 * q_scale * k_scale * factor / (1.0 * divisor)
+    out, logsumexp = graphopt::attention(q4, k4, v4, bias, seed, scale, {p}, {flags})
+    replace out{narrow}.contiguous()
+    backward dy
+    dq, dk, dv = graphopt::attention_backward(
+        dy{widen}, q4, k4, v4, out, logsumexp, bias, seed, scale, {p}, {flags})
+    gradient q, kt, v = [dq{narrow}, dk{narrow}.mT, dv{narrow}]
+)";
+
+struct AttentionForm {
+  bool has_heads;
+  bool is_safe;
+  bool fills;
+  bool drops;
+};
+
+std::string attention_rule(AttentionForm form, int number) {
+  const char* masked = form.fills ? "masked_fill(scores, mask, fill)" : "scores + mask";
+  const auto spelled = [](bool flag) { return flag ? "True" : "False"; };
+  return fmt::format(
+      kAttention, fmt::arg("number", number), fmt::arg("batch", form.has_heads ? "b, h" : "b"),
+      fmt::arg("softmax", form.is_safe ? fmt::format("_safe_softmax({}, -1)", masked)
+                                       : fmt::format("_softmax({}, -1, False)", masked)),
+      fmt::arg("dropped", form.drops ? "native_dropout(weights, p, True)[0]" : "weights"),
+      fmt::arg("mask_condition",
+               form.fills ? "fill <= -1" : "mask == None or mask.dtype == q.dtype"),
+      fmt::arg("bias",
+               form.fills ? "masked_fill(zeros_like(mask, dtype=q.dtype), mask, fill)" : "mask"),
+      fmt::arg("more_parameters",
+               fmt::format("{}{}", form.fills ? "mask, fill: Scalar" : "mask: Tensor?",
+                           form.drops ? ", p: Scalar" : "")),
+      fmt::arg("dropout_condition", form.drops ? "p > 0 and p < 1" : "True"),
+      fmt::arg("p", form.drops ? "p" : "0.0"),
+      fmt::arg("seed", form.drops ? "graphopt::random_key()" : "None"),
+      fmt::arg("widen", form.has_heads ? "" : ".unsqueeze(0)"),
+      fmt::arg("narrow", form.has_heads ? "" : ".squeeze(0)"),
+      fmt::arg("flags", fmt::format("{}, {}", spelled(form.is_safe), spelled(form.fills))));
+}
+
+std::string attention_rules(const Families& present) {
+  std::string text;
+  for (int number = 0; number < 16 && present.contains("aten.bmm"); ++number) {
+    const auto bit = [&](int position) { return ((number >> position) & 1) != 0; };
+    const AttentionForm form{bit(0), bit(1), bit(2), bit(3)};
+    if (present.contains(form.is_safe ? "aten._safe_softmax" : "aten._softmax") &&
+        (!form.fills || present.contains("aten.masked_fill")) &&
+        (!form.drops || present.contains("aten.native_dropout"))) {
+      text += attention_rule(form, number);
+    }
+  }
+  return text;
+}
+
+// The op shares a key's head among queries by itself.
+constexpr std::string_view kGroupedHeads = R"(
+def repeated(x, b, h, g, s, d): x.unsqueeze(2).expand([b, h, g, s, d]).reshape([b, h * g, s, d])
+
+rule grouped_heads(q, k: [b, h, s, d], v: [b, h, s, d], g: int, is_causal: Any, mask: Tensor?, scale: Scalar?):
+    match   _scaled_dot_product_flash_attention_for_cpu(
+        q, repeated(k, b, h, g, s, d), repeated(v, b, h, g, s, d), 0.0, is_causal, attn_mask=mask, scale=scale)[0]
+    out, logsumexp = _scaled_dot_product_flash_attention_for_cpu(
+        q, k, v, 0.0, is_causal, attn_mask=mask, scale=scale)
+    replace out
+    backward dy
+    gradient q, k, v = _scaled_dot_product_flash_attention_for_cpu_backward(
+        dy, q, k, v, out, logsumexp, 0.0, is_causal, attn_mask=mask, scale=scale)
+)";
+
+// The op gives the gradients for a tangent of 1, since that is all but a factor of them.
+constexpr std::string_view kProjectedLoss = R"(
+rule projected_loss(x: [*rows, d], w: [d, classes], b: Tensor?, target: int64[n], weight: Tensor?,
+                    reduction: int, ignored: int):
+    scores = _log_softmax((x @ w + b).reshape([n, classes]), -1, False)
+    match   nll_loss_forward(scores, target, weight, reduction, ignored)[0]
+    where   (x.dtype == float32 or x.dtype == float64) and not reduction == 0
+    where   b == None or (b.shape == [classes] and b.dtype == x.dtype)
+    loss, dx, dw, db = graphopt::projected_loss(
+        x.reshape([n, d]), w, b, target, weight, reduction, ignored)
+    replace loss
+    backward dy
+    row_factors = masked_fill(dy.expand([n]), target == ignored, 0).unsqueeze(1)
+    gradient x, w, b = [(dx * row_factors).reshape(x.shape), dw * dy, db * dy]
+)";
+
+// A tied embedding's gradient goes straight into that of its other use.
+constexpr std::string_view kEmbeddingGradient = R"(
+rule embedding_gradient(x: [count, d], g: [*rows, d], indices, padding: int):
+    match   x + embedding_dense_backward(g, indices, count, padding, False)
+    in      backward
+    where   (x.dtype == float32 or x.dtype == float64) and g.dtype == x.dtype
+    replace index_put(x, [indices], masked_fill(g, (indices == padding).unsqueeze(-1), 0), True)
+)";
+
+const Value& captured(const Site& site, std::string_view name) {
+  const std::vector<Variable>& variables = site.rule->variables;
+  const auto slot = std::ranges::find(variables, name, &Variable::name) - variables.begin();
+  return *site.bindings[slot]->as<Value*>();
+}
+
+// The routine holds some rows of logits and the weight's gradient, in the place of all the logits.
+bool saves_memory(const Site& site) {
+  constexpr int64_t kRowsHeld = 256;
+  constexpr int64_t kFewestClasses = 1024;
+  const Shape& weight = captured(site, "w").type().sizes;
+  return weight[1].example() >= kFewestClasses &&
+         captured(site, "target").type().numel().example() > weight[0].example() + kRowsHeld;
+}
+
+bool only_moves(const Node& node) { return node.is_view() || family(node.op()) == "aten.clone"; }
+
+// Whether its phase would still have to compute the value.
+bool is_needed_outside(const Value& value, const Site& site) {
+  std::vector<const Value*> pending = {&value};
+  while (!pending.empty()) {
+    const Value* next = pending.back();
+    pending.pop_back();
+    if (next == nullptr || next == site.outputs[0]) continue;
+    if (!next->exits().empty()) return true;
+    for (const Node* user : next->users()) {
+      if (user->phase != value.phase()) continue;
+      if (only_moves(*user)) {
+        pending.insert(pending.end(), user->results().begin(), user->results().end());
+      } else if (std::ranges::count(site.nodes, user) == 0) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+// Whether backward holds no more than autograd's own derivatives, as it would with a tensor's hook.
+bool has_plain_derivative(const Site& site, const GradientFlow& flow) {
+  static const std::multimap<std::string_view, std::string_view> steps = {
+      {"aten.mul", "aten.mul"},
+      {"aten.div", "aten.div"},
+      {"aten.mm", "aten.mm"},
+      {"aten.mm", "aten.mm"},
+      {"aten.bmm", "aten.bmm"},
+      {"aten.bmm", "aten.bmm"},
+      {"aten.addmm", "aten.mm"},
+      {"aten.addmm", "aten.mm"},
+      {"aten.addmm", "aten.sum"},
+      {"aten.add", "aten.sum"},
+      {"aten.expand", "aten.sum"},
+      {"aten._scaled_dot_product_flash_attention_for_cpu",
+       "aten._scaled_dot_product_flash_attention_for_cpu_backward"},
+      {"aten.masked_fill", "aten.masked_fill"},
+      {"aten.native_dropout", "aten.native_dropout_backward"},
+      {"aten._softmax", "aten._softmax_backward_data"},
+      {"aten._safe_softmax", "aten._softmax_backward_data"},
+      {"aten._log_softmax", "aten._log_softmax_backward_data"},
+      {"aten.nll_loss_forward", "aten.nll_loss_backward"}};
+  std::map<std::string_view, int> allowed;
+  for (const Node* node : site.nodes) {
+    const auto [first, last] = steps.equal_range(family(node->op()));
+    for (auto step = first; step != last; ++step) ++allowed[step->second];
+  }
+  return std::ranges::all_of(replaced_derivative(site, flow), [&](const Node* node) {
+    return only_moves(*node) || --allowed[family(node->op())] >= 0;
+  });
+}
+
+}  // namespace
+
+Book fusions_for(Graph& graph, Fusions fusions) {
+  Families present;
+  for (const Node* node : graph.nodes()) present.insert(family(node->op()));
+  std::string text = attention_rules(present);
+  if (present.contains("aten._scaled_dot_product_flash_attention_for_cpu") &&
+      present.contains("aten.expand"))
+    text += kGroupedHeads;
+  if (present.contains("aten.nll_loss_forward") && fusions == Fusions::ForCpu)
+    text += kProjectedLoss;
+  if (present.contains("aten.embedding_dense_backward")) text += kEmbeddingGradient;
+  Book book{parse_rules(text, "<built-in rules>", graph.ops())};
+  for (Entry& entry : book.entries) entry.rules[0].name += " (built in)";
+  return book;
+}
+
+std::string object_to_fusion(const Site& site, const GradientFlow* flow) {
+  if (!site.guards.empty()) return "it would not hold for all sizes";
+  if (site.rule->name.starts_with("projected_loss") && !saves_memory(site))
+    return "the logits are few";
+  for (const Node* node : site.nodes) {
+    if (!only_moves(*node) && std::ranges::any_of(node->results(), [&](const Value* result) {
+          return result != nullptr && is_needed_outside(*result, site);
+        })) {
+      return fmt::format("{} is also used outside", describe(*node));
+    }
+  }
+  if (flow == nullptr || !site.rule->backward) return "";
+  if (!gives_every_gradient(site, *flow)) return "a mask or a weight needs a gradient";
+  return has_plain_derivative(site, *flow) ? "" : "its backward is not autograd's own";
+}
+
+}  // namespace graphopt::rules

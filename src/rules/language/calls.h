@@ -1,0 +1,23 @@
+// The calls in a rule: which ops they name, and the nodes that they build.
+#pragma once
+
+#include <string_view>
+
+#include "graphopt/builder.h"
+#include "rules/language/syntax.h"
+
+namespace graphopt::rules {
+
+// "aten.add" for "aten.add.Tensor".
+std::string_view family(const Op& op);
+
+// Whether the schema has a place for each of the call's arguments, and a default for the rest.
+bool fits(const Expr& call, const Schema& schema);
+
+// Throws an InputError if a call in the rule names no op, or fits none of its overloads.
+void check_calls(const Rule& rule, OpTable& ops);
+
+// A tensor, or a list if the op has several results.
+Arg build_call(Builder& builder, const Expr& call, Arg::List positional, const Keywords& keywords);
+
+}  // namespace graphopt::rules

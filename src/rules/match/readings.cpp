@@ -1,0 +1,227 @@
+#include "rules/match/readings.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ops/shapes.h"
+#include "rules/language/calls.h"
+
+namespace graphopt::rules {
+namespace {
+
+using ops::joined;
+using ops::part;
+
+// It keeps a match's cost from depending on the graph's size.
+constexpr size_t kLongestChain = 32;
+
+bool is_one_of(const Node& node, std::initializer_list<std::string_view> families) {
+  return std::ranges::find(families, family(node.op())) != families.end();
+}
+
+bool is_reshape(const Node& node) {
+  return node.is_view() &&
+         is_one_of(node, {"aten.view", "aten._unsafe_view", "aten.squeeze", "aten.unsqueeze"});
+}
+
+std::optional<DimOrder> permutation(const Node& node) {
+  if (!node.is_view() || !is_one_of(node, {"aten.t", "aten.transpose", "aten.permute"}))
+    return std::nullopt;
+  const Call call = node.call();
+  const int rank = node.result()->type().rank();
+  DimOrder order = row_major(rank);
+  if (rank < 2) return order;
+  if (call.has("dims")) return call.dims("dims", rank);
+  const bool names_dims = call.has("dim0");
+  std::swap(order[names_dims ? call.dim("dim0", rank) : 0],
+            order[names_dims ? call.dim("dim1", rank) : 1]);
+  return order;
+}
+
+// Whether multiplying the two gives the batch dims of `sizes`.
+bool broadcast_to(const Shape& a, const Shape& b, const Shape& sizes) {
+  for (size_t back = 2; back < sizes.size(); ++back) {
+    const auto has_it = [&](const Shape& shape) {
+      return back < shape.size() && shape.rbegin()[back] == sizes.rbegin()[back];
+    };
+    if (!has_it(a) && !has_it(b)) return false;
+  }
+  return true;
+}
+
+// The operand of an expand that only repeats whole matrices.
+Value* before_broadcast(Value* value) {
+  const Node* node = value->producer();
+  if (node == nullptr || family(node->op()) != "aten.expand") return value;
+  const Shape& from = source_of(*node)->type().sizes;
+  const bool keeps_matrices =
+      from.size() >= 2 && std::equal(from.end() - 2, from.end(), value->type().sizes.end() - 2);
+  return keeps_matrices ? source_of(*node) : value;
+}
+
+}  // namespace
+
+Value* source_of(const Node& node) { return node.args()[0].as<Value*>(); }
+
+void add_steps(const Chain& chain, size_t end, std::vector<Node*>& nodes) {
+  for (size_t i = 0; i < end; ++i) nodes.push_back(chain[i]->producer());
+}
+
+bool Reader::is_identity(const Node& node) const {
+  if (node.results().size() != 1 || node.args().empty() || !node.args()[0].is<Value*>())
+    return false;
+  if (!node.is_view() && !node.is_pointwise()) return false;
+  const std::string_view name = family(node.op());
+  if (name == "aten.detach") return sees_through_detach_;
+  if (name == "aten.alias" || name == "aten.clone") return true;
+  if (name != "aten.expand" && name != "aten.slice" && name != "aten._to_copy") return false;
+  const TensorType& from = source_of(node)->type();
+  const TensorType& to = node.result()->type();
+  return from.dtype == to.dtype && from.sizes == to.sizes && from.device == to.device;
+}
+
+Chain Reader::reshapes(Value* value) const {
+  Chain chain = {value};
+  while (chain.size() < kLongestChain) {
+    const Node* node = chain.back()->producer();
+    if (node == nullptr || !(is_reshape(*node) || is_identity(*node))) break;
+    chain.push_back(source_of(*node));
+  }
+  return chain;
+}
+
+Chain Reader::permutations(Value* value, std::vector<DimOrder>& orders) const {
+  Chain chain = {value};
+  orders = {row_major(value->type().rank())};
+  while (chain.size() < kLongestChain && chain.back()->producer() != nullptr) {
+    const Node& node = *chain.back()->producer();
+    DimOrder order = orders.back();
+    if (const auto step = permutation(node)) {
+      for (int& dim : order) dim = (*step)[dim];
+    } else if (!is_identity(node) && !(is_reshape(node) && source_of(node)->type().sizes ==
+                                                               node.result()->type().sizes)) {
+      break;
+    }
+    chain.push_back(source_of(node));
+    orders.push_back(std::move(order));
+  }
+  return chain;
+}
+
+Value* Reader::origin(Value* value, std::vector<Node*>& nodes) const {
+  for (size_t rounds = 0; rounds < kLongestChain; ++rounds) {
+    const Node* node = value->producer();
+    if (node == nullptr || !(node->is_view() || is_identity(*node))) break;
+    Chain chain = reshapes(value);
+    size_t end = chain.size() - 1;
+    while (chain[end]->type().sizes != value->type().sizes) --end;
+    if (end == 0) {
+      std::vector<DimOrder> orders;
+      chain = permutations(value, orders);
+      for (end = chain.size() - 1; orders[end] != orders[0];) --end;
+    }
+    if (end == 0) break;
+    add_steps(chain, end, nodes);
+    value = chain[end];
+  }
+  return value;
+}
+
+bool Reader::are_equivalent(Value* a, Value* b, int depth) const {
+  if (a == b) return true;
+  if (a->type().dtype != b->type().dtype || a->type().sizes != b->type().sizes) return false;
+  std::vector<Node*> skipped;
+  a = origin(a, skipped);
+  b = origin(b, skipped);
+  if (a == b) return true;
+  const Node* first = a->producer();
+  const Node* second = b->producer();
+  if (depth == 0 || first == nullptr || second == nullptr || &first->op() != &second->op() ||
+      !first->is_pure() || a->index() != b->index()) {
+    return false;
+  }
+  return are_equivalent(Arg(first->args()), Arg(second->args()), depth - 1);
+}
+
+bool Reader::are_equivalent(const Arg& a, const Arg& b, int depth) const {
+  if (a.is<Value*>() && b.is<Value*>())
+    return are_equivalent(a.as<Value*>(), b.as<Value*>(), depth);
+  if (!a.is<Arg::List>() || !b.is<Arg::List>()) return a == b;
+  return std::ranges::equal(a.as<Arg::List>(), b.as<Arg::List>(), [&](const Arg& x, const Arg& y) {
+    return are_equivalent(x, y, depth);
+  });
+}
+
+// What `operand` was, with the given sizes, before it was flattened for the product.
+Value* Reader::matrices(Value* operand, const Shape& sizes, std::vector<Node*>& nodes) const {
+  const Chain chain = reshapes(operand);
+  const auto has_sizes = [&](const Value* value) { return value->type().sizes == sizes; };
+  size_t end = std::ranges::find_if(chain, has_sizes) - chain.begin();
+  if (end == chain.size()) return nullptr;
+  while (end + 1 < chain.size() && has_sizes(chain[end + 1]) &&
+         std::ranges::count(chain[end]->users(), chain[end]->phase(), &Node::phase) == 1) {
+    ++end;
+  }
+  add_steps(chain, end, nodes);
+  return chain[end];
+}
+
+std::optional<Product> Reader::product(Value* value) const {
+  const Chain chain = reshapes(value);
+  Product found{.product = chain.back()->producer()};
+  if (found.product == nullptr ||
+      !is_one_of(*found.product, {"aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm"})) {
+    return std::nullopt;
+  }
+  const Call call = found.product->call();
+  const std::vector<Value*> operands = found.product->operands();
+  const Shape& sizes = value->type().sizes;
+  const Shape& flat = chain.back()->type().sizes;
+  if (sizes.empty() || sizes.back() != flat.back() || operands.size() < 2) return std::nullopt;
+  if (call.has("beta")) {
+    if (!call.arg("beta").is_number(1) || !call.arg("alpha").is_number(1)) return std::nullopt;
+    found.addend = operands[0];
+    if (sizes != flat && found.addend->type().rank() > 1) return std::nullopt;
+  }
+  add_steps(chain, chain.size(), found.nodes);
+  Value* left = operands.rbegin()[1];
+  Value* right = operands.back();
+  const Sym& inner = left->type().sizes.back();
+  found.left = matrices(left, joined(part(sizes, 0, sizes.size() - 1), {inner}), found.nodes);
+  found.right = right;
+  if (flat.size() == 3) {
+    if (sizes.size() < 3 || sizes.rbegin()[1] != flat[1]) return std::nullopt;
+    found.right =
+        matrices(right, joined(part(sizes, 0, sizes.size() - 2), {inner, flat[2]}), found.nodes);
+  }
+  if (found.left == nullptr || found.right == nullptr) return std::nullopt;
+  left = before_broadcast(found.left);
+  right = before_broadcast(found.right);
+  if (flat.size() == 3 && broadcast_to(left->type().sizes, right->type().sizes, sizes)) {
+    if (left != found.left) found.nodes.push_back(std::exchange(found.left, left)->producer());
+    if (right != found.right) found.nodes.push_back(std::exchange(found.right, right)->producer());
+  }
+  return found;
+}
+
+std::optional<Piece> read_piece(const Value& value) {
+  const Node* node = value.producer();
+  if (node == nullptr || !is_one_of(*node, {"aten.slice", "aten.split", "aten.unsafe_split",
+                                            "aten.split_with_sizes"})) {
+    return std::nullopt;
+  }
+  Piece piece{source_of(*node), node->call().dim("dim", value.type().rank())};
+  const Sym& size = piece.source->type().sizes[piece.dim];
+  if (node->call().has("step")) {
+    const ops::SliceRange range = ops::slice_range(node->call(), size);
+    piece.start = range.start;
+    piece.step = range.step;
+  }
+  for (int i = 0; i < value.index(); ++i)
+    piece.start = piece.start + node->result(i)->type().sizes[piece.dim];
+  piece.end = piece.start + value.type().sizes[piece.dim] * piece.step;
+  if (piece.step != 1) piece.end = min(piece.end, size);
+  return piece;
+}
+
+}  // namespace graphopt::rules
