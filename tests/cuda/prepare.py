@@ -42,7 +42,7 @@ COPIED = {
     "benchmarks/{measure}.py",
     "conformance": "conformance/{__init__,database,observation,programs,reference}.py",
     "graphopt": "python/graphopt/_{errors}.py",
-    "graphopt/_runtime": "python/graphopt/_runtime/{__init__,binding,callable,snapshot,structure}.py",
+    "graphopt/_runtime": "python/graphopt/_runtime/{binding,callable,snapshot,structure}.py",
     "graphopt/_runtime/cuda": "python/graphopt/_runtime/cuda/{__init__,abi,gpu,library,tensors}.py",
 }
 
