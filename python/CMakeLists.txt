@@ -6,8 +6,8 @@ endif()
 
 set(site ${PROJECT_BINARY_DIR}/python)
 
-Python_add_library(_graphopt MODULE WITH_SOABI native/call.cpp native/frozen.cpp native/library.cpp native/loans.cpp
-                   native/module.cpp native/pool.cpp native/saved.cpp native/watch.cpp)
+file(GLOB extension_sources CONFIGURE_DEPENDS native/*.cpp)
+Python_add_library(_graphopt MODULE WITH_SOABI ${extension_sources})
 target_include_directories(_graphopt PRIVATE ${PROJECT_SOURCE_DIR}/src
                                              ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(_graphopt PRIVATE Libtorch::python graphopt_abi $<TARGET_NAME_IF_EXISTS:pybind11::headers>

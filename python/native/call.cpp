@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "frozen.h"
+#include "torch_versions.h"
 
 namespace graphopt::python {
 namespace {
@@ -178,8 +179,8 @@ class Backward final : public autograd::Node {
   void refuse_second_derivative(const Tensors& tangents, const Tensors& gradients) const {
     autograd::edge_list edges = autograd::collect_next_edges(tangents);
     edges.insert(edges.end(), next_edges().begin(), next_edges().end());
-    const c10::intrusive_ptr<Node> error = c10::make_intrusive<autograd::Error>(
-        "graphopt does not support double backward", std::move(edges));
+    const NodePointer error =
+        make_node<autograd::Error>("graphopt does not support double backward", std::move(edges));
     autograd::set_history(gradients, error);
   }
 
@@ -202,13 +203,13 @@ void record_history(const std::shared_ptr<const Library>& library, const Tensors
   for (const graphopt_port& gradient : library->gradients()) {
     edges.push_back(autograd::impl::gradient_edge(inputs[gradient.of]));
   }
-  const auto backward = c10::make_intrusive<Backward>(library, std::move(edges));
-  const c10::intrusive_ptr<autograd::Node> node = backward;
+  const auto backward = make_node<Backward>(library, std::move(edges));
+  const NodePointer node = backward;
   for (const graphopt_port& tangent : library->tangents()) {
     autograd::set_history(result.outputs[tangent.of], node);
   }
   backward->save(inputs, result);
-  autograd::fire_node_creation_hooks(node);
+  announce_node(node);
 }
 
 }  // namespace

@@ -12,6 +12,8 @@
 #include <string_view>
 #include <vector>
 
+#include "torch_versions.h"
+
 namespace graphopt::python {
 
 // A storage in the copy-on-write state, with no twin. PyTorch ends that state, without a copy,
@@ -19,15 +21,7 @@ namespace graphopt::python {
 class Tripwire {
  public:
   explicit Tripwire(c10::StorageImpl& storage) {
-    if (!c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) storage.clear_materializer();
-    c10::impl::cow::lazy_clone_storage(storage);
-    // Resizing a storage replaces its pointer but not its materializer, and PyTorch's own asserts
-    // that the pointer is still copy-on-write.
-    storage.clear_materializer();
-    storage.set_materializer([](c10::StorageImpl* written) {
-      if (c10::impl::cow::is_cow_data_ptr(written->data_ptr()))
-        c10::impl::cow::materialize_cow(written);
-    });
+    mark_copy_on_write(storage);
     context_ = storage.data_ptr().get_context();
   }
 
