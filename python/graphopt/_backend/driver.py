@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from torch import fx
-from torch._functorch._aot_autograd import descriptors
-from torch._guards import detect_fake_mode
 
 from graphopt._backend.compilation import compile_text
 from graphopt._backend.target import target_file
@@ -20,6 +18,7 @@ from graphopt._capture.origins import attribute_path
 from graphopt._capture.pair import Pair, split
 from graphopt._errors import MistracedError, UnsupportedError
 from graphopt._rules.rule import Rule
+from graphopt._torch import descriptors, detect_fake_mode
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 

@@ -6,14 +6,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import TensorifyState
-from torch._functorch._aot_autograd import descriptors
-from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
-from torch._functorch._aot_autograd.utils import make_boxed_func
-from torch._functorch.partitioners import default_partition
-from torch._guards import TracingContext
 
 from graphopt._backend import stand_ins
 from graphopt._backend.driver import Driver, parse_options
@@ -32,6 +24,19 @@ from graphopt._errors import MistracedError, UnsupportedError
 from graphopt._native import extension
 from graphopt._runtime.load import Library, open_library
 from graphopt._runtime.structure import Description
+from graphopt._torch import (
+    OutputType,
+    TensorifyScalarRestartAnalysis,
+    TensorifyState,
+    TracingContext,
+    ViewAndMutationMeta,
+    aot_autograd,
+    default_partition,
+    descriptors,
+    make_boxed_func,
+    original_symbol,
+    waits_for_collectives,
+)
 
 
 def compile_graph(
@@ -112,7 +117,7 @@ def _fix_float_attributes(module: fx.GraphModule) -> None:
         argument = node.meta.get("grapharg")
         number = getattr(node.meta.get("example_value"), "item_memo", None)
         if argument and isinstance(number, torch.SymFloat) and "." in argument.source.name:
-            symbols.append(str(number.node._expr))
+            symbols.append(original_symbol(number))
     if symbols := [symbol for symbol in symbols if not TensorifyState.should_specialize(symbol)]:
         for symbol in symbols:
             TensorifyState.specialize(symbol)
@@ -211,7 +216,7 @@ class _Compilation:
             and all(info.output_type in unaliased for info in metadata.output_info)
             and metadata.grad_enabled_mutation is None
             # The wrappers wait for collectives, and answer DDP's first call, which is on fakes.
-            and not metadata.act_input_paths
+            and not waits_for_collectives(metadata)
             and not TracingContext.get().fakify_first_call
             and not any(info.mutations_hidden_from_autograd for info in mutated)
             and (pair.backward is None or (self._grad_enabled and built.library.gradients))

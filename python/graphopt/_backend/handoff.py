@@ -6,9 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
-from torch._functorch._aot_autograd.utils import make_boxed_func
-from torch._functorch.partitioners import default_partition
-from torch._guards import detect_fake_mode
 
 from graphopt._backend.driver import Compiler, Driver, Output
 from graphopt._backend.inductor import compile_with_inductor, with_fake_kernels
@@ -18,6 +15,7 @@ from graphopt._fx import graphs as fx_graphs
 from graphopt._fx.builder import Builder
 from graphopt._fx.expressions import symbols_in
 from graphopt._fx.sizes import Json
+from graphopt._torch import default_partition, detect_fake_mode, is_marked_boxed, make_boxed_func
 
 _NAMED: dict[str, Compiler] = {
     "inductor": compile_with_inductor,
@@ -40,7 +38,7 @@ def _compilers(given: Any) -> list[Compiler]:
 def _boxed(function: Callable[..., Any]) -> Any:
     """What AOTAutograd itself returns says that it takes a list, but takes *args."""
     is_variadic = inspect.isfunction(function) and function.__code__.co_flags & inspect.CO_VARARGS
-    is_boxed = getattr(function, "_boxed_call", False) and not is_variadic
+    is_boxed = is_marked_boxed(function) and not is_variadic
     return function if is_boxed else make_boxed_func(function)
 
 

@@ -4,9 +4,17 @@ import collections
 import functools
 from typing import Any
 
-from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
-from torch._guards import ChainedSource, Guard, Source, TracingContext
 from torch.utils.hooks import RemovableHandle
+
+from graphopt._torch import (
+    ChainedSource,
+    Guard,
+    GuardBuilder,
+    Source,
+    TracingContext,
+    guard_globals,
+    install_guard,
+)
 
 _MOST_ROOTS = 1024  # Each layer of a model may be the root of one shared graph.
 
@@ -29,7 +37,7 @@ def no_new_hooks(builder: GuardBuilder, guard: Guard, expressions: list[str]) ->
 
     So a root's tables are looked at again only once a hook of any kind has been registered.
     """
-    scope = {"G": builder.scope["G"], **_get_closure_vars()}
+    scope = {"G": builder.scope["G"], **guard_globals()}
     tables_of = eval(f"lambda root: [{', '.join(expressions)}]", scope)  # as Dynamo's guards are
     checked_at: dict[int, int] = {}
 

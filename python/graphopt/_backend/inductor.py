@@ -8,10 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._guards import TracingContext, detect_fake_mode, tracing
-from torch.utils import _pytree as pytree
 
 from graphopt._fx.builder import DECLARED_LAYOUTS
+from graphopt._torch import (
+    TracingContext,
+    detect_fake_mode,
+    disable_autocast,
+    inductor_compile,
+    pytree,
+    tracing,
+)
 
 
 @dataclass(frozen=True)
@@ -33,12 +39,10 @@ _calls: dict[str, _Call] = {}
 
 def compile_with_inductor(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
     """Inductor's caches go by the graph that it is given, and so notice any change of a rule."""
-    from torch._inductor.compile_fx import compile_fx
-
     # Inductor runs AOTAutograd again, which must leave the outer run's context alone.
     context = TracingContext(detect_fake_mode(example_inputs))
-    with tracing(context), torch.no_grad(), torch._C._DisableAutocast():
-        return compile_fx(module, list(example_inputs))
+    with tracing(context), torch.no_grad(), disable_autocast():
+        return inductor_compile(module, list(example_inputs))
 
 
 def with_fake_kernels(module: fx.GraphModule) -> fx.GraphModule:

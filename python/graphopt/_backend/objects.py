@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
-from torch._functorch._aot_autograd.graph_compile import is_opaque_node
-from torch.utils import _pytree as pytree
+
+from graphopt._torch import is_opaque, pytree
 
 
 class Objects:
@@ -14,7 +14,7 @@ class Objects:
     def __init__(self, module: fx.GraphModule, *, is_joint: bool) -> None:
         placeholders = module.graph.find_nodes(op="placeholder")
         output = module.graph.output_node()
-        objects = {n for n in placeholders if is_opaque_node(n) and n.users.keys() <= {output}}
+        objects = {n for n in placeholders if is_opaque(n) and n.users.keys() <= {output}}
 
         def placed(values: list[Any]) -> dict[int, Any]:
             return {at: value for at, value in enumerate(values) if value in objects}

@@ -6,26 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._custom_class_base import CustomClassBase
-from torch._functorch._aot_autograd import descriptors
-from torch._guards import detect_fake_mode
-from torch._library.opaque_object import register_custom_class
-from torch._prims_common import clone_preserve_strides
 
 from graphopt._capture.pair import Pair
 from graphopt._runtime import structure
 from graphopt._runtime.load import Library
 from graphopt._runtime.structure import Description
-
-
-class _Carried(CustomClassBase):
-    """AOTAutograd hands this from forward to backward as it is, past saved-tensor hooks."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-
-register_custom_class(_Carried, typ="symbolic")
+from graphopt._torch import (
+    Carried,
+    clone_preserve_strides,
+    descriptors,
+    detect_fake_mode,
+    fake_carried,
+)
 
 
 def inference_function(library: Library, results: list[Description]) -> Callable[..., list[Any]]:
@@ -53,7 +45,7 @@ def training_modules(
         return (
             *(structure.build(result, outputs) for result in results),
             *(clone_preserve_strides(x) if n in overwritten else x for n, x in enumerate(saved)),
-            _Carried(rest),
+            Carried(rest),
         )
 
     count = library.state_count + len(saved_inputs) + len(saved_outputs)
@@ -66,7 +58,7 @@ def training_modules(
         output.meta["val"] if isinstance(output, fx.Node) else None for output in pair.outputs
     ]
     with detect_fake_mode() or torch.device("meta"):
-        saved = [*[torch.empty(0, dtype=torch.uint8)] * count, _Carried(None)]
+        saved = [*[torch.empty(0, dtype=torch.uint8)] * count, fake_carried()]
     gradients = [
         (gradient_of[n], pair.gradients[node].meta["val"]) if n in gradient_of else None
         for n, node in enumerate(pair.inputs)

@@ -8,7 +8,6 @@ import contextlib
 import heapq
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -18,6 +17,8 @@ from torch.fx import traceback as fx_traceback
 
 from graphopt._errors import UnsupportedError
 from graphopt._native import extension
+from graphopt._patching import replaced
+from graphopt._torch import gradient_types, replacing_autograd_engine, sequence_number
 
 
 @contextlib.contextmanager
@@ -26,10 +27,7 @@ def tracing_without_devices(tensors: Sequence[Tensor]) -> Iterator[None]:
         yield
         return
     extension.allow_fake_cuda_tensors()
-    with (
-        mock.patch("torch.autograd._engine_run_backward", _run_backward),
-        mock.patch.object(Tensor, "register_hook", _refuse_hook),
-    ):
+    with replacing_autograd_engine(_run_backward), replaced(Tensor, "register_hook", _refuse_hook):
         yield
 
 
@@ -46,9 +44,9 @@ class _Gradients:
 
     def add(self, node: Any, slot: int, gradient: Tensor | None) -> None:
         if node not in self.received:
-            self.received[node] = [None] * len(node._input_metadata)
+            self.received[node] = [None] * len(gradient_types(node))
             if any(successor for successor, _ in node.next_functions):
-                heapq.heappush(self.queue, (-node._sequence_nr(), len(self.received), node))
+                heapq.heappush(self.queue, (-sequence_number(node), len(self.received), node))
         if gradient is not None:
             earlier = self.received[node][slot]
             self.received[node][slot] = gradient if earlier is None else earlier + gradient
@@ -72,7 +70,7 @@ def _run_backward(
         while gradients.queue:
             node = heapq.heappop(gradients.queue)[2]
             edges = [edge for edge in node.next_functions if edge[0]]
-            fx_traceback.set_grad_fn_seq_nr(node._sequence_nr())
+            fx_traceback.set_grad_fn_seq_nr(sequence_number(node))
             results = [
                 _fitted(gradient, *edge)
                 for edge, gradient in zip(edges, _call(node, gradients.received[node]), strict=True)
@@ -87,7 +85,7 @@ def _run_backward(
 
 def _fitted(gradient: Tensor | None, node: Any, slot: int) -> Tensor | None:
     """Undoes broadcasting and promotion."""
-    expected = node._input_metadata[slot]
+    expected = gradient_types(node)[slot]
     return None if gradient is None else gradient.sum_to_size(expected.shape).to(expected.dtype)
 
 

@@ -6,14 +6,11 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
-from torch.utils import _pytree as pytree
 
 from graphopt._capture.symbols import SYMBOLIC
 from graphopt._errors import UnsupportedError
 from graphopt._runtime.snapshot import ABSENT, Change, Snapshot
+from graphopt._torch import derived_attributes, pytree
 
 
 def refuse(path: str, why: str) -> NoReturn:
@@ -32,17 +29,6 @@ class Assignment:
     name: str
     appends: bool
     key: str | int | None  # if it sets an entry of the attribute
-
-
-def _derived_names(module: nn.Module) -> set[str]:
-    """The attributes that PyTorch computes from a module's parameters before each use."""
-    names = {"_flat_weights", "_flat_weight_refs"} if isinstance(module, nn.RNNBase) else set()
-    for hook in module._forward_pre_hooks.values():
-        if isinstance(hook, (WeightNorm, SpectralNorm)):
-            names.add(hook.name)
-        elif isinstance(hook, BasePruningMethod):
-            names.add(hook._tensor_name)
-    return names
 
 
 class Assignments:
@@ -64,7 +50,7 @@ class Assignments:
             name = attribute or str(change.key)
             if owner is not None:
                 self.touched.add((id(owner), name))
-                if name in _derived_names(owner):
+                if name in derived_attributes(owner):
                     continue
             appends = isinstance(change.holder, list) and change.old is ABSENT
             has_sizes = any(isinstance(x, SYMBOLIC) for x in pytree.tree_leaves(change.new))

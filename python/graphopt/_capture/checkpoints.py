@@ -1,4 +1,4 @@
-"""torch.utils.checkpoint, as marks on traced nodes and as itself again."""
+"""Turns torch.utils.checkpoint into marks on traced nodes, and back for a graph run eagerly."""
 
 import contextlib
 import itertools
@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.fx import traceback as fx_traceback
 from torch.utils import checkpoint
 
-from graphopt._capture.patching import replaced
+from graphopt._torch import checkpoint_context_fn, number_selective_checkpoint, replacing_checkpoint
 
 
 @contextlib.contextmanager
@@ -22,13 +22,11 @@ def marking_checkpoints() -> Iterator[None]:
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        *,
-        use_reentrant: bool | None,
+        use_reentrant: bool,
         context_fn: Callable[[], Any],
-        **_: object,
     ) -> Any:
         needs_gradient = any(isinstance(x, Tensor) and x.requires_grad for x in args)
-        if use_reentrant is not False and not needs_gradient:
+        if use_reentrant and not needs_gradient:
             with torch.no_grad():  # as in eager, where the parameters inside then get none
                 return function(*args, **kwargs)
         meta = fx_traceback.get_current_meta()
@@ -38,20 +36,19 @@ def marking_checkpoints() -> Iterator[None]:
         meta.update(recompute=checkpoint.CheckpointPolicy.PREFER_RECOMPUTE)
         meta.update(ac_graph_id=next(numbers))
         context, _ = context_fn()
-        if isinstance(context, checkpoint._CachingTorchDispatchMode):  # a selective policy
-            context.ac_graph_id = meta["ac_graph_id"]
+        number_selective_checkpoint(context, meta["ac_graph_id"])
         try:
             with context:
                 return function(*args, **kwargs)
         finally:
             del meta["recompute"], meta["ac_graph_id"]
 
-    with replaced(checkpoint, "_checkpoint_impl", run):
+    with replacing_checkpoint(run):
         yield
 
 
 def _checkpointed(region: fx.GraphModule, *args: Any, **settings: Any) -> Any:
-    if context_fn := region.meta.get("_checkpoint_context_fn"):
+    if context_fn := checkpoint_context_fn(region):
         settings["context_fn"] = context_fn
     # Dynamo passes the region's buffers too, and a checkpoint's arguments may not be written.
     places = [n for n, x in enumerate(args) if isinstance(x, Tensor) and x.requires_grad]

@@ -3,19 +3,24 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
-from torch._ops import OpOverload
-from torch._subclasses.fake_impls import op_implementations_dict
+
+from graphopt._torch import (
+    DispatchKey,
+    Kernel,
+    OpOverload,
+    disable_autocast,
+    dispatch_below_autograd,
+    fake_kernel,
+    native_kernel,
+    schema_of,
+)
 
 aten = torch.ops.aten
-
-Kernel = Callable[..., Any]
 
 COMPOSITES = (
     aten.layer_norm,
@@ -30,10 +35,10 @@ COMPOSITES = (
 def whole_kernels(op: OpOverload) -> Iterator[dict[DispatchKey, Kernel]]:
     """Python kernels under which no layer of tracing decomposes `op`."""
     key = DispatchKey.CompositeImplicitAutograd
-    pieces = op.py_kernels.get(key) or functools.partial(op._op_dk, key)
+    pieces = op.py_kernels.get(key) or native_kernel(op, key)
 
     def has_dropout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        names = (argument.name for argument in op._schema.arguments)
+        names = (argument.name for argument in schema_of(op).arguments)
         return bool((dict(zip(names, args, strict=False)) | kwargs).get("dropout_p"))
 
     def differentiated(*args: Any, **kwargs: Any) -> Any:
@@ -48,7 +53,7 @@ def whole_kernels(op: OpOverload) -> Iterator[dict[DispatchKey, Kernel]]:
         with mode:
             return pieces(*args, **kwargs)
 
-    with mock.patch.dict(op_implementations_dict, {op: fake}):
+    with fake_kernel(op, fake):
         yield {
             DispatchKey.AutogradCPU: differentiated,
             DispatchKey.AutogradCUDA: differentiated,
@@ -66,7 +71,7 @@ class _Whole(torch.autograd.Function):
         ctx.pieces = pieces
         ctx.args = [None if isinstance(arg, Tensor) else arg for arg in args]
         ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
-        with torch._C._AutoDispatchBelowAutograd():
+        with dispatch_below_autograd():
             return whole(*args)
 
     @staticmethod
@@ -78,6 +83,6 @@ class _Whole(torch.autograd.Function):
         ]
         wanted = [arg for arg, needed in zip(args, needs, strict=True) if needed]
         # Autocast has cast the arguments already.
-        with torch.enable_grad(), torch._C._DisableAutocast():
+        with torch.enable_grad(), disable_autocast():
             gradients = iter(torch.autograd.grad(ctx.pieces(*args), wanted, tangents))
         return None, None, *(next(gradients) if needed else None for needed in needs)

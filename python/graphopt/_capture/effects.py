@@ -13,15 +13,24 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from graphopt._capture.layouts import Call
-from graphopt._capture.patching import replaced
 from graphopt._errors import MistracedError, UnsupportedError
+from graphopt._torch import (
+    DisableTorchFunction,
+    FunctionalTensor,
+    OpOverload,
+    TorchDispatchMode,
+    checking_saved_tensor_hooks,
+    disable_current_modes,
+    is_mkldnn_enabled,
+    pytree,
+    schema_of,
+    set_mkldnn_enabled,
+    zip_schema,
+)
 
 UNREGISTERED_STATE = (
     "the model updates a tensor that is neither an argument, a parameter nor a buffer; "
@@ -60,12 +69,12 @@ class _Ops(TorchDispatchMode):
 
     def _advance_generator(self) -> None:
         """Tracing draws nothing, so a model that rewinds the generator would go unnoticed."""
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with disable_current_modes(), DisableTorchFunction():
             torch.rand((), device="cpu")
             self._generator = torch.get_rng_state()
 
     def check_generator(self) -> None:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with disable_current_modes(), DisableTorchFunction():
             if not torch.equal(torch.get_rng_state(), self._generator):
                 _refuse("seeds or rewinds the random generator")
 
@@ -79,10 +88,10 @@ class _Ops(TorchDispatchMode):
         kwargs = kwargs or {}
         written: list[Any] = []
         draws = False
-        if isinstance(func, torch._ops.OpOverload):
+        if isinstance(func, OpOverload):
             draws = torch.Tag.nondeterministic_seeded in func.tags
-            if func._schema.is_mutable:
-                arguments = torch._library.utils.zip_schema(func._schema, args, kwargs)
+            if schema_of(func).is_mutable:
+                arguments = zip_schema(schema_of(func), args, kwargs)
                 written = pytree.tree_leaves(
                     [value for about, value in arguments if about.is_write]
                 )
@@ -181,7 +190,7 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
         torch.use_deterministic_algorithms,
     ),
     "precision of products": _flag(vars(torch.backends)["mkldnn"].matmul, "fp32_precision"),
-    "use of oneDNN": (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
+    "use of oneDNN": (is_mkldnn_enabled, set_mkldnn_enabled),
     "number of threads": (torch.get_num_threads, torch.set_num_threads),
     "state of Python's random generator": (random.getstate, random.setstate),
     "state of NumPy's random generator": (
@@ -191,11 +200,10 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
 }
 
 
-def _push_hooks(push: Callable[..., None], pack: object, unpack: object) -> None:
-    """Tracing ignores hooks. Only those that are known to give back what they got may be."""
+def _check_pack_hook(pack: object) -> None:
+    """Tracing ignores saved-tensor hooks, which is right only if they leave the values alone."""
     if not getattr(pack, "__qualname__", "").startswith("save_on_cpu."):
         _refuse("sets saved-tensor hooks", "set them around the call, or use torch.compile")
-    push(pack, unpack)
 
 
 @contextlib.contextmanager
@@ -206,19 +214,13 @@ def watching_effects(
 
     Adds to `calls` each call that the model makes of PyTorch.
     """
-    autograd = torch._C._autograd
-    push = autograd._push_saved_tensors_default_hooks
     settings = {name: read() for name, (read, _) in _SETTINGS.items()}
     needs_gradient = [x.requires_grad for x in inputs]
-    with _disable_current_modes():
+    with disable_current_modes():
         generator = torch.get_rng_state()
     try:
         ops = _Ops(inputs)
-        with (
-            ops,
-            _Functions(inputs, calls),
-            replaced(autograd, push.__name__, functools.partial(_push_hooks, push)),
-        ):
+        with ops, _Functions(inputs, calls), checking_saved_tensor_hooks(_check_pack_hook):
             yield lambda tensor: not ops.varying.isdisjoint(_storages(tensor))
         ops.check_generator()
         for name, (read, _) in _SETTINGS.items():
@@ -230,7 +232,7 @@ def watching_effects(
         ):
             _refuse("changes whether an input needs a gradient", "do that before the call")
     finally:
-        with _disable_current_modes():
+        with disable_current_modes():
             torch.set_rng_state(generator)
         for name, (read, restore) in _SETTINGS.items():
             if read() != settings[name]:

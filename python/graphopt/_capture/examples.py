@@ -3,17 +3,19 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from graphopt._capture.symbols import RESERVED_WORDS
 from graphopt._errors import UnsupportedError
+from graphopt._torch import (
+    ConstantSource,
+    FakeTensorMode,
+    is_traceable_wrapper_subclass,
+    wrapping_convolution_choice,
+)
 
 # The symbolic dims of a tensor, each with its name or None.
 Dims = dict[int, str | None]
@@ -82,8 +84,7 @@ class Examples:
 
         The answer is a heuristic on the sizes, which would limit a symbolic batch to 15.
         """
-        choose = self.env.suppress_guards()(torch._C._select_conv_backend)
-        return mock.patch.object(torch._C, "_select_conv_backend", choose)
+        return wrapping_convolution_choice(self.env.suppress_guards())
 
     def check_names_stayed_symbolic(self) -> None:
         for name, size in self.named_sizes.items():

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
 
 from graphopt._capture import writer
 from graphopt._capture.absent_devices import tracing_without_devices
@@ -25,6 +24,7 @@ from graphopt._capture.tracing import trace
 from graphopt._errors import UnsupportedError
 from graphopt._files import write_atomically
 from graphopt._runtime.snapshot import Snapshot
+from graphopt._torch import descriptors, uncompiled
 
 
 def export(
@@ -45,8 +45,7 @@ def export(
     `keep` names ops that the compiler must not decompose, such as `"aten.gelu"`.
     """
     kept = checked_keep(keep)
-    if isinstance(model, torch._dynamo.OptimizedModule):
-        model = model._orig_mod
+    model = uncompiled(model)
     arguments = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
     call, examples = FlatCall(model, *arguments), Examples()
     with (
@@ -78,7 +77,7 @@ def _constants(pair: Pair) -> list[Tensor]:
 def _check_is_self_contained(pair: Pair, call: FlatCall) -> None:
     """Refuses what needs more than a graph to behave as in eager."""
     for role in pair.output_roles:
-        if not isinstance(role, PlainAOTOutput):
+        if not isinstance(role, descriptors.PlainAOTOutput):
             raise UnsupportedError(
                 "the model changes an input's shape in place, or writes to it in a way that needs "
                 "a gradient; work on a clone, write under no_grad, or use torch.compile"

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.fx import traceback as fx_traceback
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _pytree as pytree
 
 from graphopt._capture import writer
 from graphopt._capture.assignments import Assignments
@@ -25,6 +24,7 @@ from graphopt._native import extension
 from graphopt._runtime import structure
 from graphopt._runtime.binding import describe_model
 from graphopt._runtime.structure import Description
+from graphopt._torch import pytree
 
 
 def _argument_names(model: Callable[..., Any], count: int, taken: Iterable[str]) -> list[str]:

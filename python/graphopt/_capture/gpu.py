@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from graphopt._torch import fp32_precision, is_cudnn_enabled, set_cudnn_enabled
+
 
 def gpu_among(values: Iterable[object]) -> torch.device | None:
     return next((x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda), None)
@@ -17,13 +19,13 @@ def tracing_without_vendor_ops(on_gpu: bool) -> Iterator[None]:
     if not on_gpu:
         yield
         return
-    uses_cudnn = torch._C._get_cudnn_enabled()
-    torch._C._set_cudnn_enabled(False)
+    uses_cudnn = is_cudnn_enabled()
+    set_cudnn_enabled(False)
     try:
         with sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
-        torch._C._set_cudnn_enabled(uses_cudnn)
+        set_cudnn_enabled(uses_cudnn)
 
 
 def cuda_flags(gpu: torch.device | None, arch: str) -> list[str]:
@@ -32,6 +34,6 @@ def cuda_flags(gpu: torch.device | None, arch: str) -> list[str]:
         arch = "sm_{}{}".format(*torch.cuda.get_device_capability(gpu))
     flags = [f"--arch={arch}"]
     for kind, op in (("products", "matmul"), ("convolutions", "conv")):
-        if torch._C._get_fp32_precision_getter("cuda", op) == "tf32":
+        if fp32_precision("cuda", op) == "tf32":
             flags.append(f"--tf32-{kind}")
     return flags

@@ -2,17 +2,25 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
-from torch._decomp.decompositions import upsample_compute_output_size
-from torch._ops import OpOverload, OpOverloadPacket
 
 from graphopt._capture.composites import COMPOSITES, whole_kernels
 from graphopt._errors import UnsupportedError
+from graphopt._torch import (
+    DispatchKey,
+    OpOverload,
+    OpOverloadPacket,
+    has_kernel,
+    has_kernel_for,
+    python_kernels,
+    schema_of,
+    suggest_memory_format,
+    upsample_compute_output_size,
+)
 
 # A Python kernel at either key decomposes its op before any decomposition table applies.
 _IMPLICIT = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
@@ -27,8 +35,7 @@ def checked_keep(names: Iterable[str]) -> list[str]:
     kept = sorted({str(name) for name in names})
     for name in kept:
         packet, overloads = _look_up(name)
-        has_kernel = torch._C._dispatch_has_kernel
-        traced = [op for op in overloads if has_kernel(op.name()) and not op._schema.is_mutable]
+        traced = [op for op in overloads if has_kernel(op.name()) and not schema_of(op).is_mutable]
         can_be_whole = _is_upsampling(packet) or packet in (*COMPOSITES, *_RENAMED)
         if traced and all(map(_is_implicit, traced)) and not can_be_whole:
             raise UnsupportedError(
@@ -66,9 +73,8 @@ def _look_up(name: str) -> tuple[OpOverloadPacket, list[OpOverload]]:
 def _is_implicit(op: OpOverload) -> bool:
     if any(key in op.py_kernels for key in _IMPLICIT):
         return True
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    is_composite = has_kernel(op.name(), DispatchKey.CompositeImplicitAutograd)
-    return bool(is_composite and not has_kernel(op.name(), DispatchKey.CPU))
+    is_composite = has_kernel_for(op.name(), DispatchKey.CompositeImplicitAutograd)
+    return bool(is_composite and not has_kernel_for(op.name(), DispatchKey.CPU))
 
 
 def _is_upsampling(packet: OpOverloadPacket) -> bool:
@@ -88,17 +94,10 @@ def _to_sized(op: OpOverload) -> Any:
 
 def _gradient_type(tangent: Tensor, _size: list[int], input_size: list[int], *_: Any) -> Tensor:
     """The Meta kernels of upsampling's backward ops mostly take no symbolic sizes."""
-    layout = torch._prims_common.suggest_memory_format(tangent)
+    layout = suggest_memory_format(tangent)
     return torch.empty(input_size, dtype=tangent.dtype, device="meta", memory_format=layout)
 
 
-@contextlib.contextmanager
-def _overridden(op: OpOverload, new: dict[DispatchKey, Any]) -> Iterator[None]:
+def _overridden(op: OpOverload, new: dict[DispatchKey, Any]) -> AbstractContextManager[None]:
     """Gives an op new Python kernels, and takes away those that decompose it."""
-    kernels = {key: old for key, old in op.py_kernels.items() if key not in _IMPLICIT} | new
-    try:
-        with mock.patch.dict(op.py_kernels, kernels, clear=True):
-            op._dispatch_cache.clear()
-            yield
-    finally:
-        op._dispatch_cache.clear()
+    return python_kernels(op, dict.fromkeys(_IMPLICIT) | new)

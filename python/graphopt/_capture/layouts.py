@@ -13,11 +13,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from graphopt._capture.symbols import SYMBOLIC
 from graphopt._errors import MistracedError
+from graphopt._torch import (
+    OpOverloadPacket,
+    base_of,
+    compute_required_storage_length,
+    disable_current_modes,
+    make_contiguous_strides_for,
+    pytree,
+    version_of,
+)
 
 _READS_STRIDES = {"as_strided", "as_strided_", "as_strided_scatter", "stride", "is_contiguous"}
 _EXPANDS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors"}
@@ -99,8 +106,8 @@ def _check_no_write_through_expand(calls: Sequence[Call]) -> None:
                 "place, or use torch.compile, which runs it eagerly"
             )
         if call.name in _EXPANDS or not expanded.isdisjoint(map(id, call.operands[:1])):
-            bases = {id(x if x._base is None else x._base) for x in call.operands}
-            expanded.update(id(x) for x in _tensors(call.result) if id(x._base) in bases)
+            bases = {id(x if base_of(x) is None else base_of(x)) for x in call.operands}
+            expanded.update(id(x) for x in _tensors(call.result) if id(base_of(x)) in bases)
 
 
 def _check_updates_keep_strides(calls: Sequence[Call]) -> None:
@@ -123,7 +130,7 @@ def check_written_slices(nodes: Sequence[fx.Node], calls: Sequence[Call]) -> Non
             continue
         name = node.args[0].overloadpacket.__name__  # type: ignore[union-attr]
         views = (x for call in calls if call.name == name for x in call.operands)
-        originals = [_layout(view._base) for view in views if view._base is not None]
+        originals = [_layout(base) for base in map(base_of, views) if base is not None]
         settings: Any = node.kwargs
         for prefix in (key.removesuffix("dim") for key in settings if key.endswith("_slice_dim")):
             base = settings["_all_bases"][settings[prefix.replace("_slice_", "_base_index")]]
@@ -139,7 +146,7 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def _is_written(tensor: Tensor) -> bool:
-    return tensor.is_inference() or tensor._version > 0
+    return tensor.is_inference() or version_of(tensor) > 0
 
 
 def _example(value: Any) -> Any:
@@ -156,7 +163,7 @@ def _steps(sizes: list[int], strides: list[int]) -> list[int]:
 
 def _is_row_major(tensor: Tensor) -> bool:
     sizes, strides = _layout(tensor)
-    dense = torch._prims_common.make_contiguous_strides_for(sizes)
+    dense = make_contiguous_strides_for(sizes)
     return _steps(sizes, strides) == _steps(sizes, [*dense])
 
 
@@ -164,7 +171,7 @@ def _zeros(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return _example(value)
     sizes, strides = _layout(value)
-    elements = torch._prims_common.compute_required_storage_length(sizes, strides, 0)
+    elements = compute_required_storage_length(sizes, strides, 0)
     # Which kernel runs may depend on which operands need a gradient.
     storage = torch.zeros(elements, dtype=value.dtype, device=value.device)
     return storage.requires_grad_(value.requires_grad).clone().as_strided(sizes, strides)
@@ -176,7 +183,7 @@ def _check_strides(call: Call) -> None:
     package = (getattr(call.function, "__module__", None) or "torch").partition(".")[0]
     is_pytorchs = package in ("torch", operator.add.__module__) and (
         getattr(call.function, "namespace", "aten") == "aten"
-        and not isinstance(call.function, torch._ops.OpOverloadPacket)
+        and not isinstance(call.function, OpOverloadPacket)
     )
     if not is_pytorchs or any(
         x.layout is not torch.strided or None in _layout(x)[0] for x in tensors
@@ -187,7 +194,7 @@ def _check_strides(call: Call) -> None:
     real: list[Tensor] = []
     with (
         contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError),  # zeros may not suit
-        _disable_current_modes(),
+        disable_current_modes(),
         torch.random.fork_rng(devices=[]),
         torch.set_grad_enabled(any(result.requires_grad for result in traced)),
         warnings.catch_warnings(action="ignore"),

@@ -14,8 +14,10 @@ from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointPolicy
 
+from graphopt._torch import MODULE_CALL_CODE, is_forward_mode_enabled
+
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 # How Dynamo marks the nodes of a torch.autograd.Function, in their source_fn_stack.
 _IN_FUNCTION = ("autograd.function", "autograd.Function")
 _RECOMPUTES = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
@@ -66,7 +68,7 @@ class OriginRecorder(TorchFunctionMode):
         frame: FrameType | None = sys._getframe(1)
         while frame and frame is not self._outermost:
             self.code.add(frame.f_code)
-            if frame.f_code is nn.Module._call_impl.__code__:
+            if frame.f_code is MODULE_CALL_CODE:
                 module = frame.f_locals["self"]
                 if id(module) in self._paths:
                     call = self._calls.setdefault(frame, str(len(self._calls)))
@@ -77,7 +79,7 @@ class OriginRecorder(TorchFunctionMode):
         meta = fx_traceback.get_current_meta()
         meta.update(nn_module_stack=dict(reversed(stack)), stack_trace=line)
         # A Function's forward runs without forward-mode differentiation, which no_grad leaves on.
-        meta.update(source_fn_stack=[] if torch._C._is_fwd_grad_enabled() else [_IN_FUNCTION])
+        meta.update(source_fn_stack=[] if is_forward_mode_enabled() else [_IN_FUNCTION])
 
 
 def _is_in_function(node: fx.Node) -> bool:

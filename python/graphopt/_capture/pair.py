@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd import descriptors
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils import _pytree as pytree
 
 from graphopt._capture import writes
 from graphopt._capture.layouts import Call, check_written_slices
 from graphopt._capture.symbols import SYMBOLIC
 from graphopt._errors import MistracedError, UnsupportedError
+from graphopt._torch import OpOverload, descriptors, pytree, schema_of
 
 aten = torch.ops.aten
 
@@ -76,7 +75,7 @@ def _written_input(node: fx.Node) -> fx.Node:
 
 def _has_effect(node: fx.Node) -> bool:
     op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or op in _TYPE_CHECKS:
+    if not isinstance(op, OpOverload) or op in _TYPE_CHECKS:
         return False
     if reads_integer(node) or node.meta.get("unbacked_bindings"):
         return not is_scalar(node) or reads_integer(node)  # other nodes may use only the size
@@ -84,7 +83,7 @@ def _has_effect(node: fx.Node) -> bool:
         return True  # so that the later draws are the same whether or not a gradient needs this one
     if op.namespace.startswith("_c10d_functional"):
         return True  # other ranks take part in a collective, even if this one drops the result
-    return op.namespace != "profiler" and (op._schema.is_mutable or not op._schema.returns)
+    return op.namespace != "profiler" and (schema_of(op).is_mutable or not schema_of(op).returns)
 
 
 def _check_effect(node: fx.Node) -> None:
@@ -92,10 +91,10 @@ def _check_effect(node: fx.Node) -> None:
     op = node.target
     if op is torch.ops.higher_order.with_effects:
         raise UnsupportedError(f"{node.args[1]} has a side effect that must stay in order")
-    if not isinstance(op, torch._ops.OpOverload) or is_input_write(node):
+    if not isinstance(op, OpOverload) or is_input_write(node):
         return
-    is_hidden = not op._schema.returns and op.namespace in ("inductor", "fsdp", "streams")
-    if op._schema.is_mutable or is_hidden:
+    is_hidden = not schema_of(op).returns and op.namespace in ("inductor", "fsdp", "streams")
+    if schema_of(op).is_mutable or is_hidden:
         raise MistracedError(f"{op} changes more than the elements of the graph's inputs")
 
 

@@ -11,8 +11,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from graphopt._capture.assignments import Assignment, refuse
 from graphopt._capture.examples import Examples
@@ -22,6 +20,13 @@ from graphopt._capture.symbols import SYMBOLIC
 from graphopt._capture.tracing import trace
 from graphopt._runtime.binding import checksum
 from graphopt._runtime.snapshot import Change, Snapshot, undo
+from graphopt._torch import (
+    HigherOrderOperator,
+    OpOverload,
+    disable_current_modes,
+    pytree,
+    schema_of,
+)
 
 _RESULT = ""  # in the place of a path
 
@@ -84,7 +89,7 @@ class _Expressions:
         inputs = module.graph.find_nodes(op="placeholder")
         for position, node in enumerate(inputs):
             self._numbers[node] = self._number_of(f"input {position % (len(inputs) // 2)}")
-        with _disable_current_modes():
+        with disable_current_modes():
             for node in module.graph.nodes:
                 if node.op in ("get_attr", "call_function") and not is_scalar(node):
                     self._numbers[node] = self._number_of(self._describe(node))
@@ -134,10 +139,10 @@ def _text_of(value: Any) -> str:
 
 def _is_impure(node: fx.Node) -> bool:
     op = node.target
-    if not isinstance(op, torch._ops.OpOverload):
-        return isinstance(op, torch._ops.HigherOrderOperator)
+    if not isinstance(op, OpOverload):
+        return isinstance(op, HigherOrderOperator)
     is_custom = op.namespace not in ("aten", "prims")
-    return is_custom or op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags
+    return is_custom or schema_of(op).is_mutable or torch.Tag.nondeterministic_seeded in op.tags
 
 
 def check_calls_repeat(call: FlatCall, dynamic: Any, suspect: str) -> None:

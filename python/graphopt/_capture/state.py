@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from graphopt._errors import UnsupportedError
 from graphopt._runtime.snapshot import Change, Snapshot, undo
+from graphopt._torch import state_tables
 
 
 @contextlib.contextmanager
@@ -44,9 +45,7 @@ def _swaps(model: nn.Module, state: dict[str, Tensor]) -> list[Change]:
     """A tensor that is tied, or whose module is used twice, is in `state` by its first name."""
     named = (*model.named_parameters(), *model.named_buffers())
     names = {id(tensor): name for name, tensor in named if name in state}
-    tables = (
-        table for module in model.modules() for table in (module._parameters, module._buffers)
-    )
+    tables = (table for module in model.modules() for table in state_tables(module))
     return [
         Change(names[id(tensor)], table, key, tensor, state[names[id(tensor)]])
         for table in tables

@@ -8,9 +8,9 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
-from torch.utils._sympy.value_ranges import bound_sympy
 
 from graphopt._errors import UnsupportedError
+from graphopt._torch import bound_sympy
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

@@ -6,9 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._export.utils import _compiling_state_context
-from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
-from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
@@ -16,11 +13,17 @@ from graphopt._capture.assignments import refuse
 from graphopt._capture.examples import Examples
 from graphopt._errors import UnsupportedError
 from graphopt._runtime.snapshot import Snapshot, undo
+from graphopt._torch import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    aot_export_joint_with_descriptors,
+    exporting,
+)
 
 _DATA_DEPENDENT = (
     GuardOnDataDependentSymNode,
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
 )
 
 
@@ -55,9 +58,7 @@ def trace(
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_refusing_changes_in_backward(model))
-        stack.enter_context(_compiling_state_context())
-        # Backward runs outside autocast in eager.
-        stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
+        stack.enter_context(exporting())
         stack.enter_context(examples.unguarded_convolution_choice())
         try:
             joint = aot_export_joint_with_descriptors(

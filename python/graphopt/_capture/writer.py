@@ -12,13 +12,19 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from graphopt._capture.origins import Origins
 from graphopt._capture.pair import Pair, Phase, branch, is_input_write, is_scalar, reads_integer
 from graphopt._capture.symbols import Symbols
 from graphopt._errors import UnsupportedError
+from graphopt._torch import (
+    HigherOrderOperator,
+    OpOverload,
+    compute_required_storage_length,
+    disable_current_modes,
+    pytree,
+    schema_of,
+)
 
 Json = dict[str, Any]
 
@@ -154,12 +160,12 @@ class _Shared:
         return result
 
     def op_name(self, op: object) -> str:
-        if isinstance(op, torch._ops.OpOverload):
+        if isinstance(op, OpOverload):
             if op.namespace != "aten":
-                self.schemas[str(op)] = str(op._schema)
+                self.schemas[str(op)] = str(schema_of(op))
             return str(op)
         name = getattr(op, "__name__", op)
-        if isinstance(op, torch._ops.HigherOrderOperator) and name in _HIGHER_ORDER_OPS:
+        if isinstance(op, HigherOrderOperator) and name in _HIGHER_ORDER_OPS:
             return f"higher_order.{name}"
         raise UnsupportedError(f"the graph format cannot express '{name}'")
 
@@ -267,7 +273,7 @@ class _Graph:
             # An op that returns an optional tensor has a result even when that is None.
             op = node.target
             self.names[node] = None
-            return [None] if isinstance(op, torch._ops.OpOverload) and op._schema.returns else []
+            return [None] if isinstance(op, OpOverload) and schema_of(op).returns else []
         hints = {user.args[1]: user.name for user in node.users if user.target is operator.getitem}
         results: list[Json | None] = []
 
@@ -292,7 +298,7 @@ class _Graph:
         # that has only its own elements.
         kind.pop("offset", None)
         if target not in self._shared.constants:
-            with _disable_current_modes():
+            with disable_current_modes():
                 storage = _own_elements(tensor)
                 data = bytes(storage.view(torch.uint8).numpy())
             self._shared.constants[target] = {
@@ -332,7 +338,7 @@ class _Graph:
                 return {"device": str(value)}
             case torch.dtype() | torch.layout() | torch.memory_format():
                 return {_ENUMERATIONS[type(value)]: _unqualified(value)}
-            case torch._ops.OpOverload():
+            case OpOverload():
                 return {"op": self._shared.op_name(value)}
             case list() | tuple():
                 return [self._argument(item) for item in value]
@@ -346,7 +352,7 @@ def _vector(length: int) -> Json:
 def _own_elements(tensor: Tensor) -> Tensor:
     """From its first element to its last, with zeros in the gaps that its strides leave."""
     sizes, strides = tensor.shape, tensor.stride()
-    extent = torch._prims_common.compute_required_storage_length(sizes, strides, 0)
+    extent = compute_required_storage_length(sizes, strides, 0)
     storage = torch.zeros(extent, dtype=tensor.dtype, device="cpu")
     unexpanded = tuple(slice(None if stride else 1) for stride in strides)
     storage.as_strided(sizes, strides)[unexpanded].copy_(tensor.detach()[unexpanded])

@@ -11,14 +11,15 @@ import torch
 from torch import fx
 
 from graphopt._errors import MistracedError
+from graphopt._torch import HigherOrderOperator, OpOverload
 
 Mutations = Mapping[fx.Node, fx.Node]  # an input, and the value that it ends with
 
 _BATCH_NORM = torch.ops.aten._native_batch_norm_legit_functional.default
 
 
-def _op(node: fx.Node) -> torch._ops.OpOverload | None:
-    return node.target if isinstance(node.target, torch._ops.OpOverload) else None
+def _op(node: fx.Node) -> OpOverload | None:
+    return node.target if isinstance(node.target, OpOverload) else None
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -84,7 +85,7 @@ def _versions(input: fx.Node, last: fx.Node) -> list[fx.Node]:
 def _may_fail(node: fx.Node) -> bool:
     """Only the compiler knows. This spares it the writes with nothing but arithmetic between."""
     if (op := _op(node)) is None:
-        return isinstance(node.target, torch._ops.HigherOrderOperator)
+        return isinstance(node.target, HigherOrderOperator)
     if op.is_view or _is_scatter(node) or op is torch.ops.aten.copy.default:
         return False
     result = node.meta.get("val")

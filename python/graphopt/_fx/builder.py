@@ -8,16 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._higher_order_ops.auto_functionalize import auto_functionalized, can_auto_functionalize
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental import symbolic_shapes
-from torch.utils import _pytree as pytree
 
 from graphopt._errors import Error, UnsupportedError
 from graphopt._fx.expressions import symbols_in
 from graphopt._fx.sizes import Json, Sizes, value_of
 from graphopt._native import extension
+from graphopt._torch import (
+    FakeTensorMode,
+    OpOverload,
+    auto_functionalized,
+    can_auto_functionalize,
+    estimate,
+    pytree,
+    rename,
+    schema_of,
+    unset_fake_temporarily,
+)
 
 aten = torch.ops.aten
 
@@ -234,7 +241,7 @@ class Builder:
                 nodes[index] = node and self._conformed(node, own[index] if own else None)
         for result, node in zip(entry["results"], nodes, strict=True):
             if result:
-                node._rename(result["name"])
+                rename(node, result["name"])
                 self._nodes[result["name"]] = node
                 if base is not None:
                     self._bases[node] = self._base(args[0])
@@ -255,7 +262,7 @@ class Builder:
 
     def _add_call(self, op: OpOverload, args: list[Any], kwargs: Json, values: list[Any]) -> Any:
         node = self._call(op, args, kwargs, _nested_as_returns(op, values))
-        return node, self._unpacked(node) if op._schema.returns else []
+        return node, self._unpacked(node) if schema_of(op).returns else []
 
     def _own_results(self, op: OpOverload, args: list[Any], kwargs: Json) -> list[Any] | None:
         """What a custom op's fake kernel gives, if it has one."""
@@ -274,10 +281,7 @@ class Builder:
         ):
             return node
         with self._faking():
-            order = sorted(
-                range(wanted.ndim),
-                key=lambda d: -symbolic_shapes.optimization_hint(wanted.stride(d)),
-            )
+            order = sorted(range(wanted.ndim), key=lambda dim: -estimate(wanted.stride(dim)))
             permuted = wanted.permute(order)
         if own is not None:
             node.meta["val"] = own
@@ -295,7 +299,7 @@ class Builder:
         count = len(values) - len(pytree.tree_leaves(written))
         if can_auto_functionalize(op):
             remaining = iter(values[count:])
-            names = [p.name for p in op._schema.arguments if p.is_write]
+            names = [p.name for p in schema_of(op).arguments if p.is_write]
             new = fx.node.map_arg([given[name] for name in names], lambda _: next(remaining))
             node = self._call(
                 auto_functionalized, (op,), given, (*(values[:count] or [None]), *new)
@@ -305,10 +309,10 @@ class Builder:
         copies = fx.node.map_arg(written, self._copy)
         news = pytree.tree_leaves(copies)
         own_values, new_values = iter(values[:count]), iter(value_of(news))
-        returns = op._schema.returns
+        returns = schema_of(op).returns
         returned = [next(new_values if r.alias_info else own_values) for r in returns]
         given |= copies
-        positional = [given.pop(p.name) for p in op._schema.arguments if not p.kwarg_only]
+        positional = [given.pop(p.name) for p in schema_of(op).arguments if not p.kwarg_only]
         node = self._call(op, positional, given, _nested_as_returns(op, returned))
         leaves = self._unpacked(node)
         return node, [
@@ -363,7 +367,7 @@ class Builder:
             inner.sizes.define(name, inner.placeholder(f"size {name}", outer[name], name))
         inner.add_nodes(document["forward"]["nodes"])
         results = [inner.node(output["value"]) for output in document["forward"]["outputs"]]
-        target = f"branch_{len(self._root._modules)}"
+        target = f"branch_{len([*self._root.children()])}"
         self._root.add_module(target, inner.finish([*map(inner._own_contiguous, results)]))
         return self.graph.create_node("get_attr", target)
 
@@ -376,19 +380,19 @@ class Builder:
 
 
 def _by_name(op: OpOverload, args: list[Any], kwargs: Json) -> Json:
-    parameters = op._schema.arguments
+    parameters = schema_of(op).arguments
     defaults = {p.name: p.default_value for p in parameters if p.has_default_value()}
     return defaults | dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
 
 
 def _written(op: OpOverload, args: list[Any], kwargs: Json) -> Json:
     given = _by_name(op, args, kwargs)
-    return {p.name: given[p.name] for p in op._schema.arguments if p.is_write and given[p.name]}
+    return {p.name: given[p.name] for p in schema_of(op).arguments if p.is_write and given[p.name]}
 
 
 def _nested_as_returns(op: OpOverload, values: list[Any]) -> Any:
     """The flat results in the shape that the op returns them in."""
-    returns = op._schema.returns
+    returns = schema_of(op).returns
     nested, rest = [], list(values)
     for index, declared in enumerate(returns):
         if isinstance(declared.type, torch.ListType):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from graphopt._errors import Error
+from graphopt._torch import sym_sqrt
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -34,7 +35,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": torch.sym_min,
     "max": torch.sym_max,
     "float": torch.sym_float,
-    "sqrt": torch._sym_sqrt,  # type: ignore[attr-defined]
+    "sqrt": sym_sqrt,
     "floor": math.floor,
     "ceil": math.ceil,
     "trunc": math.trunc,

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, fx
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 
 from graphopt._cli import run_cli
@@ -18,6 +16,7 @@ from graphopt._files import temporary_folder
 from graphopt._fx.builder import Builder
 from graphopt._fx.safetensors import read_safetensors
 from graphopt._fx.sizes import Json
+from graphopt._torch import ConstantSource, FakeTensorMode
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from graphopt._errors import UnsupportedError
+from graphopt._torch import schema_of
 
 Json = dict[str, Any]
 
@@ -93,7 +94,7 @@ class Speller:
         arguments += [f"{key}={self._argument(value)}" for key, value in keywords.items()]
         call = f"{node['op'].replace('.', '::', 1)}({', '.join(arguments)})"
         results = [self.define(result["name"]) if result else "_" for result in node["results"]]
-        if len(results) == 1 and str(_overload(node["op"])._schema).endswith("[]"):
+        if len(results) == 1 and str(schema_of(_overload(node["op"]))).endswith("[]"):
             call += "[0]"
         return f"{', '.join(results)} = {call}"
 
@@ -111,7 +112,7 @@ def _overload(name: str) -> Any:
 
 def _shape_case(node: Json, types: Mapping[str, Json]) -> str:
     """What the op's fake function did at this call, in terms of the op's own parameters."""
-    parameters = [argument.name for argument in _overload(node["op"])._schema.arguments]
+    parameters = [argument.name for argument in schema_of(_overload(node["op"])).arguments]
     arguments = dict(zip(parameters, node["args"], strict=False)) | node.get("kwargs", {})
     known: dict[str, str] = {}
     operands, conditions = [], []

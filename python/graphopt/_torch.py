@@ -1,0 +1,363 @@
+"""Every private name of PyTorch that the package uses, and every difference between its releases.
+
+A difference is found by testing for the feature. Each test says which releases take its branch,
+so that the branch can go when they do.
+"""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch._C import DisableTorchFunction, DispatchKey
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._dynamo import OptimizedModule
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
+from torch._dynamo.source import ConstantSource
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch._export.utils import _compiling_state_context
+from torch._functorch._aot_autograd import descriptors, graph_compile
+from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
+from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
+from torch._functorch.partitioners import default_partition
+from torch._guards import ChainedSource, Guard, Source, TracingContext, detect_fake_mode, tracing
+from torch._higher_order_ops.auto_functionalize import auto_functionalized, can_auto_functionalize
+from torch._higher_order_ops.effects import _get_effect, _register_effectful_op
+from torch._library import opaque_object
+from torch._library.fake_class_registry import FakeScriptObject
+from torch._library.utils import zip_schema
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import (
+    clone_preserve_strides,
+    compute_required_storage_length,
+    make_contiguous_strides_for,
+    suggest_memory_format,
+)
+from torch._subclasses.fake_impls import op_implementations_dict
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.node import _side_effectful_functions
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils import _pytree as pytree
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
+from torch.utils._sympy.value_ranges import bound_sympy
+
+from graphopt._patching import replaced, replaced_entries
+
+# The imports above that other modules use as they are.
+__all__ = [
+    "ChainedSource",
+    "ConstantSource",
+    "DataDependentOutputException",
+    "DisableTorchFunction",
+    "DispatchKey",
+    "DynamicOutputShapeException",
+    "FakeTensorMode",
+    "FunctionalTensor",
+    "Guard",
+    "GuardBuilder",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "OutputType",
+    "Source",
+    "TensorifyScalarRestartAnalysis",
+    "TensorifyState",
+    "TorchDispatchMode",
+    "TracingContext",
+    "ViewAndMutationMeta",
+    "aot_autograd",
+    "aot_export_joint_with_descriptors",
+    "auto_functionalized",
+    "bound_sympy",
+    "can_auto_functionalize",
+    "clone_preserve_strides",
+    "compute_required_storage_length",
+    "default_partition",
+    "descriptors",
+    "detect_fake_mode",
+    "install_guard",
+    "is_traceable_wrapper_subclass",
+    "make_boxed_func",
+    "make_contiguous_strides_for",
+    "pytree",
+    "suggest_memory_format",
+    "tracing",
+    "unset_fake_temporarily",
+    "upsample_compute_output_size",
+    "zip_schema",
+]
+
+Kernel = Callable[..., Any]
+
+# Settings and modes
+
+disable_autocast = torch._C._DisableAutocast
+disable_current_modes = _disable_current_modes
+dispatch_below_autograd = torch._C._AutoDispatchBelowAutograd
+fp32_precision = torch._C._get_fp32_precision_getter
+is_cudnn_enabled, set_cudnn_enabled = torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled
+is_mkldnn_enabled, set_mkldnn_enabled = torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled
+is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
+
+
+# Tensors and modules
+
+MODULE_CALL_CODE = nn.Module._call_impl.__code__
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """None unless it is a view."""
+    return tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def state_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold the module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
+    """The module behind what torch.compile returned, and any other model as it is."""
+    return model._orig_mod if isinstance(model, OptimizedModule) else model
+
+
+def derived_attributes(module: nn.Module) -> set[str]:
+    """Those that PyTorch computes from a module's parameters before each use."""
+    names = {"_flat_weights", "_flat_weight_refs"} if isinstance(module, nn.RNNBase) else set()
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, (WeightNorm, SpectralNorm)):
+            names.add(hook.name)
+        elif isinstance(hook, BasePruningMethod):
+            names.add(hook._tensor_name)
+    return names
+
+
+# Ops
+
+has_kernel = torch._C._dispatch_has_kernel
+has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def native_kernel(op: OpOverload, key: DispatchKey) -> Kernel:
+    return functools.partial(op._op_dk, key)
+
+
+@contextlib.contextmanager
+def python_kernels(op: OpOverload, kernels: Mapping[DispatchKey, Kernel | None]) -> Iterator[None]:
+    """None takes a kernel away."""
+    try:
+        with replaced_entries(op.py_kernels, kernels):
+            op._dispatch_cache.clear()
+            yield
+    finally:
+        op._dispatch_cache.clear()
+
+
+def fake_kernel(op: OpOverload, kernel: Kernel) -> AbstractContextManager[None]:
+    """`kernel` takes the fake mode and the op before the op's arguments."""
+    return replaced_entries(op_implementations_dict, {op: kernel})
+
+
+@contextlib.contextmanager
+def traced_without_token(op: OpOverload) -> Iterator[None]:
+    """Tracing threads no effect token through `op`, and still keeps it as a side effect."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_register_effectful_op, op, _get_effect(op))
+        _register_effectful_op(op, None)
+        if op not in _side_effectful_functions:
+            stack.callback(_side_effectful_functions.discard, op)
+            _side_effectful_functions.add(op)
+        yield
+
+
+def wrapping_convolution_choice(wrap: Callable[[Kernel], Kernel]) -> AbstractContextManager[None]:
+    """Wraps the function that tracing asks which kernel would run a convolution."""
+    return replaced(torch._C, "_select_conv_backend", wrap(torch._C._select_conv_backend))
+
+
+# Symbolic sizes
+
+sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]
+
+
+def original_symbol(number: torch.SymFloat) -> str:
+    """Its name, even if tracing has since replaced it with a value."""
+    return str(number.node._expr)
+
+
+def estimate(size: int | torch.SymInt) -> int:
+    """The example's value, or a guess for a size that comes from the data. It adds no guard."""
+    shapes: Any = symbolic_shapes
+    if hasattr(shapes, "optimization_hint"):
+        return int(shapes.optimization_hint(size))
+    return int(shapes.size_hint(size, fallback=8192))  # 2.11; the guess is that of later releases
+
+
+# Autograd
+
+
+def gradient_types(node: Any) -> Sequence[Any]:
+    """The `shape` and `dtype` of each gradient that an autograd node takes."""
+    return list(node._input_metadata)
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def replacing_autograd_engine(run: Callable[..., Any]) -> AbstractContextManager[None]:
+    return replaced(torch.autograd, "_engine_run_backward", run)
+
+
+def checking_saved_tensor_hooks(check: Callable[[object], None]) -> AbstractContextManager[None]:
+    """`check` gets the pack hook of each pair that is about to be set."""
+    push = torch._C._autograd._push_saved_tensors_default_hooks
+
+    def checked_push(pack: Any, unpack: Any) -> None:
+        check(pack)
+        push(pack, unpack)
+
+    return replaced(torch._C._autograd, push.__name__, checked_push)
+
+
+# Checkpoints
+
+
+def replacing_checkpoint(run: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Each checkpoint calls `run(function, args, kwargs, use_reentrant, context_fn)` instead.
+
+    Models hold torch.utils.checkpoint.checkpoint itself, so this replaces what that calls.
+    """
+
+    def implementation(
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        use_reentrant: bool | None = None,
+        context_fn: Callable[[], Any] = checkpoint.noop_context_fn,
+        **_settings: object,
+    ) -> Any:
+        return run(function, args, kwargs, use_reentrant is not False, context_fn)
+
+    if hasattr(checkpoint, "_checkpoint_impl"):
+        return replaced(checkpoint, "_checkpoint_impl", implementation)
+
+    # Up to 2.13 it is a wrapper that hides its body from Dynamo, and caches that hidden form.
+    own = "use_reentrant context_fn preserve_rng_state determinism_check debug early_stop".split()  # noqa: SIM905
+
+    def body(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        settings = {name: kwargs.pop(name) for name in own if name in kwargs}
+        return implementation(function, args, kwargs, **settings)
+
+    cache = vars(vars(checkpoint.checkpoint)["__wrapped__"])
+    return replaced_entries(cache, {"__dynamo_disable": body})
+
+
+def number_selective_checkpoint(context: object, number: int) -> None:
+    """A selective policy's context marks the traced nodes itself, with this checkpoint number."""
+    if isinstance(context, checkpoint._CachingTorchDispatchMode):
+        context.ac_graph_id = number
+
+
+def checkpoint_context_fn(region: fx.GraphModule) -> Callable[[], Any] | None:
+    """The `context_fn` that the model gave to a checkpoint that Dynamo has traced."""
+    return region.meta.get("_checkpoint_context_fn")
+
+
+# FX, Dynamo and AOTAutograd
+
+guard_globals = _get_closure_vars
+
+
+def rename(node: fx.Node, name: str) -> None:
+    node._rename(name)
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """torch.compiler.is_exporting() holds, and backward is traced outside autocast, as it runs."""
+    with _compiling_state_context(), torch._functorch.config.patch(backward_pass_autocast="off"):
+        yield
+
+
+def is_marked_boxed(function: object) -> bool:
+    """Whether it says that it takes its arguments as one list."""
+    return getattr(function, "_boxed_call", False)
+
+
+def inductor_compile(module: fx.GraphModule, example_inputs: list[Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx  # It takes a second to import.
+
+    return compile_fx(module, example_inputs)
+
+
+def waits_for_collectives(metadata: Any) -> bool:
+    """Whether AOTAutograd's wrappers wait for an input that is a pending collective's result."""
+    if hasattr(metadata, "act_input_paths"):
+        return bool(metadata.act_input_paths)
+    # 2.12 and 2.13. In 2.11 such an input is a tensor subclass, which the input's role shows.
+    return bool(getattr(metadata, "act_input_indices", None))
+
+
+# Opaque objects: Python objects that a graph hands on without looking inside
+
+_opaque: Any = opaque_object
+_HAS_CUSTOM_CLASSES = hasattr(opaque_object, "register_custom_class")  # from 2.14
+_HAS_OPAQUE_NODES = hasattr(graph_compile, "is_opaque_node")  # from 2.12
+_OpaqueBase: Any = (
+    importlib.import_module("torch._custom_class_base").CustomClassBase
+    if _HAS_CUSTOM_CLASSES
+    else importlib.import_module("torch._opaque_base").OpaqueBase
+)
+
+
+class Carried(_OpaqueBase):  # type: ignore[misc]
+    """AOTAutograd hands this from forward to backward as it is, past saved-tensor hooks."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+if _HAS_CUSTOM_CLASSES:
+    _opaque.register_custom_class(Carried, typ="symbolic")
+else:
+    _opaque.register_opaque_type(Carried, typ="reference")
+
+
+def fake_carried() -> object:
+    """The meta["val"] of a node whose value is a Carried."""
+    return Carried(None) if _HAS_OPAQUE_NODES else FakeScriptObject(None, Carried.__name__, None)
+
+
+def is_opaque(node: fx.Node) -> bool:
+    if _HAS_OPAQUE_NODES:
+        return graph_compile.is_opaque_node(node)
+    return isinstance(node.meta.get("val"), (FakeScriptObject, torch.ScriptObject, _OpaqueBase))
