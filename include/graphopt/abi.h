@@ -1,8 +1,8 @@
 /* The C interface of a library that graphopt compiled.
  *
  * A library exports one function, graphopt_entry. It keeps no state between calls except a cache
- * of plans, and the caller owns all memory, so every function may be called from any thread.
- * Later versions only append members. */
+ * of plans and each thread's observer, and the caller owns all memory, so every function may be
+ * called from any thread. Later versions only append members, to structs that the library fills. */
 #ifndef GRAPHOPT_ABI_H
 #define GRAPHOPT_ABI_H
 
@@ -16,9 +16,10 @@ extern "C" {
 
 /* NOLINTBEGIN(modernize-*, readability-identifier-naming, performance-enum-size): this is C. */
 
-/* The least abi_version, and the first that has the members marked "from version 2". */
+/* The least abi_version, and the first that have the members marked "from version 2" and "3". */
 #define GRAPHOPT_ABI_VERSION 1
 #define GRAPHOPT_ABI_LISTS_SAVED 2
+#define GRAPHOPT_ABI_OBSERVES_STEPS 3
 #define GRAPHOPT_ENTRY_NAME "graphopt_entry"
 #define GRAPHOPT_ARENA_ALIGNMENT 64
 
@@ -114,6 +115,15 @@ typedef struct {
   const uint64_t* device_seed;
 } graphopt_call;
 
+/* Is told of each kernel and routine as it runs, or on a GPU as it is queued. Each `begin` gets its
+ * `end`, also if the step fails, and the steps of a branch or a loop nest inside that one. */
+typedef struct {
+  void* context;
+  /* `name` is such as "matmul" or "kernel_3", and `origin` gives its op, module and source line. */
+  void (*begin)(void* context, const char* name, const char* origin);
+  void (*end)(void* context);
+} graphopt_observer;
+
 typedef struct {
   uint32_t abi_version;
   int32_t input_count, output_count, tangent_count, gradient_count;
@@ -151,7 +161,9 @@ typedef struct {
                                  graphopt_error* error);
   /* From version 2. */
   int32_t saved_count;
-  int32_t has_checkpoints; /* whether the model asked to hold little between its passes */
+  int32_t has_checkpoints; /* whether the model uses activation checkpointing */
+  /* From version 3. Sets the observer of this thread's calls, or none; returns the one before. */
+  const graphopt_observer* (*observe)(const graphopt_observer* observer);
 } graphopt_library;
 
 typedef const graphopt_library* (*graphopt_entry_function)(void);

@@ -3,6 +3,7 @@
 
 #include "runtime/failure.h"
 #include "runtime/plan_cache.h"
+#include "runtime/trace.h"
 
 // Generated source defines this.
 extern "C" const graphopt::runtime::Program graphopt_program;
@@ -110,7 +111,7 @@ std::vector<graphopt_port> describe(Table<PortEntry> entries) {
   static const auto tangents = describe(program.tangents);
   static const auto gradients = describe(program.gradients);
   static const graphopt_library library = {
-      .abi_version = GRAPHOPT_ABI_LISTS_SAVED,
+      .abi_version = GRAPHOPT_ABI_OBSERVES_STEPS,
       .input_count = program.inputs.count,
       .output_count = program.outputs.count,
       .tangent_count = program.tangents.count,
@@ -135,6 +136,7 @@ std::vector<graphopt_port> describe(Table<PortEntry> entries) {
       .synchronize = synchronize,
       .saved_count = program.saved.count,
       .has_checkpoints = program.has_checkpoints ? 1 : 0,
+      .observe = exchange_observer,
   };
   return &library;
 }

@@ -38,11 +38,21 @@ std::string list(std::span<const i64> values) {
   return "[" + text + "]";
 }
 
+std::string source_of_symbol(const Program& program, int symbol) {
+  if (symbol >= program.observations.count) return "the data";
+  const auto& [input, of, dim] = program.observations[symbol];
+  const std::string name = std::string("'") + program.inputs[input].name + "'";
+  if (of == Observation::Of::Value) return name;
+  if (of == Observation::Of::Offset) return "the storage offset of " + name;
+  return (of == Observation::Of::Size ? "size " : "stride ") + to_string(dim) + " of " + name;
+}
+
+// A dim that the user did not name has a symbol such as s0, so each says where it came from.
 std::string symbol_values(const Program& program, const Sizes& sizes) {
-  const std::vector<i64>& symbols = sizes.symbols;
   std::string text;
   for (int i = 0; i < program.observations.count + sizes.stage; ++i) {
-    text += std::string(i == 0 ? "" : ", ") + program.symbols[i] + " = " + to_string(symbols[i]);
+    text += std::string(i == 0 ? "" : ", ") + program.symbols[i] + " = " +
+            to_string(sizes.symbols[i]) + " from " + source_of_symbol(program, i);
   }
   return text;
 }

@@ -360,12 +360,13 @@ int Plan::run_stage(int first_step, int end_step, const graphopt_call& call) con
         data[t] = address(program_.tensors[entry.tensors.first + t], call);
       std::byte* scratch = own_scratch ? reinterpret_cast<std::byte*>(own_scratch.get())
                                        : static_cast<std::byte*>(call.arena) + step.scratch_offset;
+      trace.begin(entry);
       at_step(entry, [&] {
         if (step.packed_offset < 0) return step.routine->run(data.data(), scratch);
         step.routine->run_packed(data.data(), scratch,
                                  static_cast<const std::byte*>(call.frozen) + step.packed_offset);
       });
-      trace.record(entry, sizes_);
+      trace.end(entry, sizes_);
     }
   };
   device_.enter(context_, &call, std::cref(run_steps));

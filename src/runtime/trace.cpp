@@ -7,9 +7,12 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string_view>
+#include <utility>
 
 namespace graphopt::runtime {
 namespace {
+
+thread_local const graphopt_observer* thread_observer = nullptr;
 
 std::string json_string(std::string_view text) {
   std::string quoted = "\"";
@@ -27,9 +30,18 @@ std::string microseconds(std::chrono::nanoseconds time) {
 
 }  // namespace
 
+const graphopt_observer* exchange_observer(const graphopt_observer* observer) {
+  return std::exchange(thread_observer, observer);
+}
+
 Trace::Trace(const Program& program)
-    : library_(program.identity), path_(std::getenv("GRAPHOPT_TRACE")) {
+    : library_(program.identity), observer_(thread_observer), path_(std::getenv("GRAPHOPT_TRACE")) {
   if (path_ != nullptr) start_ = Clock::now();
+}
+
+void Trace::end_observed_step() {
+  is_in_observed_step_ = false;
+  observer_->end(observer_->context);
 }
 
 void Trace::add_event(const StepEntry& step, const Sizes& sizes) {
@@ -46,8 +58,9 @@ void Trace::add_event(const StepEntry& step, const Sizes& sizes) {
   start_ = Clock::now();
 }
 
-// The format lets the array stay open, so that any library in any process can append to it.
 Trace::~Trace() {
+  if (is_in_observed_step_) end_observed_step();  // It has thrown.
+  // The format lets the array stay open, so that any library in any process can append to it.
   std::FILE* file = events_.empty() ? nullptr : std::fopen(path_, "ae");
   if (file == nullptr) return;
   flock(fileno(file), LOCK_EX);

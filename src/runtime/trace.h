@@ -1,14 +1,18 @@
-// With $GRAPHOPT_TRACE set, every step is appended to that file as an event of a Chrome trace.
+// Reports the steps of a call: to the thread's observer, if it has one, and as events of a Chrome
+// trace to the file $GRAPHOPT_TRACE, if that is set.
 #pragma once
 
 #include <chrono>
 #include <string>
 
+#include "graphopt/abi.h"
 #include "runtime/sizes.h"
 
 namespace graphopt::runtime {
 
-// The events of one call, which are written together when it ends.
+const graphopt_observer* exchange_observer(const graphopt_observer* observer);
+
+// The events of one call are written to the file together, when it ends.
 class Trace {
  public:
   explicit Trace(const Program& program);
@@ -16,17 +20,26 @@ class Trace {
   Trace& operator=(const Trace&) = delete;
   ~Trace();
 
-  // The step that has just ended, which began when the one before it did.
-  void record(const StepEntry& step, const Sizes& sizes) {
+  void begin(const StepEntry& step) {
+    if (observer_ == nullptr) return;
+    observer_->begin(observer_->context, step.name, step.origin);
+    is_in_observed_step_ = true;
+  }
+  // In the file, a step starts where the one before it ended.
+  void end(const StepEntry& step, const Sizes& sizes) {
+    if (is_in_observed_step_) end_observed_step();
     if (path_ != nullptr) add_event(step, sizes);
   }
 
  private:
   using Clock = std::chrono::steady_clock;
 
+  void end_observed_step();
   void add_event(const StepEntry& step, const Sizes& sizes);
 
   u64 library_;
+  const graphopt_observer* observer_;
+  bool is_in_observed_step_ = false;
   const char* path_;
   Clock::time_point start_;
   std::string events_;
