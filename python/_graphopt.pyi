@@ -1,10 +1,13 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
 
 def allow_fake_cuda_tensors() -> None:
     """Lets autograd trace them, even if PyTorch was built without CUDA."""
+
+def emulate_gpu(stream: int, allocate: Callable[[int], Tensor]) -> None:
+    """For tests: from now on, CPU tensors count as a GPU's. `allocate` returns that many bytes."""
 
 def trim_pool() -> None:
     """Returns the memory that is kept for later steps to the system."""
@@ -27,13 +30,21 @@ class Port(Protocol):
 
 class Library:
     description: str
-    state_count: int  # of the tensors to save that come before the saved inputs and outputs
     inputs: list[Port]
     outputs: list[Port]
     tangents: list[Port]
     gradients: list[Port]
 
     def __init__(self, path: str) -> None: ...
+    def copy(self) -> Library:
+        """Shares the code, but has frozen weights of its own."""
+
+    def image(self) -> bytes:
+        """The file as it was when it was opened."""
+
+    def synchronize(self) -> None:
+        """Waits for the work that calls have queued on a GPU, and raises if any of it failed."""
+
     def stored_weight(self, input: int) -> Tensor | None:
         """A copy of the value that the library holds for this input."""
 

@@ -124,6 +124,10 @@ is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
 # Tensors and modules
 
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
+# The dicts among a module's attributes. Graph files describe a model under these names too.
+CHILD_TABLE = "_modules"
+STATE_TABLES = ("_parameters", "_buffers")
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

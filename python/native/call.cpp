@@ -2,7 +2,6 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
-#include <ATen/record_function.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -12,6 +11,7 @@
 #include <utility>
 
 #include "frozen.h"
+#include "profiling.h"
 #include "torch_versions.h"
 
 namespace graphopt::python {
@@ -22,20 +22,45 @@ using DLTensors = c10::SmallVector<DLTensor, 32>;
 
 constexpr uint32_t written = GRAPHOPT_MUTATED | GRAPHOPT_MUTATED_IN_BACKWARD;
 
-DLTensor describe(const at::Tensor& tensor, const graphopt_port& port) {
-  TORCH_CHECK(is_plain(tensor), "'", port.name, "' must be a plain, strided tensor on the CPU, ",
-              "but its dispatch keys are ", tensor.key_set());
+DLTensor describe(const Library& library, const at::Tensor& tensor, const graphopt_port& port) {
+  const bool belongs_on_gpu = library.is_for_gpu() && !(port.flags & GRAPHOPT_INTEGER);
+  const bool is_on_gpu = belongs_on_gpu && tensor.device().type() == gpu().type;
+  TORCH_CHECK(is_plain(tensor) && (is_on_gpu || tensor.is_cpu()), "'", port.name,
+              "' must be a plain, strided tensor on ", belongs_on_gpu ? "a GPU" : "the CPU",
+              ", but its dispatch keys are ", tensor.key_set());
   const c10::Storage& storage = tensor.storage();
   // Asking for mutable data would copy a copy-on-write tensor.
   void* data = port.flags & written ? storage.mutable_data() : const_cast<void*>(storage.data());
   TORCH_CHECK(data || tensor.numel() == 0, "the storage of '", port.name, "' has been freed");
   return {.data = data,
-          .device = {kDLCPU, 0},
+          .device = is_on_gpu ? DLDevice{kDLCUDA, std::max<int32_t>(tensor.device().index(), 0)}
+                              : DLDevice{kDLCPU, 0},
           .ndim = static_cast<int32_t>(tensor.dim()),
           .dtype = bridge::to_dlpack(tensor.scalar_type()),
           .shape = const_cast<int64_t*>(tensor.sizes().data()),
           .strides = const_cast<int64_t*>(tensor.strides().data()),
           .byte_offset = static_cast<uint64_t>(tensor.storage_offset() * tensor.element_size())};
+}
+
+c10::Device device_for(const Library& library, const Tensors& inputs) {
+  if (!library.is_for_gpu()) return c10::kCPU;
+  for (const at::Tensor& input : inputs) {
+    if (input.device().type() == gpu().type) return input.device();
+  }
+  return gpu().current_device();
+}
+
+// As in eager, a 0-dim tensor on the CPU goes with tensors on a GPU. The library reads its integer
+// inputs on the CPU, and all others on the GPU.
+Tensors with_scalars_in_place(const Library& library, Tensors inputs, c10::Device device) {
+  const at::NoGradGuard no_grad;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const graphopt_port& port = library.inputs()[i];
+    if (port.rank != 0 || (port.flags & written) || !inputs[i].defined()) continue;
+    const c10::Device place = port.flags & GRAPHOPT_INTEGER ? c10::kCPU : device;
+    if (inputs[i].device() != place && is_plain(inputs[i])) inputs[i] = inputs[i].to(place);
+  }
+  return inputs;
 }
 
 // Autograd cannot see through the library to rebase a view's history. So a differentiable view is
@@ -47,15 +72,15 @@ at::Tensor view_of(const at::Tensor& base, at::Tensor view, bool is_differentiab
                            autograd::CreationMeta::IN_CUSTOM_FUNCTION);
 }
 
-// With `filled`, over the storage of those.
+// Reuses the storage of `filled`, if given: the outputs that forward has already written.
 Tensors make_outputs(const Library& library, const Plan& plan, const Tensors& inputs,
-                     const Tensors& filled = {}) {
+                     c10::Device device, const Tensors& filled = {}) {
   Tensors outputs;
   outputs.reserve(library.outputs().size());
   for (int32_t i = 0; i < library.abi().output_count; ++i) {
     const graphopt_layout& layout = plan->outputs[i];
     if (layout.storage == GRAPHOPT_OWN_STORAGE) {
-      outputs.push_back(filled.empty() ? allocate(layout)
+      outputs.push_back(filled.empty() ? allocate(layout, device)
                                        : tensor_over(filled[i].storage(), layout.tensor));
       continue;
     }
@@ -69,10 +94,13 @@ Tensors make_outputs(const Library& library, const Plan& plan, const Tensors& in
   return outputs;
 }
 
-DLTensors describe_all(const Tensors& tensors, Ports ports) {
+// An undefined tensor is one that the pass does not read.
+DLTensors describe_all(const Library& library, const Tensors& tensors, Ports ports) {
   DLTensors described;
   described.reserve(ports.size());
-  for (size_t i = 0; i < ports.size(); ++i) described.push_back(describe(tensors[i], ports[i]));
+  for (size_t i = 0; i < ports.size(); ++i)
+    described.push_back(tensors[i].defined() ? describe(library, tensors[i], ports[i])
+                                             : DLTensor{});
   return described;
 }
 
@@ -82,19 +110,40 @@ uint64_t draw_seed() {
   return generator.get<at::CPUGeneratorImpl>()->random64();
 }
 
+// Gives `call` its arena, its seed if it needs one, and on a GPU its stream. Returns a tensor to
+// keep until the call has been made.
+[[nodiscard]] at::Tensor complete(graphopt_call& call, const Library& library, Arena& arena,
+                                  bool is_random) {
+  call.arena = arena.memory.mutable_data_ptr();
+  if (!library.is_for_gpu()) {
+    if (is_random) call.seed = draw_seed();
+    return {};
+  }
+  const c10::Device device = arena.memory.device();
+  call.record = arena.record.data();
+  call.stream = gpu().stream(device);
+  if (!is_random) return {};
+  // Drawn on the GPU, it follows torch.manual_seed and changes in each replay of a CUDA graph.
+  at::Tensor seed = flat_over(new_storage(sizeof(uint64_t), device), at::kLong).random_();
+  call.device_seed = static_cast<const uint64_t*>(seed.const_data_ptr());
+  return seed;
+}
+
 bool has_layout(const at::Tensor& tensor, const DLTensor& type) {
   if (!is_plain(tensor) || tensor.scalar_type() != bridge::to_torch(type.dtype)) return false;
   return tensor.sizes() == sizes_of(type) && tensor.strides() == strides_of(type);
 }
 
-at::Tensor coerce_tangent(const at::Tensor& tangent, const graphopt_layout& layout) {
-  if (tangent.defined() && has_layout(tangent, layout.tensor)) return tangent;
-  const at::Tensor dense = allocate(layout);
+at::Tensor coerce_tangent(const at::Tensor& tangent, const graphopt_layout& layout,
+                          c10::Device device) {
+  if (tangent.defined() && tangent.device() == device && has_layout(tangent, layout.tensor))
+    return tangent;
+  const at::Tensor dense = allocate(layout, device);
   if (!tangent.defined()) return dense.zero_();
   return dense.copy_(tangent.is_sparse() ? tangent.to_dense() : tangent);
 }
 
-// Whether the tensor is all of some ordinary memory that nothing else can reach.
+// Whether the tensor fills a storage that PyTorch allocated, and that nothing else refers to.
 bool is_spare(const at::Tensor& tensor, size_t bytes) {
   const c10::Storage& storage = tensor.storage();
   return autograd::impl::is_tensor_stealable(tensor) && storage.use_count() == 1 &&
@@ -175,7 +224,7 @@ class Backward final : public autograd::Node {
     return gradients;
   }
 
-  // The error waits until the gradients are differentiated, which create_graph alone does not do.
+  // create_graph=True alone is harmless, so the error is raised by a node behind the gradients.
   void refuse_second_derivative(const Tensors& tangents, const Tensors& gradients) const {
     autograd::edge_list edges = autograd::collect_next_edges(tangents);
     edges.insert(edges.end(), next_edges().begin(), next_edges().end());
@@ -215,32 +264,38 @@ void record_history(const std::shared_ptr<const Library>& library, const Tensors
 }  // namespace
 
 ForwardResult run_forward(const Library& library, const Tensors& inputs) {
-  RECORD_FUNCTION("graphopt::forward", c10::ArrayRef<const c10::IValue>());
+  const ProfiledPass profiled(library.abi(), "graphopt::forward");
   at::internal::lazy_init_num_threads();  // so that every thread obeys torch.set_num_threads
-  const DLTensors described_inputs = describe_all(inputs, library.inputs());
+  const c10::Device device = device_for(library, inputs);
+  const Tensors moved =
+      library.is_for_gpu() ? with_scalars_in_place(library, inputs, device) : Tensors();
+  const Tensors& operands = library.is_for_gpu() ? moved : inputs;
+  const DLTensors described_inputs = describe_all(library, operands, library.inputs());
   Plan plan = library.prepare(described_inputs.data());
   library.lender().before_forward();
   ForwardResult result{
-      make_outputs(library, plan, inputs), allocate_arena(plan->arena_bytes), {nullptr, nullptr}};
-  // A hook gets a saved output's whole storage, of which the data may fill only a part.
+      .outputs = make_outputs(library, plan, inputs, device),
+      .arena = {allocate_bytes(plan->arena_bytes, device), header_memory(plan->record_bytes)},
+      .plan = {nullptr, nullptr}};
+  // A saved-tensor hook gets a saved output's whole storage. With sizes that come from the data,
+  // forward may fill only a part of it, and the hook must not see uninitialized memory.
   for (size_t i = 0; library.abi().has_late_sizes && i < result.outputs.size(); ++i) {
     if ((library.outputs()[i].flags & GRAPHOPT_SAVED) && has_saved_tensor_hooks())
       flat_over(result.outputs[i].storage(), at::kByte).zero_();
   }
-  const DLTensors described_outputs = describe_all(result.outputs, library.outputs());
-  graphopt_call call{.inputs = described_inputs.data(),
-                     .outputs = described_outputs.data(),
-                     .arena = result.arena.mutable_data_ptr(),
-                     .seed = library.abi().forward_is_random ? draw_seed() : 0};
+  const DLTensors described_outputs = describe_all(library, result.outputs, library.outputs());
+  graphopt_call call{.inputs = described_inputs.data(), .outputs = described_outputs.data()};
+  const at::Tensor seed = complete(call, library, result.arena, library.abi().forward_is_random);
   c10::Storage frozen;
   if (plan->frozen_bytes > 0) {
     frozen = library.frozen_weights().current(library, plan, inputs, call);
     call.frozen = frozen.mutable_data();
   }
-  library.forward(plan, call, inputs);
+  library.forward(plan, call, operands);
+  if (library.is_for_gpu()) library.note_queued(result.arena);
   if (library.abi().has_late_sizes) {
-    plan = library.resume(call.arena);
-    result.outputs = make_outputs(library, plan, inputs, result.outputs);
+    plan = library.resume(result.arena.header());
+    result.outputs = make_outputs(library, plan, inputs, device, result.outputs);
   }
   result.plan = std::move(plan);
   return result;
@@ -267,12 +322,15 @@ Tensors saved_ports(const Library& library, const Tensors& inputs, const Forward
 
 Tensors run_backward(const Library& library, SavedValues& saved, Tensors ports,
                      const Tensors& tangents, bool consumes_ports) {
+  const ProfiledPass profiled(library.abi(), "graphopt::backward");
   at::internal::lazy_init_num_threads();
   const at::NoGradGuard no_grad;
-  const auto [arena, may_lend] = saved.take(library, is_last_run());
+  auto [arena, may_lend] = saved.take(library, is_last_run());
+  const c10::Storage& storage = arena.memory.storage();
+  const c10::Device device = storage.device();
   const std::shared_ptr<Loan> loan =
-      may_lend && is_pooled(arena.storage()) ? library.lender().lend(arena.storage()) : nullptr;
-  const Plan plan = library.resume(arena.const_data_ptr());
+      may_lend && is_pooled(storage) ? library.lender().lend(storage) : nullptr;
+  const Plan plan = library.resume(arena.header());
 
   size_t next = 0;
   const auto take_port = [&] {
@@ -280,12 +338,11 @@ Tensors run_backward(const Library& library, SavedValues& saved, Tensors ports,
     return saved.as_it_was(next++, unpacked);
   };
   Tensors inputs(library.inputs().size());
-  DLTensors described_inputs(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (!(library.inputs()[i].flags & GRAPHOPT_SAVED)) continue;
-    inputs[i] = take_port();
-    described_inputs[i] = describe(inputs[i], library.inputs()[i]);
+    if (library.inputs()[i].flags & GRAPHOPT_SAVED) inputs[i] = take_port();
   }
+  if (library.is_for_gpu()) inputs = with_scalars_in_place(library, std::move(inputs), device);
+  const DLTensors described_inputs = describe_all(library, inputs, library.inputs());
   Tensors outputs(library.outputs().size());
   DLTensors described_outputs(outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -299,34 +356,34 @@ Tensors run_backward(const Library& library, SavedValues& saved, Tensors ports,
 
   Tensors dense_tangents;
   for (int32_t i = 0; i < library.abi().tangent_count; ++i) {
-    dense_tangents.push_back(coerce_tangent(tangents.at(i), plan->tangents[i]));
+    dense_tangents.push_back(coerce_tangent(tangents.at(i), plan->tangents[i], device));
   }
   Tensors gradients;
   gradients.reserve(library.gradients().size());
   for (const graphopt_port& port : library.gradients()) {
     const graphopt_layout& layout = plan->gradients[gradients.size()];
     const int64_t offset = plan->gradient_offsets[gradients.size()];
-    if (consumes_ports && (port.flags & GRAPHOPT_MAY_REPLACE_INPUT) &&
+    // On a GPU, work on another stream may still be reading an input that nothing refers to.
+    if (consumes_ports && !library.is_for_gpu() && (port.flags & GRAPHOPT_MAY_REPLACE_INPUT) &&
         is_spare(inputs[port.of], layout.storage_bytes)) {
-      // `described_inputs` points into the input, which no custom op may now be given.
+      // `described_inputs` needs the input alive, but custom ops get views only of `inputs`.
       outputs.push_back(std::move(inputs[port.of]));
       gradients.push_back(tensor_over(outputs.back().storage(), layout.tensor));
     } else if (loan && offset >= 0) {
       gradients.push_back(tensor_over(borrow(loan, offset, layout.storage_bytes), layout.tensor));
     } else {
-      gradients.push_back(allocate(layout));
+      gradients.push_back(allocate(layout, device));
     }
   }
-  writing(inputs, library.inputs(), GRAPHOPT_MUTATED_IN_BACKWARD, [&] {
-    library.backward(plan,
-                     {.inputs = described_inputs.data(),
-                      .outputs = described_outputs.data(),
-                      .tangents = describe_all(dense_tangents, library.tangents()).data(),
-                      .gradients = describe_all(gradients, library.gradients()).data(),
-                      .arena = arena.mutable_data_ptr(),
-                      .seed = library.abi().backward_is_random ? draw_seed() : 0},
-                     inputs);
-  });
+  const DLTensors described_tangents = describe_all(library, dense_tangents, library.tangents());
+  const DLTensors described_gradients = describe_all(library, gradients, library.gradients());
+  graphopt_call call{.inputs = described_inputs.data(),
+                     .outputs = described_outputs.data(),
+                     .tangents = described_tangents.data(),
+                     .gradients = described_gradients.data()};
+  const at::Tensor seed = complete(call, library, arena, library.abi().backward_is_random);
+  writing(inputs, library.inputs(), GRAPHOPT_MUTATED_IN_BACKWARD,
+          [&] { library.backward(plan, call, inputs); });
   return gradients;
 }
 

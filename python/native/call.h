@@ -11,7 +11,7 @@ namespace graphopt::python {
 
 struct ForwardResult {
   Tensors outputs;
-  at::Tensor arena;
+  Arena arena;
   Plan plan;  // with the sizes that forward ended with
 };
 

@@ -2,7 +2,10 @@
 
 #include <c10/util/Exception.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pybind11/pybind11.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <atomic>
 
@@ -28,25 +31,52 @@ void check(graphopt_status status, const graphopt_error& error) {
 
 }  // namespace
 
-Library::Library(const std::string& path)
-    : handle_(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL), dlclose),
-      frozen_weights_(std::make_unique<FrozenWeights>()) {
-  TORCH_CHECK(handle_, dlerror());
+Library::Library(const std::string& path) : frozen_weights_(std::make_unique<FrozenWeights>()) {
+  void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  TORCH_CHECK(handle, dlerror());
+  handle_.reset(handle, dlclose);
   const auto entry =
       reinterpret_cast<graphopt_entry_function>(dlsym(handle_.get(), GRAPHOPT_ENTRY_NAME));
   TORCH_CHECK(entry, "it is not a library that graphopt compiled");
   abi_ = entry();
   TORCH_CHECK(abi_ && abi_->abi_version >= GRAPHOPT_ABI_VERSION, "its ABI version is unknown");
-  TORCH_CHECK(abi_->device_type == kDLCPU, "it is not for the CPU");
-  graphopt_error error;  // The CPU is checked before the arguments are.
+  TORCH_CHECK(abi_->device_type == kDLCPU || is_for_gpu(), "its kind of device is unknown");
+  // Queued work and CUDA graphs may outlive this object, so a GPU's kernels are never unloaded.
+  if (is_for_gpu()) dlopen(path.c_str(), RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
+  // `prepare` fails on a CPU that lacks the library's instructions, before it looks at its
+  // arguments.
+  graphopt_error error;
   TORCH_CHECK(abi_->prepare(nullptr, nullptr, &error) != GRAPHOPT_FAILED, error.message);
   lend_ = reinterpret_cast<decltype(lend_)>(dlsym(handle_.get(), "graphopt_torch_lend"));
+  map_image(path);
+  ++libraries_loaded;
+}
+
+Library::Library(const Library& other)
+    : handle_(other.handle_),
+      image_(other.image_),
+      image_bytes_(other.image_bytes_),
+      lend_(other.lend_),
+      abi_(other.abi_),
+      frozen_weights_(std::make_unique<FrozenWeights>()) {
   ++libraries_loaded;
 }
 
 Library::~Library() {
   frozen_weights_.reset();
   if (--libraries_loaded == 0) trim_pool();
+}
+
+// A mapping holds no file descriptor, and takes no memory until it is read.
+void Library::map_image(const std::string& path) {
+  const int file = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  TORCH_CHECK(file >= 0, "it cannot be opened for reading");
+  const auto bytes = static_cast<size_t>(lseek(file, 0, SEEK_END));
+  void* mapping = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, file, 0);
+  close(file);
+  TORCH_CHECK(mapping != MAP_FAILED, "it cannot be mapped into memory");
+  image_.reset(static_cast<char*>(mapping), [bytes](char* start) { munmap(start, bytes); });
+  image_bytes_ = bytes;
 }
 
 Plan Library::prepare(const DLTensor* inputs) const {
@@ -56,10 +86,10 @@ Plan Library::prepare(const DLTensor* inputs) const {
   return {plan, abi_->release};
 }
 
-Plan Library::resume(const void* arena) const {
+Plan Library::resume(const void* header) const {
   const graphopt_plan* plan = nullptr;
   graphopt_error error;
-  check(abi_->resume(arena, &plan, &error), error);
+  check(abi_->resume(header, &plan, &error), error);
   return {plan, abi_->release};
 }
 
@@ -85,6 +115,24 @@ void Library::forward(const Plan& plan, const graphopt_call& call,
 void Library::backward(const Plan& plan, const graphopt_call& call,
                        const std::vector<at::Tensor>& inputs) const {
   run(abi_->backward, plan, call, inputs);
+}
+
+void Library::note_queued(const Arena& arena) const {
+  const std::scoped_lock lock(last_call_mutex_);
+  last_record_ = arena.record;
+  last_device_ = arena.memory.device();
+}
+
+void Library::synchronize() const {
+  std::unique_lock lock(last_call_mutex_);
+  const std::vector<uint64_t> record = last_record_;
+  const c10::Device device = last_device_;
+  lock.unlock();
+  if (record.empty()) return;
+  const Plan plan = resume(record.data());
+  const graphopt_call call{.stream = gpu().stream(device)};
+  graphopt_error error;
+  check(abi_->synchronize(plan.get(), &call, &error), error);
 }
 
 }  // namespace graphopt::python

@@ -3,17 +3,16 @@
 
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "graphopt/abi.h"
 #include "loans.h"
-
-namespace at {
-class Tensor;
-}  // namespace at
+#include "tensors.h"
 
 namespace graphopt::python {
 
@@ -32,18 +31,22 @@ using Plan = std::unique_ptr<const graphopt_plan, void (*)(const graphopt_plan*)
 class Library {
  public:
   explicit Library(const std::string& path);
-  Library(const Library&) = delete;
+  // Shares the code, but has frozen weights of its own.
+  Library(const Library& other);
   Library& operator=(const Library&) = delete;
   ~Library();
 
   [[nodiscard]] const graphopt_library& abi() const { return *abi_; }
+  // The file's bytes, even if it has since been removed.
+  [[nodiscard]] std::string_view image() const { return {image_.get(), image_bytes_}; }
+  [[nodiscard]] bool is_for_gpu() const { return abi_->device_type == kDLCUDA; }
   [[nodiscard]] Ports inputs() const { return ports(abi_->inputs, abi_->input_count); }
   [[nodiscard]] Ports outputs() const { return ports(abi_->outputs, abi_->output_count); }
   [[nodiscard]] Ports tangents() const { return ports(abi_->tangents, abi_->tangent_count); }
   [[nodiscard]] Ports gradients() const { return ports(abi_->gradients, abi_->gradient_count); }
 
   [[nodiscard]] Plan prepare(const DLTensor* inputs) const;
-  [[nodiscard]] Plan resume(const void* arena) const;
+  [[nodiscard]] Plan resume(const void* header) const;
   [[nodiscard]] FrozenWeights& frozen_weights() const { return *frozen_weights_; }
   [[nodiscard]] Lender& lender() const { return lender_; }
   void freeze(const Plan& plan, const graphopt_call& call) const;
@@ -53,6 +56,11 @@ class Library {
   void backward(const Plan& plan, const graphopt_call& call,
                 const std::vector<at::Tensor>& inputs) const;
 
+  // On a GPU, a call only queues work. `synchronize` waits for the current stream of the device on
+  // which the last noted call ran, and throws if any of that work failed.
+  void note_queued(const Arena& arena) const;
+  void synchronize() const;
+
  private:
   static Ports ports(const graphopt_port* first, int32_t count) {
     return {first, static_cast<size_t>(count)};
@@ -61,11 +69,19 @@ class Library {
   void run(decltype(graphopt_library::forward) pass, const Plan& plan, const graphopt_call& call,
            const std::vector<at::Tensor>& inputs) const;
 
-  std::unique_ptr<void, int (*)(void*)> handle_;
+  void map_image(const std::string& path);
+
+  std::shared_ptr<void> handle_;
+  std::shared_ptr<const char> image_;
+  size_t image_bytes_ = 0;
   const void* (*lend_)(const void*) = nullptr;  // graphopt_torch_lend, if it calls libtorch
   const graphopt_library* abi_;
   std::unique_ptr<FrozenWeights> frozen_weights_;
   mutable Lender lender_;
+
+  mutable std::mutex last_call_mutex_;
+  mutable std::vector<uint64_t> last_record_;
+  mutable c10::Device last_device_ = c10::kCPU;
 };
 
 }  // namespace graphopt::python

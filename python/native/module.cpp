@@ -14,6 +14,7 @@
 
 #include "bridge/dtypes.h"
 #include "call.h"
+#include "gpu.h"
 #include "pool.h"
 #include "runtime/overlap.h"
 
@@ -57,10 +58,13 @@ auto without_gil(Function function) {
   } catch (const Refusal& refusal) {
     PyErr_SetString(refused_error.ptr(), refusal.what());
     throw py::error_already_set();
+  } catch (const NoGpu& error) {
+    PyErr_SetString(py::module_::import("graphopt._errors").attr("Error").ptr(), error.what());
+    throw py::error_already_set();
   }
 }
 
-Handle open(const std::string& path) {
+Handle open_library(const std::string& path) {
   HANDLE_TH_ERRORS
   return std::make_shared<Library>(path);
   END_HANDLE_TH_ERRORS_PYBIND
@@ -107,7 +111,13 @@ bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
   return a.numel() > 0 && b.numel() > 0 && runtime::may_share_bytes(footprint(a), footprint(b));
 }
 
-// A copy, since the library's own is read-only.
+void synchronize(const Library& library) {
+  HANDLE_TH_ERRORS
+  without_gil([&] { library.synchronize(); });
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+// A copy on the library's device, since the stored value is read-only and on the host.
 std::optional<at::Tensor> stored_weight(const Library& library, size_t input) {
   HANDLE_TH_ERRORS
   const void* const* weights = library.abi().weights;
@@ -118,7 +128,8 @@ std::optional<at::Tensor> stored_weight(const Library& library, size_t input) {
   at::Tensor copy = at::detail::empty_strided_cpu(
       {port.example_shape, rank}, {port.example_strides, rank}, bridge::to_torch(port.dtype));
   if (copy.nbytes() > 0) std::memcpy(copy.mutable_data_ptr(), weights[input], copy.nbytes());
-  return copy;
+  if (!library.is_for_gpu()) return copy;
+  return without_gil([&] { return copy.to(gpu().current_device()); });
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
@@ -127,6 +138,20 @@ void allow_fake_cuda_tensors() {
   static const c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> guard;
   if (!c10::impl::hasDeviceGuardImpl(c10::kCUDA))
     c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, &guard);
+}
+
+void emulate_gpu(uintptr_t stream, py::function allocate) {
+  // Never released, since the interpreter ends before gpu() does.
+  const py::handle function = allocate.release();
+  gpu() = {.type = c10::kCPU,
+           .current_device = [] { return c10::Device(c10::kCPU); },
+           // NOLINTNEXTLINE(performance-no-int-to-ptr)
+           .stream = [stream](c10::Device) { return reinterpret_cast<void*>(stream); },
+           .allocate =
+               [function](size_t bytes, c10::Device) {
+                 const py::gil_scoped_acquire gil;
+                 return c10::Storage(function(bytes).cast<at::Tensor>().storage());
+               }};
 }
 
 // What Python needs of a graphopt_port. It is a copy, so it may outlive the library.
@@ -148,6 +173,7 @@ std::vector<Port> ports(const Library& library) {
 PYBIND11_MODULE(_graphopt, module) {
   py::module_::import("torch");
   module.def("allow_fake_cuda_tensors", &allow_fake_cuda_tensors);
+  module.def("emulate_gpu", &emulate_gpu);
   module.def("trim_pool", &trim_pool);
   module.def("may_overlap", &may_overlap);
   refused_error = py::exception<Refusal>(module, "Refused", PyExc_RuntimeError).release();
@@ -161,13 +187,15 @@ PYBIND11_MODULE(_graphopt, module) {
         return (p.flags & (GRAPHOPT_PARAMETER | GRAPHOPT_BUFFER)) != 0;
       });
   py::class_<Library, Handle>(module, "Library")
-      .def(py::init(&open))
+      .def(py::init(&open_library))
       .def_property_readonly("description", [](const Library& l) { return l.abi().description; })
-      .def_property_readonly("state_count", [](const Library&) { return 0; })
       .def_property_readonly("inputs", &ports<&Library::inputs>)
       .def_property_readonly("outputs", &ports<&Library::outputs>)
       .def_property_readonly("tangents", &ports<&Library::tangents>)
       .def_property_readonly("gradients", &ports<&Library::gradients>)
+      .def("copy", [](const Library& l) { return std::make_shared<Library>(l); })
+      .def("image", [](const Library& l) { return py::bytes(l.image().data(), l.image().size()); })
+      .def("synchronize", &synchronize)
       .def("stored_weight", &stored_weight)
       .def("call", &call_with_autograd)
       .def("infer", &infer)

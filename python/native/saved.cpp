@@ -20,9 +20,10 @@ size_t bytes_of(const DLTensor& type) {
   return at::detail::computeStorageNbytes(sizes_of(type), strides_of(type), type.dtype.bits / 8);
 }
 
-// The keys of random draws, and counts. Eager saves no such tensors, so hooks do not see them.
+// Small integer tensors are the keys of random draws, or counts. Eager saves no such tensors, so
+// hooks are not shown them.
 bool is_key(const DLTensor& type) {
-  constexpr size_t kLargestKey = 64;
+  constexpr size_t kLargestKey = 64;  // bytes; too few for offloading to be worth while
   return (type.dtype.code == kDLInt || type.dtype.code == kDLUInt) && bytes_of(type) <= kLargestKey;
 }
 
@@ -34,7 +35,8 @@ bool holds_little(const Library& library, const Plan& plan) {
   return 2 * bytes <= plan->arena_bytes;
 }
 
-// Each call whose values have moved out holds a copy of this, until its backward has an arena.
+// Its use count tells whether any call still needs an arena for its backward: each call whose
+// values have moved out holds a copy until then.
 const std::shared_ptr<void>& arena_queue() {
   static const std::shared_ptr<void> queue = std::make_shared<char>();
   return queue;
@@ -49,11 +51,12 @@ void check_sizes(const at::Tensor& unpacked, c10::IntArrayRef sizes) {
 
 bool has_saved_tensor_hooks() { return at::SavedTensorDefaultHooks::get_hooks().has_value(); }
 
-SavedValues::SavedValues(const Library& library, const Plan& plan, const at::Tensor& arena,
-                         const Tensors& ports) {
+SavedValues::SavedValues(const Library& library, const Plan& plan, const Arena& arena,
+                         const Tensors& ports)
+    : device_(arena.memory.device()), header_(arena.record) {
   const bool has_hooks = has_saved_tensor_hooks();
   for (const at::Tensor& port : has_hooks ? std::span(ports) : std::span<const at::Tensor>()) {
-    port_layouts_.push_back({port.scalar_type(), c10::DimVector(port.sizes()),
+    port_layouts_.push_back({port.scalar_type(), port.device(), c10::DimVector(port.sizes()),
                              c10::DimVector(port.strides()), port.storage_offset()});
   }
   for (size_t next = 0; const graphopt_port& input : has_hooks ? library.inputs() : Ports()) {
@@ -62,20 +65,23 @@ SavedValues::SavedValues(const Library& library, const Plan& plan, const at::Ten
   }
   if (library.abi().abi_version >= GRAPHOPT_ABI_LISTS_SAVED &&
       (has_hooks || holds_little(library, plan))) {
-    move_out(library, plan, arena);
+    move_out(library, plan, arena.memory);
   } else {
-    variables_.emplace_back(arena, false);
+    variables_.emplace_back(arena.memory, false);
   }
 }
 
 void SavedValues::move_out(const Library& library, const Plan& plan, const at::Tensor& arena) {
   const at::NoGradGuard no_grad;
-  header_ = allocate_arena(plan->header_bytes);
-  std::memcpy(header_.mutable_data_ptr(), arena.const_data_ptr(), plan->header_bytes);
+  has_moved_out_ = true;
+  if (!library.is_for_gpu()) {
+    header_ = header_memory(plan->header_bytes);
+    std::memcpy(header_.data(), arena.const_data_ptr(), plan->header_bytes);
+  }
   variables_.reserve(library.abi().saved_count);
   for (const DLTensor& type : saved_values(library, plan)) {
     const at::Tensor value = tensor_over(arena.storage(), type);
-    const at::Tensor copy = tensor_over(new_storage(bytes_of(type)), value.scalar_type(),
+    const at::Tensor copy = tensor_over(new_storage(bytes_of(type), device_), value.scalar_type(),
                                         value.sizes(), value.strides(), 0)
                                 .copy_(value);
     if (is_key(type)) {
@@ -88,9 +94,10 @@ void SavedValues::move_out(const Library& library, const Plan& plan, const at::T
 }
 
 at::Tensor SavedValues::move_in(const Library& library, Tensors values) const {
-  const Plan plan = library.resume(header_.const_data_ptr());
-  const at::Tensor arena = allocate_arena(plan->arena_bytes);
-  std::memcpy(arena.mutable_data_ptr(), header_.const_data_ptr(), plan->header_bytes);
+  const Plan plan = library.resume(header_.data());
+  const at::Tensor arena = allocate_bytes(plan->arena_bytes, device_);
+  if (!library.is_for_gpu())
+    std::memcpy(arena.mutable_data_ptr(), header_.data(), plan->header_bytes);
   auto next_value = values.begin();
   auto next_key = keys_.begin();
   for (const DLTensor& type : saved_values(library, plan)) {
@@ -101,36 +108,40 @@ at::Tensor SavedValues::move_in(const Library& library, Tensors values) const {
   return arena;
 }
 
-SavedValues::Arena SavedValues::take(const Library& library, bool is_last_run) {
+SavedValues::Taken SavedValues::take(const Library& library, bool is_last_run) {
   const std::scoped_lock lock(mutex_);
   Tensors values;
   values.reserve(variables_.size());
   for (const auto& variable : variables_) values.push_back(variable.unpack());
   if (is_last_run) drop();
-  if (header_.defined()) {
+  // A copy, since backward marks the record as consumed, and may run again.
+  auto record = library.is_for_gpu() ? header_ : std::vector<uint64_t>();
+  if (has_moved_out_) {
     // While other calls wait for an arena, this one must go back to the pool for them.
-    return {move_in(library, std::move(values)), arena_queue().use_count() == 1};
+    return {{move_in(library, std::move(values)), std::move(record)},
+            arena_queue().use_count() == 1};
   }
   const at::Tensor& arena = values.front();
   const bool is_aligned =
       reinterpret_cast<uintptr_t>(arena.const_data_ptr()) % GRAPHOPT_ARENA_ALIGNMENT == 0;
-  if (is_last_run && is_aligned && arena.is_contiguous() && arena.storage().use_count() == 1 &&
-      arena.use_count() == 1)
-    return {arena, true};
-  return {allocate_arena(arena.numel()).copy_(arena), false};
+  if (is_last_run && is_aligned && arena.device() == device_ && arena.is_contiguous() &&
+      arena.storage().use_count() == 1 && arena.use_count() == 1)
+    return {{arena, std::move(record)}, true};
+  return {{allocate_bytes(arena.numel(), device_).copy_(arena), std::move(record)}, false};
 }
 
 at::Tensor SavedValues::as_it_was(size_t port, const at::Tensor& unpacked) const {
   if (port_layouts_.empty()) return unpacked;
-  const auto& [dtype, sizes, strides, offset, written] = port_layouts_.at(port);
+  const auto& [dtype, device, sizes, strides, offset, written] = port_layouts_.at(port);
   if (written.defined()) return written;
   check_sizes(unpacked, sizes);
-  if (is_plain(unpacked) && unpacked.scalar_type() == dtype &&
+  if (is_plain(unpacked) && unpacked.scalar_type() == dtype && unpacked.device() == device &&
       unpacked.strides() == c10::IntArrayRef(strides) && unpacked.storage_offset() == offset)
     return unpacked;
   const size_t bytes =
       at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype), offset);
-  const at::Tensor restored = tensor_over(new_storage(bytes), dtype, sizes, strides, offset);
+  const at::Tensor restored =
+      tensor_over(new_storage(bytes, device), dtype, sizes, strides, offset);
   // copy_ refuses to write an expanded dim, all of whose elements are one.
   at::Tensor target = restored;
   at::Tensor source = unpacked.layout() == c10::kStrided ? unpacked : unpacked.to_dense();

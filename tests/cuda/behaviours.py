@@ -1,5 +1,8 @@
 """What a caller relies on besides values. Each entry: a function, its arguments, and its check."""
 
+import copy
+import pickle
+
 import torch
 import torch.nn.functional as F
 
@@ -69,6 +72,36 @@ def backward_may_run_twice(run, _machine, *tensors):
     loss = run(*tensors).square().sum()
     first = torch.autograd.grad(loss, tensors, retain_graph=True)
     assert_close(torch.autograd.grad(loss, tensors), first)
+
+
+def hidden_layer(x, w):
+    return F.dropout((x @ w).sin(), 0.25) @ w
+
+
+@behaviour(hidden_layer, lambda: [leaf(8, 16), leaf(16, 16)])
+def hooks_may_keep_the_saved_values_on_the_cpu(run, _machine, *tensors):
+    def gradients():
+        torch.manual_seed(1)
+        return torch.autograd.grad(run(*tensors).square().sum(), tensors)
+
+    def pack(tensor):
+        dtypes.add(tensor.dtype)
+        return tensor.to("cpu", copy=True)
+
+    dtypes = set()
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        found = gradients()
+    assert dtypes <= {torch.float32, torch.bool}, "a hook was given the arena's bytes"
+    assert_close(found, gradients())
+
+
+@behaviour(layer, lambda: [leaf(8, 16), leaf(16, 16), leaf(16)])
+def copies_run_and_the_profiler_names_their_launches(run, _machine, *tensors):
+    for twin in (copy.deepcopy(run), pickle.loads(pickle.dumps(run))):
+        with torch.profiler.profile() as recording:
+            found = twin(*tensors)
+        assert_close(found, layer(*(x.cpu() for x in tensors)))
+        assert any(event.name.startswith("graphopt::kernel_") for event in recording.events())
 
 
 def network(x, kernel, w):

@@ -13,7 +13,7 @@ from torch.export.passes import move_to_device_pass
 import machines
 import measure
 from graphopt._runtime.callable import Loaded
-from graphopt._runtime.cuda.library import Library
+from graphopt._runtime.library import LibraryFile, open_library
 
 FOLDER = Path(__file__).resolve().parent
 # A step is queued faster than it runs, so several are timed together.
@@ -34,7 +34,8 @@ def load(file, device):
 
 def steps_for(file, machine, systems):
     model, arguments = load(file, machine.device)
-    library = Library(str(file.with_suffix(".so")))
+    path = file.with_suffix(".so")
+    library = open_library(path.read_bytes(), str(path))
     state = dict(model.named_parameters(remove_duplicate=False))
     state |= model.named_buffers(remove_duplicate=False)
     inputs = [state[port.name] for port in library.inputs if port.is_state]
@@ -48,7 +49,9 @@ def steps_for(file, machine, systems):
     runs = {
         "eager": lambda: model,
         "Inductor": lambda: torch.compile(model, dynamic=False),
-        "graphopt": lambda: functools.partial(Loaded(library, None), *inputs),
+        "graphopt": lambda: functools.partial(
+            Loaded(LibraryFile(library, str(path)), None), *inputs
+        ),
     }
     return {system: functools.partial(step, runs[system]()) for system in systems}
 

@@ -11,12 +11,11 @@ from pathlib import Path
 import torch
 
 import comparison
+import graphopt
 import machines
 from behaviours import BEHAVIOURS
 from conformance.observation import copy_of
 from functions import FUNCTIONS
-from graphopt._runtime.callable import Loaded
-from graphopt._runtime.cuda.library import Library
 
 FOLDER = Path(__file__).resolve().parent
 # What a library says of sizes that the program was not captured for.
@@ -87,7 +86,7 @@ def main():
         kind, arguments = pickle.loads(file.read_bytes())
         torch.manual_seed(0)
         try:
-            run = Loaded(Library(str(file.with_suffix(".so"))), None)
+            run = graphopt.load(file.with_suffix(".so"))
             globals()[f"check_{kind}"](run, machine, *arguments)
         except Exception:
             failures += 1

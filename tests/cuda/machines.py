@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from graphopt._runtime.cuda import gpu
+from graphopt._native import extension
 
 EMULATED_NVCC = Path(__file__).resolve().parent / "emulation/nvcc"
 
@@ -49,11 +49,12 @@ class Emulation:
     device = torch.device("cpu")
 
     def __init__(self):
+        # The compilers that this process starts have no need of its sanitizer.
+        del os.environ["LD_PRELOAD"]
         self._library = ctypes.CDLL(_library_folder() / "libcuda_emulation.so")
         self._library.emulation_stream.restype = ctypes.c_void_p
         self._captured = None
-        gpu.current, gpu.ordinal = lambda: self.device, lambda _: 0
-        gpu.stream, gpu.empty = lambda _: self._library.emulation_stream(), self._empty
+        extension.emulate_gpu(self._library.emulation_stream(), self._allocate)
 
     def __str__(self):
         return "the emulation"
@@ -61,12 +62,14 @@ class Emulation:
     def wait(self):
         """Its launches end before they return."""
 
-    def _empty(self, sizes, strides, dtype, _device):
-        tensor = torch.empty_strided(sizes, strides, dtype=dtype)
-        tensor.untyped_storage().fill_(255)  # What is read before it is written is NaN.
-        if self._captured is not None:
-            self._captured.append(tensor.untyped_storage())
-        return tensor
+    def _allocate(self, count):
+        # What is read before it is written is NaN.
+        memory = torch.full([count], 255, dtype=torch.uint8)
+        if self._captured is None:
+            return memory
+        # As a CUDA graph's pool does, keep the memory for replays without referring to the storage.
+        self._captured.append(memory)
+        return torch.from_numpy(memory.numpy())
 
     def capture(self, step):
         step()

@@ -105,8 +105,6 @@ def benchmarks_a_model_with_tied_weights(machine):
 
 def main():
     machine = machines.Emulation()
-    # The compilers that this process starts have no need of its sanitizer.
-    del os.environ["LD_PRELOAD"]
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         compiles_at_any_size()

@@ -1,6 +1,6 @@
 """Builds a folder of CUDA libraries, with check.py to test them and bench.py to time them.
 
-Those two need only Python and PyTorch, so the folder can be copied to a machine with a GPU.
+Those two need only Python, PyTorch and g++, so the folder can be copied to a machine with a GPU.
 """
 
 import argparse
@@ -36,24 +36,36 @@ from graphopt._cli import run_cli
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS_PER_LIBRARY = 20
-# By their place in the folder.
-COPIED = {
+# The files to copy, by their place in the folder.
+CHECKS = {
     ".": "tests/cuda/{check,bench,machines,comparison,functions,behaviours}.py "
     "benchmarks/{measure}.py",
     "conformance": "conformance/{__init__,database,observation,programs,reference}.py",
-    "graphopt": "python/graphopt/_{errors}.py",
-    "graphopt/_runtime": "python/graphopt/_runtime/{binding,callable,snapshot,structure}.py",
-    "graphopt/_runtime/cuda": "python/graphopt/_runtime/cuda/{__init__,abi,gpu,library,tensors}.py",
+}
+EXTENSIONS_HEADERS = {
+    "sources/bridge": "src/bridge/{dtypes}.h",
+    "sources/graphopt": "include/graphopt/{abi}.h",
+    "sources/runtime": "src/runtime/{overlap}.h",
 }
 
 
-def copy_sources(folder):
-    for place, patterns in COPIED.items():
+def copy_files(folder, places):
+    for place, patterns in places.items():
         (folder / place).mkdir(parents=True, exist_ok=True)
         for start, names, end in re.findall(r"(\S*){(.*?)}(\S*)", patterns):
             for name in names.split(","):
                 shutil.copy(ROOT / f"{start}{name}{end}", folder / place)
-    (folder / "graphopt/__init__.py").touch()
+
+
+def copy_package(folder):
+    """The Python package, and the sources from which it builds its extension on first use."""
+    shutil.copytree(ROOT / "python/graphopt", folder / "graphopt", dirs_exist_ok=True)
+    shutil.copy(ROOT / "tests/cuda/kit_native.py", folder / "graphopt/_native.py")
+    shutil.rmtree(folder / "sources", ignore_errors=True)  # with any build of earlier sources
+    shutil.copytree(ROOT / "python/native", folder / "sources")
+    copy_files(folder, EXTENSIONS_HEADERS)
+    (folder / "sources/dlpack").mkdir()
+    (folder / "sources/dlpack/dlpack.h").write_text("#include <ATen/dlpack.h>\n")
 
 
 class Preparer:
@@ -166,7 +178,9 @@ def main():
     torch.set_num_threads(1)  # A forked process cannot use its parent's threads.
     if options.emulated:
         os.environ["GRAPHOPT_NVCC"] = str(machines.EMULATED_NVCC)
-    copy_sources(options.folder)
+    else:
+        copy_package(options.folder)
+    copy_files(options.folder, CHECKS)
     (options.folder / "cases").mkdir(exist_ok=True)
     preparer, jobs = Preparer(options.folder, options.arch), all_jobs(options)
 

@@ -118,16 +118,32 @@ def test_without_a_gpu_each_step_says_so(tmp_path):
         graphopt.load(library)(torch.ones(8, 64))
 
 
-@pytest.mark.parametrize("command", ["check.py", "bench.py"])
-def test_the_gpus_commands_need_only_pytorch_and_skip_without_one(command, tmp_path, monkeypatch):
+@pytest.fixture
+def kit(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     import prepare
 
-    prepare.copy_sources(tmp_path)
+    prepare.copy_files(tmp_path, prepare.CHECKS)
+    prepare.copy_package(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.slow
+def test_the_kit_builds_its_own_extension(kit, compiled):
+    library = compiled(torch.neg, torch.ones(2))
+    code = f"import graphopt, torch; print(graphopt.load('{library}')(torch.ones(2)).tolist())"
+    environment = {"PATH": os.defpath}
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=kit, env=environment)
+    assert printed.startswith(b"building")
+    assert printed.endswith(b"[-1.0, -1.0]\n")
+
+
+@pytest.mark.parametrize("command", ["check.py", "bench.py"])
+def test_the_gpus_commands_need_only_pytorch_and_skip_without_one(command, kit):
     absent = "import sys; sys.modules.update(dict.fromkeys(['_graphopt', 'transformers']))"
     code = f"{absent}; import runpy; runpy.run_path('{command}', run_name='__main__')"
     environment = {"CUDA_VISIBLE_DEVICES": ""}
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=kit, env=environment)
     assert printed.startswith(b"skipped: PyTorch")
 
 

@@ -93,6 +93,24 @@ def test_a_bad_call_names_the_input_and_changes_nothing(scaled, args, kwargs, er
     assert model.calls == 0
 
 
+def test_a_refusal_speaks_of_dims_and_inputs_by_the_users_names(compiled):
+    def function(tokens, mask):
+        return (tokens * mask).view(-1, 4)
+
+    dims = {0: "length"}
+    run = graphopt.load(compiled(function, (torch.ones(8), torch.ones(8)), dynamic=(dims, dims)))
+    with pytest.raises(RuntimeError) as unequal:
+        run(torch.ones(8), torch.ones(12))
+    assert str(unequal.value) == (
+        "input 'mask': expected sizes [8], found [12] (it was compiled as f32[length], "
+        "and here length = 8 from size 0 of 'tokens')"
+    )
+    with pytest.raises(
+        RuntimeError, match=r"length.* must hold, but found length = 10 from size 0"
+    ):
+        run(torch.ones(10), torch.ones(10))
+
+
 def test_an_input_may_start_anywhere_in_its_storage(scaled):
     model, x = Scaled(), torch.randn(9, 4)[3:]
     torch.testing.assert_close(graphopt.load(scaled, model)(x), model(x, scale=2.0))

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import c_abi as abi
 import graphopt
 from cli import succeed
-from graphopt._runtime.cuda import abi
 
 
 class Reusing(nn.Module):

@@ -71,7 +71,6 @@ def foreign_private_names(tree):
 def test_one_module_has_all_of_pytorchs_private_names():
     found = {name: foreign_private_names(tree) for name, tree in MODULES.items()}
     assert {"torch._ops.OpOverload", "op._schema"} <= {*found.pop("graphopt._torch")}
-    found = {name: names for name, names in found.items() if "._runtime" not in name}
     assert {name: names for name, names in found.items() if names} == {}
 
 

@@ -22,7 +22,7 @@ from graphopt._capture.layouts import check_observed_layouts
 from graphopt._capture.pair import Pair
 from graphopt._errors import MistracedError, UnsupportedError
 from graphopt._native import extension
-from graphopt._runtime.load import Library, open_library
+from graphopt._runtime.library import open_library
 from graphopt._runtime.structure import Description
 from graphopt._torch import (
     OutputType,
@@ -137,7 +137,7 @@ def _metadata() -> ViewAndMutationMeta:
 @dataclasses.dataclass(frozen=True)
 class _Built:
     pair: Pair
-    library: Library
+    library: "extension.Library"
     results: list[Description]
 
 

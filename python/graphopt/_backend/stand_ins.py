@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from graphopt._capture.pair import Pair
+from graphopt._native import extension
 from graphopt._runtime import structure
-from graphopt._runtime.load import Library
 from graphopt._runtime.structure import Description
 from graphopt._torch import (
     Carried,
@@ -20,7 +20,9 @@ from graphopt._torch import (
 )
 
 
-def inference_function(library: Library, results: list[Description]) -> Callable[..., list[Any]]:
+def inference_function(
+    library: "extension.Library", results: list[Description]
+) -> Callable[..., list[Any]]:
     def forward(*inputs: Any) -> list[Any]:
         outputs = library.infer(*inputs)
         return [structure.build(result, outputs) for result in results]
@@ -29,7 +31,7 @@ def inference_function(library: Library, results: list[Description]) -> Callable
 
 
 def training_modules(
-    library: Library, pair: Pair, results: list[Description]
+    library: "extension.Library", pair: Pair, results: list[Description]
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """A forward and a backward graph, of one call each."""
     saved_inputs = [index for index, port in enumerate(library.inputs) if port.is_saved]
@@ -37,7 +39,7 @@ def training_modules(
     tangent_of = {results[output]["tensor"]: n for n, output in enumerate(pair.tangents.values())}
     tangents_read = [tangent_of[port.of] for port in library.tangents]
     gradient_of = {port.of: index for index, port in enumerate(library.gradients)}
-    positions = {n: position for position, n in enumerate(saved_inputs, library.state_count)}
+    positions = {n: position for position, n in enumerate(saved_inputs)}
     overwritten = {positions[n] for n in _overwritten_after_forward(pair) if n in positions}
 
     def forward(*inputs: Any) -> tuple[Any, ...]:
@@ -48,7 +50,7 @@ def training_modules(
             Carried(rest),
         )
 
-    count = library.state_count + len(saved_inputs) + len(saved_outputs)
+    count = len(saved_inputs) + len(saved_outputs)
 
     def backward(*args: Any) -> tuple[Tensor, ...]:
         tangents = [args[count + 1 + n] for n in tangents_read]

@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from graphopt._errors import Error
 from graphopt._runtime.snapshot import names_in
 from graphopt._runtime.structure import Description
+from graphopt._torch import CHILD_TABLE, HOOK_TABLES, STATE_TABLES, state_tables, version_of
 
-_TABLES = ("_modules", "_parameters", "_buffers")
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_TABLES = (CHILD_TABLE, *STATE_TABLES)
+# A script's classes are in "__main__", but in "__mp_main__" for a process that it spawns.
+_NEVER_COMPARED = "__module__"
 
 
 def _has_modes(module: nn.Module) -> bool:
@@ -71,14 +73,14 @@ def _facts(module: nn.Module, names: Iterable[str]) -> dict[str, Any]:
     }
     facts["__class__"] = type(module).__name__
     facts["forward"] = "forward" in attributes
-    facts["_modules"] = [name for name, child in module._modules.items() if child is not None]
-    for table in _TABLES[1:]:
+    facts[CHILD_TABLE] = [name for name, x in attributes[CHILD_TABLE].items() if x is not None]
+    for table in STATE_TABLES:
         facts[table] = sorted(name for name, x in attributes[table].items() if x is not None)
-    return facts | {hooks: _hooks_in(attributes[hooks]) for hooks in _HOOKS}
+    return facts | {hooks: _hooks_in(attributes[hooks]) for hooks in HOOK_TABLES}
 
 
 def _names_assigned(module: nn.Module, names_read: Container[str]) -> set[str]:
-    """What its forward may assign is a cache or a record, and differs between equal models."""
+    """The attributes that forward may assign: caches and records, in which equal models differ."""
     classes = type(module).__mro__[: type(module).__mro__.index(nn.Module)]
     members = (item for each in classes for item in vars(each).items())
     methods = (
@@ -112,7 +114,12 @@ def describe_model(
     model: nn.Module, code_run: Iterable[CodeType], changing: Container[tuple[int, str]] = ()
 ) -> Description:
     """`changing` has the attributes that the model itself assigned, as (id of a module, name)."""
-    names_read = set().union(*map(names_in, code_run)) - {"training", "forward", *_TABLES, *_HOOKS}
+    names_read = set().union(*map(names_in, code_run)) - {
+        "training",
+        "forward",
+        *_TABLES,
+        *HOOK_TABLES,
+    }
     modules = {}
     for path, module in _modules(model):
         defaults = (name for name, x in vars(type(module)).items() if not callable(x))
@@ -133,7 +140,7 @@ def _complaint(path: str, name: str, was: Any, now: Any) -> str:
     if name == "training":
         mode = "train" if was == "True" else "eval"
         return f"{subject} was exported in {mode}() mode, but is no longer in it"
-    if name in _HOOKS or name in _TABLES:
+    if name in HOOK_TABLES or name in _TABLES:
         return f"{subject} had the {name[1:].replace('_', ' ')} {was} at export, but now has {now}"
     if name == "forward":
         return f"the forward method of {subject} has been replaced since export"
@@ -151,10 +158,18 @@ class Binding:
         stored: dict[str, Tensor],
         exported: Description,
     ) -> None:
-        self._model, self._names, self._stored, self._exported = model, names, stored, exported
+        self.model, self._names, self._stored, self._exported = model, names, stored, exported
         self._lambdas: dict[str, list[object]] = {}  # the hooks without a name, by module
         self._find_state()
         self._is_current: Callable[[], bool] = lambda: False
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.model, self._names, self._stored, self._exported, self._lambdas
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        # A model that holds this binding is still empty now, so the first call looks into it.
+        self.model, self._names, self._stored, self._exported, self._lambdas = state
+        self._is_current = lambda: False
 
     def state(self) -> list[Tensor]:
         """Raises unless the library computes what the model now would."""
@@ -168,11 +183,11 @@ class Binding:
         self._state = [self._find(name) for name in self._names]
 
     def _find(self, name: str) -> Tensor:
-        owner: Any = self._model
+        owner: Any = self.model
         *path, key = name.split(".")
         for child in path:
-            owner = None if owner is None else owner._modules.get(child)
-        for table in () if owner is None else (owner._parameters, owner._buffers):
+            owner = None if owner is None else vars(owner)[CHILD_TABLE].get(child)
+        for table in () if owner is None else state_tables(owner):
             if (tensor := table.get(key)) is not None:
                 return tensor  # type: ignore[no-any-return]
         if name in self._stored:
@@ -183,24 +198,26 @@ class Binding:
         # Each later call only compares these entries by identity, and these tables by length.
         entries: list[tuple[dict[Any, Any], Any]] = [(self._stored, name) for name in self._stored]
         tables: list[dict[Any, Any]] = []
-        for path, module in _modules(self._model):
+        for path, module in _modules(self.model):
             recorded = self._exported["modules"].get(path, {})
             attributes = vars(module)
-            names = [n for n in recorded if n not in (*_TABLES, *_HOOKS, "__class__", "forward")]
+            names = [
+                n for n in recorded if n not in (*_TABLES, *HOOK_TABLES, "__class__", "forward")
+            ]
             facts = _facts(module, names)
             for name, was in recorded.items():
-                if facts[name] != was:
+                if facts[name] != was and name != _NEVER_COMPARED:
                     raise Error(f"{_complaint(path, name, was, facts[name])}; export it again")
-            # A name does not tell two lambdas apart, but those that were here before can be told.
-            hooks = [x for table in _HOOKS for x in attributes[table].values()]
+            # All lambdas have one name, so they are compared with those that the first call saw.
+            hooks = [x for table in HOOK_TABLES for x in attributes[table].values()]
             lambdas = [hook for hook in hooks if _name_of(hook) == "<lambda>"]
             if self._lambdas.setdefault(path, lambdas) != lambdas:
                 raise Error(f"a hook of '{path}' has been replaced since export; export it again")
             entries += [(attributes, name) for name in (*names, *_TABLES, "forward")]
-            own = [attributes[name] for name in (*_TABLES, *_HOOKS)]
+            own = [attributes[name] for name in (*_TABLES, *HOOK_TABLES)]
             entries += [(table, key) for table in own for key in table]
             tables += own
-        ties, exported_ties = _ties(self._model), self._exported["ties"]
+        ties, exported_ties = _ties(self.model), self._exported["ties"]
         for name, other in sorted(ties.items() ^ exported_ties.items()):
             was, now = ("were", "are not") if name in exported_ties else ("were not", "are")
             raise Error(f"'{name}' and '{other}' {was} tied at export, but {now} now")
@@ -210,12 +227,12 @@ class Binding:
         state = set(map(id, self._state))
         constants = [x for x in values if isinstance(x, Tensor) and id(x) not in state]
         constants = [x for x in constants if not x.is_inference()]
-        versions = [x._version for x in constants]
+        versions = [*map(version_of, constants)]
         lists = [x for x in values if isinstance(x, list)]
         contents = copy.deepcopy(lists)
         self._is_current = lambda: (
             all(map(operator.is_, map(dict.get, holders, keys), values))
             and [*map(len, tables)] == lengths
-            and [x._version for x in constants] == versions
+            and [*map(version_of, constants)] == versions
             and lists == contents
         )

@@ -2,28 +2,39 @@
 
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from graphopt._errors import Error
+from graphopt._native import extension
 from graphopt._runtime import structure
 from graphopt._runtime.binding import Binding, describe_model
+from graphopt._runtime.library import LibraryFile
 from graphopt._runtime.structure import Description
 
-if TYPE_CHECKING:
-    from graphopt._runtime.load import Library
 
-
-def _default_convention(library: "Library") -> Description:
-    """For a graph that graphopt.export did not write."""
+def _convention_of(library: "extension.Library") -> Description:
+    """How the model's arguments and results map to the library's inputs and outputs."""
+    metadata = json.loads(library.description).get("metadata") or {}
+    if recorded := metadata.get("python"):
+        return dict(recorded)
+    # graphopt.export did not write this graph, so it takes and returns flat tensors.
     outputs = [{"tensor": index} for index in range(len(library.outputs))]
     ports = enumerate(library.inputs)
     return {
         "arguments": [{"name": p.name, "tensor": index} for index, p in ports if not p.is_state],
         "result": outputs[0] if len(outputs) == 1 else structure.tuple_of(outputs),
     }
+
+
+def _exported_model(convention: Description, model: nn.Module) -> Description:
+    """A graph that does not describe its model is held to the model as it is now."""
+    exported: Description = convention.get("model") or describe_model(model, ())
+    if "model" not in convention and "training" in convention:
+        exported["modules"][""]["training"] = repr(convention["training"])
+    return exported
 
 
 class _WithoutBackward(torch.autograd.Function):
@@ -40,17 +51,36 @@ class _WithoutBackward(torch.autograd.Function):
 
 
 class Loaded:
-    def __init__(self, library: "Library", model: nn.Module | None) -> None:
-        metadata = json.loads(library.description).get("metadata") or {}
-        convention = metadata.get("python") or _default_convention(library)
-        self._call = library.call
-        self.synchronize = getattr(library, "synchronize", lambda: None)
+    """Users' pickles name this class, LibraryFile and Binding, and hold their __getstate__."""
+
+    def __init__(self, file: LibraryFile, model: nn.Module | None) -> None:
+        ports, convention = file.library.inputs, _convention_of(file.library)
+        copies = {port.name: file.library.stored_weight(n) for n, port in enumerate(ports)}
+        self.weights = {name: copy for name, copy in copies.items() if copy is not None}
+        self._file, self._binding = file, None
+        state = [port.name for port in ports if port.is_state]
+        if model is not None:
+            self._binding = Binding(model, state, self.weights, _exported_model(convention, model))
+        elif self.weights and (missing := [name for name in state if name not in self.weights]):
+            raise Error(f"the library needs '{missing[0]}', so it must be loaded with the model")
+        self._prepare_calls(convention)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"file": self._file, "weights": self.weights, "binding": self._binding}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._file, self.weights, self._binding = state["file"], state["weights"], state["binding"]
+        self._prepare_calls(_convention_of(self._file.library))
+
+    def _prepare_calls(self, convention: Description) -> None:
+        library = self._file.library
+        self._call, self.synchronize = library.call, library.synchronize
         self._names = [port.name for port in library.inputs]
         self._result: Description = convention["result"]
         self._assignments: list[Description] = convention.get("assignments", [])
         self._replaced: list[str] = convention.get("replaced", [])
-        self._model = model
-        # With a backward, or with gradients on at export, any other input is known to need none.
+        # `_frozen` lists the inputs that get no gradient from the library. Export knows them if it
+        # ran with gradients on; otherwise they are all the inputs.
         self._has_backward = bool(library.gradients)
         is_known = self._has_backward or convention.get("gradients", False)
         self._frozen: list[int] = (
@@ -58,22 +88,10 @@ class Loaded:
         )
         self._is_state = [port.is_state for port in library.inputs]
 
-        copies = {name: library.stored_weight(n) for n, name in enumerate(self._names)}
-        self.weights = {name: copy for name, copy in copies.items() if copy is not None}
-
         ports = enumerate(library.inputs)
         state: list[Description] = [{"name": p.name, "tensor": n} for n, p in ports if p.is_state]
-        bound = state if model is not None or self.weights else []
+        bound = state if self._binding or self.weights else []
         self._bound_names = [entry["name"] for entry in bound]
-        self._binding = None
-        if model is not None:
-            # A graph that does not describe its model is held to the model as it is now.
-            exported = convention.get("model") or describe_model(model, ())
-            if "model" not in convention and "training" in convention:
-                exported["modules"][""]["training"] = repr(convention["training"])
-            self._binding = Binding(model, self._bound_names, self.weights, exported)
-        elif missing := [name for name in self._bound_names if name not in self.weights]:
-            raise Error(f"the library needs '{missing[0]}', so it must be loaded with the model")
         self._bound_indices = [entry["tensor"] for entry in bound]
         self._parameters: list[Description] = state[len(bound) :] + convention["arguments"]
         indices = self._bound_indices + [entry.get("tensor") for entry in self._parameters]
@@ -89,9 +107,9 @@ class Loaded:
         else:
             found = dict(zip(self._bound_indices, state, strict=True)) | self._bind(args, kwargs)
             inputs = [found[index] for index in range(len(self._names))]
-        if self._model is None or not (self._assignments or self._replaced):
+        if binding is None or not (self._assignments or self._replaced):
             return structure.build(self._result, self._run(inputs))
-        return self._run_and_assign(self._model, inputs)
+        return self._run_and_assign(binding.model, inputs)
 
     def _run(self, inputs: list[Any]) -> Any:
         if not self._frozen or not torch.is_grad_enabled():
@@ -99,7 +117,8 @@ class Loaded:
         wanting = [n for n in self._frozen if getattr(inputs[n], "requires_grad", False)]
         if not wanting:
             return self._call(*inputs)
-        # A model's weights need gradients unless its user has said otherwise, in inference too.
+        # Weights have requires_grad by default, in inference too. So with a library that has no
+        # backward, they are an error only once a gradient is asked for.
         for index in wanting:
             if self._has_backward or not self._is_state[index]:
                 raise Error(
@@ -112,7 +131,8 @@ class Loaded:
         )
 
     def _run_and_assign(self, model: nn.Module, inputs: list[Any]) -> Any:
-        # The library writes where the model would assign, so others keep the old tensor as it was.
+        # Where the model assigns a new buffer, the library writes in place. It gets a clone, so
+        # that whoever holds the old tensor sees no change.
         replaced = {name: self._names.index(name) for name in self._replaced}
         for index in replaced.values():
             inputs[index] = inputs[index].clone()

@@ -18,6 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from graphopt._torch import CHILD_TABLE, STATE_TABLES
+
 ABSENT: Any = type("Absent", (), {})()
 
 # How many objects lie between a module and the furthest that is watched. The hook's closure that
@@ -216,7 +218,7 @@ class Snapshot:
 
 
 def _joined(path: str, key: Any) -> str:
-    if key in ("_modules", "_parameters", "_buffers", "cell_contents"):
+    if key in (CHILD_TABLE, *STATE_TABLES, "cell_contents"):
         return path
     return f"{path}.{key}" if path else str(key)
 

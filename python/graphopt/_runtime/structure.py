@@ -15,9 +15,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from graphopt._errors import UnsupportedError
+from graphopt._torch import pytree
 
 Description = dict[str, Any]
 
