@@ -1,6 +1,9 @@
+// The passes over the graph. kPasses lists them in order, each with the condition for it to run.
 #include "driver/optimization.h"
 
 #include <algorithm>
+#include <array>
+#include <optional>
 #include <ranges>
 
 #include "graphopt/passes.h"
@@ -17,33 +20,16 @@
 namespace graphopt {
 namespace {
 
-void clean_up(Graph& graph) {
-  remove_identities(graph);
-  eliminate_common_subexpressions(graph);
-  eliminate_dead_code(graph);
+bool emits_graph(const CompileOptions& options) {
+  return options.emit != Emit::Library && options.emit != Emit::Source;
 }
 
-// libtorch folds constants in this process, whose default dtype is f32.
-void fold(Graph& graph) {
-  if (graph.default_dtype != DType::F32) {
-    for (Node* node : graph.nodes()) ops::pin_default_dtype(*node);
-  }
-  fold_constants(graph);
-}
-
-// The process that runs a library may have any default dtype.
-void pin_default_dtype_of_fallbacks(Graph& graph, const Target& target) {
-  if (!targets::generates(target, graph.ops().get("aten._to_copy"))) return;
-  for (Node* node : graph.nodes()) {
-    if (node->is_opaque) ops::pin_default_dtype(*node);
-  }
-}
-
+// Code is generated only from the lowered opset.
 Opset opset_of(const CompileOptions& options) {
-  const bool emits_graph = options.emit != Emit::Library && options.emit != Emit::Source;
-  return emits_graph ? options.opset : Opset::Lowered;
+  return emits_graph(options) ? options.opset : Opset::Lowered;
 }
 
+// The options' target, or the one that stands for the opset.
 std::shared_ptr<const Target> target_of(const CompileOptions& options) {
   const Opset opset = opset_of(options);
   if (opset == Opset::Lowered) return options.target;
@@ -53,73 +39,182 @@ std::shared_ptr<const Target> target_of(const CompileOptions& options) {
   return opset == Opset::Core ? targets::core_aten() : targets::over_aten(*options.target);
 }
 
+// What the passes work on, and what one leaves for another.
+struct Job {
+  Graph& graph;
+  rules::Engine& engine;
+  const CompileOptions& options;
+  Opset opset;
+  const Target& target;
+  std::vector<bool> outputs_that_eager_saves;
+  std::optional<std::vector<Node*>> nodes_before_packing;
+};
+
+// When a pass runs.
+
+bool every_time(const Job& /*job*/) { return true; }
+
+bool has_rules(const Job& job) { return job.options.rules.has_value(); }
+
+bool wants_some_ops_whole(const Job& job) {
+  return !job.graph.keep.empty() || !job.options.keep.empty() ||
+         !targets::is_built_in(*job.options.target);
+}
+
+// False if graphopt emitted this graph, and is only asked to emit it again. What backward
+// recomputes has then been chosen, and simplifying would merge it with forward again.
+bool needs_optimizing(const Job& job) {
+  const bool is_emitted_again = emits_graph(job.options) && job.graph.opset == to_string(job.opset);
+  const bool asks_for_changes =
+      has_rules(job) || !job.options.keep.empty() || job.options.memory_budget != 1;
+  return !is_emitted_again || asks_for_changes;
+}
+
+bool has_constants_to_fold(const Job& job) {
+  return needs_optimizing(job) && !job.graph.constants().empty();
+}
+
+bool opset_is_whole(const Job& job) { return job.opset == Opset::Whole; }
+
+bool opset_is_decomposed(const Job& job) { return !opset_is_whole(job); }
+
+bool has_pieces_to_simplify(const Job& job) {
+  return opset_is_decomposed(job) && needs_optimizing(job);
+}
+
+// Packing adds whatever its rules build. Partitioning adds copies, which only the built-in targets
+// are sure to run.
+bool may_have_new_ops_to_decompose(const Job& job) {
+  return opset_is_decomposed(job) && (has_rules(job) || !targets::is_built_in(job.target));
+}
+
+// The core opset has none left, because its target does not list them.
+bool has_internal_ops_to_expand(const Job& job) {
+  return job.opset == Opset::Whole || job.opset == Opset::Aten;
+}
+
+// What a pass does.
+
+// A built-in fusion could swallow an op that is wanted whole, and it builds internal ops.
+rules::Fusions fusions_of(const Job& job) {
+  if (wants_some_ops_whole(job) || job.opset != Opset::Lowered) return rules::Fusions::None;
+  return job.options.target == cpu_target() ? rules::Fusions::ForCpu : rules::Fusions::ForGpu;
+}
+
+void apply_rules_and_fusions(Job& job) { job.engine.rewrite(fusions_of(job)); }
+
+void recompose_wanted_ops(Job& job) {
+  Graph& graph = job.graph;
+  const std::vector<std::string> wanted = ops::joined(ops::joined(graph.keep, job.options.keep),
+                                                      targets::wanted_ops(*job.options.target));
+  const std::vector<bool> saved_by_pieces = saved_outputs(graph);
+  rules::recompose(graph, wanted, /*is_as_captured=*/!has_rules(job));
+  // A recomposed op saves what eager's own op would. A softmax, for one, saves its result.
+  const std::vector<bool> saved_by_whole_ops = saved_outputs(graph);
+  for (size_t i = 0; i < saved_by_whole_ops.size(); ++i) {
+    if (saved_by_whole_ops[i] && !saved_by_pieces[i]) job.outputs_that_eager_saves[i] = true;
+  }
+  rules::keep_whole(graph, job.options.keep);
+}
+
+void simplify(Job& job) {
+  remove_identities(job.graph);
+  eliminate_common_subexpressions(job.graph);
+  eliminate_dead_code(job.graph);
+}
+
+void fold(Job& job) {
+  // libtorch folds constants in this process, whose default dtype is f32.
+  if (job.graph.default_dtype != DType::F32) {
+    for (Node* node : job.graph.nodes()) ops::pin_default_dtype(*node);
+  }
+  fold_constants(job.graph);
+}
+
+void mark_fallbacks(Job& job) { leave_whole(job.graph); }
+
+// The process that runs a library may have any default dtype.
+void pin_default_dtype_of_fallbacks(Graph& graph, const Target& target) {
+  if (!targets::generates(target, graph.ops().get("aten._to_copy"))) return;
+  for (Node* node : graph.nodes()) {
+    if (node->is_opaque) ops::pin_default_dtype(*node);
+  }
+}
+
+void decompose_for_target(Job& job) {
+  if (job.opset != Opset::Lowered) return decompose_for(job.graph, job.target);
+  job.engine.draw_sites().give_keys(job.graph, job.target);
+  decompose_for(job.graph, job.target);
+  pin_default_dtype_of_fallbacks(job.graph, job.target);
+}
+
+void choose_what_forward_saves(Job& job) {
+  partition(job.graph, job.options.memory_budget, job.outputs_that_eager_saves);
+}
+
+void pack_saved_values(Job& job) {
+  job.nodes_before_packing = job.graph.nodes();
+  job.engine.pack_saved();
+}
+
+void decompose_new_ops(Job& job) {
+  decompose_additions(job.graph, job.target, job.nodes_before_packing.value_or(job.graph.nodes()));
+}
+
+void expand_into_aten(Job& job) { expand_internal_ops(job.graph, job.target); }
+
+struct Pass {
+  const char* name;  // for --dump-after and the report
+  void (*run)(Job&);
+  bool (*applies)(const Job&);
+};
+
+constexpr std::array kPasses = {
+    Pass{"rewrite", apply_rules_and_fusions, every_time},
+    Pass{"recompose", recompose_wanted_ops, wants_some_ops_whole},
+    Pass{"simplify", simplify, needs_optimizing},
+    Pass{"fold", fold, has_constants_to_fold},
+    Pass{"decompose", mark_fallbacks, opset_is_whole},
+    Pass{"decompose", decompose_for_target, opset_is_decomposed},
+    Pass{"simplify", simplify, has_pieces_to_simplify},
+    Pass{"partition", choose_what_forward_saves, needs_optimizing},
+    Pass{"pack", pack_saved_values, has_rules},
+    Pass{"decompose", decompose_new_ops, may_have_new_ops_to_decompose},
+    Pass{"expand", expand_into_aten, has_internal_ops_to_expand},
+};
+
 }  // namespace
 
+void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options, Stages& stages) {
+  const std::shared_ptr<const Target> target = target_of(options);
+  survey_input(graph, stages.report);
+  Job job{graph, engine, options, opset_of(options), *target, saved_outputs(graph)};
+  for (const Pass& pass : kPasses) {
+    if (pass.applies(job)) stages.pass(pass.name, graph, [&](Graph&) { pass.run(job); });
+  }
+  graph.opset = to_string(job.opset);
+  stages.details.rules = engine.reports();
+  survey_rules(stages.details.rules, options, stages.report);
+  survey_result(graph, *target, stages.report);
+  if (!options.allow_fallback) refuse_fallbacks(graph, *target);
+}
+
 rules::Engine start_engine(Graph& graph, const CompileOptions& options, size_t most_steps) {
-  // A count that is not met is explained too.
+  // Rules with an expected count are explained too, so that a count that is missed has a reason.
   std::vector<std::string> explained = options.explain;
   std::ranges::copy(std::views::keys(options.expect), std::back_inserter(explained));
   return {graph, options.rules, explained, most_steps};
 }
 
-void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options, Stages& stages) {
-  Report& report = stages.report;
-  const auto pass = [&](const char* name, const auto& edit) { stages.pass(name, graph, edit); };
-  const Opset opset = opset_of(options);
-  const std::shared_ptr<const Target> chosen = target_of(options);
-  const Target& target = *chosen;
-  survey_input(graph, report);
-  std::vector<bool> eager_saves = saved_outputs(graph);
-
-  const auto wanted =
-      ops::joined(ops::joined(graph.keep, options.keep), targets::wanted_ops(*options.target));
-  const bool is_plain =
-      targets::is_built_in(*options.target) && graph.keep.empty() && options.keep.empty();
-  const rules::Fusions fusions =
-      options.target == cpu_target() ? rules::Fusions::ForCpu : rules::Fusions::ForGpu;
-  pass("rewrite", [&](Graph&) {
-    engine.rewrite(is_plain && opset == Opset::Lowered ? fusions : rules::Fusions::None);
-  });
-  if (!is_plain) {
-    pass("recompose", [&](Graph&) {
-      // An op that is put together saves what eager's own would, such as a softmax its result.
-      const std::vector<bool> in_pieces = saved_outputs(graph);
-      rules::recompose(graph, wanted, !options.rules);
-      const std::vector<bool> whole = saved_outputs(graph);
-      for (size_t i = 0; i < whole.size(); ++i)
-        eager_saves[i] = eager_saves[i] || (whole[i] && !in_pieces[i]);
-      rules::keep_whole(graph, options.keep);
-    });
-  }
-  // Simplifying would undo what backward recomputes, which an earlier run has chosen already.
-  const bool is_settled = graph.opset == to_string(opset) && options.emit != Emit::Library &&
-                          options.emit != Emit::Source && !options.rules && options.keep.empty() &&
-                          options.memory_budget == 1;
-  if (!is_settled) pass("simplify", clean_up);
-  if (!is_settled && !graph.constants().empty()) pass("fold", fold);
-  if (opset == Opset::Whole) {
-    leave_whole(graph);
-  } else {
-    pass("decompose", [&](Graph&) {
-      if (opset == Opset::Lowered) engine.draw_sites().give_keys(graph, target);
-      decompose_for(graph, target);
-      if (opset == Opset::Lowered) pin_default_dtype_of_fallbacks(graph, target);
-    });
-    if (!is_settled) pass("simplify", clean_up);
-  }
-  if (!is_settled)
-    pass("partition", [&](Graph&) { partition(graph, options.memory_budget, eager_saves); });
-  const std::vector<Node*> partitioned = graph.nodes();
-  if (options.rules) pass("pack", [&](Graph&) { engine.pack_saved(); });
-  if (opset != Opset::Whole && (options.rules || !targets::is_built_in(target)))
-    pass("decompose", [&](Graph&) { decompose_additions(graph, target, partitioned); });
-  if (opset == Opset::Whole || opset == Opset::Aten)
-    pass("expand", [&](Graph&) { expand_internal_ops(graph, target); });
-  graph.opset = to_string(opset);
-  stages.details.rules = engine.reports();
-  survey_rules(stages.details.rules, options, report);
-  survey_result(graph, target, report);
-  if (!options.allow_fallback) refuse_fallbacks(graph, target);
+const std::vector<std::string>& pass_names() {
+  static const std::vector<std::string> names = [] {
+    std::vector<std::string> distinct = {"read"};
+    for (const Pass& pass : kPasses) {
+      if (std::ranges::count(distinct, pass.name) == 0) distinct.emplace_back(pass.name);
+    }
+    return distinct;
+  }();
+  return names;
 }
 
 std::string to_string(Opset opset) {

@@ -5,13 +5,6 @@
 
 namespace graphopt {
 
-const std::vector<std::string>& pass_names() {
-  static const std::vector<std::string> names = {"read",      "rewrite", "recompose",
-                                                 "simplify",  "fold",    "decompose",
-                                                 "partition", "pack",    "expand"};
-  return names;
-}
-
 std::vector<std::string> stage_names() {
   std::vector<std::string> names = pass_names();
   names.insert(names.end(), {"lower", "fuse", "plan", "emit", "build", "verify"});
