@@ -106,7 +106,9 @@ class Node {
   [[nodiscard]] bool is_erased() const { return is_erased_; }
   [[nodiscard]] bool is_used() const;
   /// Whether running it twice, or not at all, changes nothing but its results.
-  [[nodiscard]] bool is_pure() const { return !op_->traits.random && !op_->traits.effectful; }
+  [[nodiscard]] bool is_pure() const {
+    return !op_->traits.random && !op_->traits.stateful && !op_->traits.effectful;
+  }
 
  private:
   friend class Graph;

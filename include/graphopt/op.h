@@ -1,6 +1,8 @@
 // What an op is: its schema, traits, inference, and its decomposition or lowering.
 #pragma once
 
+#include <concepts>
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
@@ -85,15 +87,75 @@ class Call {
   std::span<const Arg> args_;
 };
 
+/// The properties of an op that passes ask about, so that they need no lists of names.
 struct Traits {
   bool view = false;       ///< the results share the first argument's storage
   bool pointwise = false;  ///< an element costs a few reads and little arithmetic, so it fuses
   bool places = false;  ///< it reads each element of an operand once, though its result is larger
   bool reduction = false;    ///< it reads its operands in a generated loop, so they fuse into it
-  bool random = false;       ///< never merged, reordered or recomputed
-  bool effectful = false;    ///< the same, and never removed
+  bool random = false;       ///< it draws random numbers, so is never merged or recomputed
+  bool effectful = false;    ///< it is never merged, recomputed or removed
   bool commutative = false;  ///< in its first two arguments, when the others have their defaults
+  /// Equal arguments may give other results, so it is never merged or recomputed. A custom op
+  /// counts as stateful unless it is declared pure, and so does one whose tags are unknown.
+  bool stateful = false;
+
+  bool reshape = false;      ///< a view with the same elements in row-major order
+  bool permutation = false;  ///< a view that only reorders the dims
+  bool slices = false;       ///< a view whose results are consecutive ranges along "dim"
+  bool detaches = false;     ///< a view of the whole operand, through which no gradient flows
+  bool copy = false;         ///< it copies "self", perhaps to another layout, dtype or device
+  /// A result with the first argument's sizes, dtype and device has that argument's elements.
+  bool may_be_identity = false;
+  bool inserts_dim = false;     ///< "dim" names a new dim of the result, and not one of an operand
+  bool ordered_dims = false;    ///< the order of the list "dim" matters, as in a Fourier transform
+  bool factory = false;         ///< it reads the type of its tensor argument, but no element
+  bool matrix_product = false;  ///< of its last two tensors; with a "beta", it adds the first
+  bool derivative = false;      ///< one of ATen's backward kernels
+  bool upsamples = false;       ///< it resamples the dims after the first two, to "output_size"
+  bool nearest_filter = false;  ///< an upsampling that picks elements unblended, or its gradient
+  /// It finds elements in its operand's storage by strides of its own, as as_strided does.
+  bool addresses_storage = false;
+  bool collective = false;  ///< other processes take part in it
 };
+
+/// How to spell an op with more basic ATen ops, for a target that lacks it.
+class Expansion {
+ public:
+  /// What the built results have in common with the op's own.
+  enum class Fit : uint8_t {
+    Elements,  ///< the compiler copies them into the op's dtype and strides where those differ
+    Exact,     ///< also the strides and the aliasing
+  };
+
+  Expansion() = default;
+  /// `build` returns a vector of results or the only one; an empty vector or null if it does not
+  /// cover the call.
+  template <std::invocable<Builder&, const Call&> Build>
+  Expansion(Build build, Fit fit = Fit::Elements)  // NOLINT(google-explicit-constructor)
+      : build_([build = std::move(build)](Builder& builder, const Call& call) {
+          return as_results(build(builder, call));
+        }),
+        fit_(fit) {}
+
+  explicit operator bool() const { return build_ != nullptr; }
+  std::vector<Value*> operator()(Builder& builder, const Call& call) const {
+    return build_(builder, call);
+  }
+  [[nodiscard]] Fit fit() const { return fit_; }
+
+ private:
+  static std::vector<Value*> as_results(std::vector<Value*> results) { return results; }
+  static std::vector<Value*> as_results(Value* result) {
+    return result != nullptr ? std::vector{result} : std::vector<Value*>();
+  }
+
+  std::function<std::vector<Value*>(Builder&, const Call&)> build_;
+  Fit fit_ = Fit::Elements;
+};
+
+/// Names of torch.Tag values. graphopt reads "nondeterministic_seeded".
+using TorchTags = std::set<std::string, std::less<>>;
 
 struct Op {
   Schema schema;
@@ -107,16 +169,37 @@ struct Op {
   /// Builds the results from simpler ops. An empty answer leaves the node to `lower`.
   std::function<std::vector<Value*>(Builder&, const Call&)> decompose;
   std::function<void(Lowering&, const Node&)> lower;
-  /// The only result from more basic ATen ops, for a target that lacks this one; or null.
-  std::function<Value*(Builder&, const Call&)> expand;
+  Expansion expand;
   /// An existing value that equals the only result, or null.
   std::function<Value*(const Node&)> simplify;
+  /// Known for an op that only libtorch defines, if libtorch or the graph's file has told them.
+  std::optional<TorchTags> tags;
 
+  /// "aten.add.Tensor"
   [[nodiscard]] const std::string& name() const { return schema.name; }
+  /// "aten.add", the name that its overloads share.
+  [[nodiscard]] std::string_view family() const;
+  /// "aten"
+  [[nodiscard]] std::string_view name_space() const;
+  /// "add"
+  [[nodiscard]] std::string_view base_name() const;
+  /// "Tensor", or "default"
+  [[nodiscard]] std::string_view overload() const;
+  /// Whether it is one of graphopt's own, which PyTorch does not have.
+  [[nodiscard]] bool is_internal() const { return name_space() == "graphopt"; }
+  /// Whether PyTorch itself defines it, rather than a user or graphopt.
+  [[nodiscard]] bool is_torch_builtin() const {
+    return name_space() == "aten" || name_space() == "prims";
+  }
+
+  /// Records PyTorch's tags, and sets the traits that follow from them.
+  void set_tags(TorchTags known);
 };
 
 /// "mylib::pack" and "mylib.pack" are both "mylib.pack.default".
 std::string canonical_op_name(std::string_view name);
+/// As Op::family, for any spelling of a name: "aten::add" and "aten.add.Tensor" give "aten.add".
+std::string op_family(std::string_view name);
 /// The name without ".default".
 std::string short_op_name(const Op& op);
 
@@ -133,8 +216,8 @@ class OpTable {
 
   /// Adds an op, or redefines in place one that was added to this table.
   const Op& add(Op op);
-  /// The op with this schema's name, which is added if there is none yet.
-  const Op& declare(Schema schema);
+  /// The op with this schema's name, which is added, with the tags, if there is none yet.
+  const Op& declare(Schema schema, std::optional<TorchTags> tags = std::nullopt);
   /// Null unless the op is in this table or its parent.
   [[nodiscard]] const Op* find(std::string_view name) const;
   /// Also asks the resolver. Throws an InputError if the op is unknown.

@@ -219,6 +219,16 @@ const char* graphopt_torch_schema(const char* op) {
   return schema.empty() ? nullptr : schema.c_str();
 }
 
+const char* graphopt_torch_tags(const char* op) {
+  const char* names = nullptr;
+  guarded({}, nullptr, [&] {
+    // libtorch cannot name its tags, and their numbers differ between its versions.
+    if (const auto handle = find_op(op))
+      names = handle->hasTag(at::Tag::nondeterministic_seeded) ? "nondeterministic_seeded" : "";
+  });
+  return names;
+}
+
 GraphoptTorchCall* graphopt_torch_prepare(const char* call, graphopt_error* error) {
   GraphoptTorchCall* prepared = nullptr;
   std::string op;

@@ -1,5 +1,6 @@
-// The C interface of libgraphopt_torch, the only library that includes or links libtorch.
-// Compiled libraries that users keep link to it, so these functions never change.
+// The C interface of libgraphopt_torch, through which the compiler and compiled libraries call
+// libtorch's dispatcher. Compiled libraries that users keep call these functions, so a function may
+// be added here, but never changed.
 //
 // A call is JSON text:
 //   {"op": "aten.sort.default", "tensors": 1, "args": [{"tensor": 0}, {"int_slot": 0}, false]}
@@ -23,6 +24,10 @@ struct GraphoptTorchCall;
 
 // The op's schema, or null if none is registered. Valid until this thread's next call.
 const char* graphopt_torch_schema(const char* op);
+
+// The names of the op's torch.Tag values, separated by spaces, or null if no such op is registered.
+// Only the tags that graphopt reads are named. Valid until this thread's next call.
+const char* graphopt_torch_tags(const char* op);
 
 // Returns null on failure.
 GraphoptTorchCall* graphopt_torch_prepare(const char* call, graphopt_error* error);

@@ -54,8 +54,10 @@ class Writer {
     }
     for (const Guard& guard : graph_.guards()) root["guards"].push_back(to_string(guard.condition));
     for (const Node* node : graph_.nodes()) {
-      if (graph_.ops().own().contains(node->op().name()))
-        root["schemas"][node->op().name()] = node->op().schema.text;
+      const Op& op = node->op();
+      if (!graph_.ops().own().contains(op.name())) continue;
+      root["schemas"][op.name()] = op.schema.text;
+      if (op.tags) root["tags"][op.name()] = *op.tags;
     }
     if (graph_.default_dtype != DType::F32)
       root["default_dtype"] = torch_name(graph_.default_dtype);

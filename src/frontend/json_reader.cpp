@@ -14,6 +14,16 @@
 namespace graphopt {
 namespace {
 
+// Nothing if the file does not tell the op's tags, which differs from telling that it has none.
+std::optional<TorchTags> tags_of(const Json& root, const std::string& op) {
+  const Json* by_op = optional_member(root, "tags");
+  const Json* listed = by_op != nullptr ? optional_member(*by_op, op.c_str()) : nullptr;
+  if (listed == nullptr) return std::nullopt;
+  TorchTags tags;
+  for (const Json& tag : as_array(*listed, "an op's tags")) tags.insert(as_string(tag, "a tag"));
+  return tags;
+}
+
 enum class Presence : uint8_t { Required, Optional };
 
 class Reader {
@@ -146,7 +156,7 @@ class Reader {
     });
     if (const Json* schemas = optional_member(root, "schemas")) {
       for (const auto& [name, schema] : schemas->items())
-        graph_.ops().declare(Schema::parse(as_string(schema, "a schema")));
+        graph_.ops().declare(Schema::parse(as_string(schema, "a schema")), tags_of(root, name));
     }
     each(root, "keep", Presence::Optional,
          [&](const Json& op) { graph_.keep.push_back(as_string(op, "an op's name")); });

@@ -96,9 +96,9 @@ class ViewRecipes {
 
 // "aten.add.Tensor" for "aten.add_.Tensor", if it is built in and takes the same arguments.
 const Op* functional_twin(const OpTable& ops, const Op& op) {
-  const size_t mark = op.name().rfind("_.");
-  if (mark == std::string::npos) return nullptr;
-  std::string family = op.name().substr(0, mark);
+  std::string family(op.family());
+  if (!family.ends_with('_')) return nullptr;
+  family.pop_back();
   if (family.starts_with("aten.__i")) family = "aten.__" + family.substr(8) + "_";
   if (family == "aten.normal") family += "_functional";
   const auto same = [](const Parameter& a, const Parameter& b) {

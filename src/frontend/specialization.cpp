@@ -168,7 +168,7 @@ struct StridedUse {
 std::vector<StridedUse> strided_uses(const Graph& graph) {
   std::vector<StridedUse> uses;
   for (const Node* node : graph.nodes()) {
-    if (!node->op().name().starts_with("aten.as_strided")) continue;
+    if (!node->op().traits.addresses_storage) continue;
     const Value* operand = node->call().value("self");
     uses.push_back({node, operand, operand->type().strides});
   }

@@ -201,8 +201,7 @@ Node* Graph::insert(Node* before, const Op& op, std::vector<Arg> args, const Typ
   node.phase = phase;
   set_args(node, std::move(args));
   // "aten.add.Tensor" names its results "add".
-  const size_t dot = op.name().find('.');
-  const std::string name = op.name().substr(dot + 1, op.name().rfind('.') - dot - 1);
+  const std::string name(op.base_name());
   for (const auto& type : types) {
     Value* result = nullptr;
     if (type) {

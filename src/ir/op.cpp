@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graphopt/graph.h"
+#include "ir/writes.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -26,6 +27,8 @@ std::string with_dots(std::string_view name) {
   if (const size_t at = dotted.find("::"); at != std::string::npos) dotted.replace(at, 2, ".");
   return dotted;
 }
+
+std::string_view without_overload(std::string_view name) { return name.substr(0, name.rfind('.')); }
 
 }  // namespace
 
@@ -73,15 +76,34 @@ void Call::require(const Condition& condition, std::string_view what) const {
     graph_->require(condition, fmt::format("{} needs {}", short_op_name(*op_), what));
 }
 
+std::string_view Op::family() const { return without_overload(name()); }
+
+std::string_view Op::name_space() const { return family().substr(0, family().find('.')); }
+
+std::string_view Op::base_name() const { return family().substr(family().find('.') + 1); }
+
+std::string_view Op::overload() const {
+  return std::string_view(name()).substr(name().rfind('.') + 1);
+}
+
+void Op::set_tags(TorchTags known) {
+  traits.random = known.contains("nondeterministic_seeded");
+  // Only PyTorch's own ops can be trusted to declare every source of state.
+  traits.stateful = !is_torch_builtin() || writes_arguments(*this);
+  tags = std::move(known);
+}
+
 std::string canonical_op_name(std::string_view name) {
   std::string dotted = with_dots(name);
   return std::ranges::count(dotted, '.') == 1 ? dotted + ".default" : dotted;
 }
 
+std::string op_family(std::string_view name) {
+  return std::string(without_overload(canonical_op_name(name)));
+}
+
 std::string short_op_name(const Op& op) {
-  constexpr std::string_view kDefault = ".default";
-  const std::string& name = op.name();
-  return name.ends_with(kDefault) ? name.substr(0, name.size() - kDefault.size()) : name;
+  return op.overload() == "default" ? std::string(op.family()) : op.name();
 }
 
 const Op& OpTable::add(Op op) {
@@ -89,10 +111,12 @@ const Op& OpTable::add(Op op) {
   return ops_[name] = std::move(op);
 }
 
-const Op& OpTable::declare(Schema schema) {
+const Op& OpTable::declare(Schema schema, std::optional<TorchTags> tags) {
   if (const Op* known = find(schema.name)) return *known;
   std::optional<Op> op = resolver_ ? resolver_(schema.name, schema) : std::nullopt;
-  return add(op ? *std::move(op) : Op{.schema = std::move(schema)});
+  if (!op) op = Op{.schema = std::move(schema)};
+  if (tags) op->set_tags(*std::move(tags));
+  return add(*std::move(op));
 }
 
 const Op* OpTable::find(std::string_view name) const {

@@ -67,6 +67,14 @@ class Parser {
     }
   }
 
+  std::optional<TorchTags> parse_tags() {
+    if (!accept_on_line("tags")) return std::nullopt;
+    TorchTags tags;
+    lexer_.expect("[");
+    lexer_.list_until("]", [&] { tags.insert(string()); });
+    return tags;
+  }
+
   bool parse_declaration() {
     if (lexer_.accept("symbol")) {
       const std::string name = lexer_.take(Token::Kind::Name, "a symbol's name");
@@ -82,7 +90,8 @@ class Parser {
       here([&] { graph_.require(condition, reason); });
     } else if (lexer_.accept("op")) {
       const std::string schema = string();
-      here([&] { graph_.ops().declare(Schema::parse(schema)); });
+      const std::optional<TorchTags> tags = parse_tags();
+      here([&] { graph_.ops().declare(Schema::parse(schema), tags); });
     } else if (lexer_.accept("keep")) {
       graph_.keep.push_back(string());
     } else if (lexer_.accept("default_dtype")) {

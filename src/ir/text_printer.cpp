@@ -10,6 +10,13 @@
 namespace graphopt {
 namespace {
 
+std::string declaration_of(const Op& op) {
+  if (!op.tags) return fmt::format("op {}", quote(op.schema.text));
+  std::vector<std::string> tags;
+  for (const std::string& tag : *op.tags) tags.push_back(quote(tag));
+  return fmt::format("op {} tags [{}]", quote(op.schema.text), fmt::join(tags, ", "));
+}
+
 class Printer {
  public:
   Printer(const Graph& graph, TextOptions options)
@@ -54,11 +61,12 @@ class Printer {
     for (const auto& [condition, reason] : graph_.guards()) {
       line("guard {} because {}", condition, quote(reason));
     }
-    std::set<std::string> schemas;
+    std::set<std::string> declarations;
     for (const Node* node : graph_.nodes()) {
-      if (graph_.ops().own().contains(node->op().name())) schemas.insert(node->op().schema.text);
+      if (graph_.ops().own().contains(node->op().name()))
+        declarations.insert(declaration_of(node->op()));
     }
-    for (const std::string& schema : schemas) line("op {}", quote(schema));
+    for (const std::string& declaration : declarations) line("{}", declaration);
     for (const std::string& op : graph_.keep) line("keep {}", quote(op));
     if (graph_.default_dtype != DType::F32) line("default_dtype {}", graph_.default_dtype);
     if (!graph_.weights_id.empty()) line("weights {}", quote(graph_.weights_id));

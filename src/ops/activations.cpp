@@ -1,7 +1,9 @@
 // Activation functions, each beside its gradient.
 #include <numbers>
 
+#include "ops/expansion.h"
 #include "ops/pointwise.h"
+#include "ops/valid_calls.h"
 #include "ops/var.h"
 
 namespace graphopt::ops {
@@ -97,6 +99,28 @@ std::function<Types(const Call&)> results_like_self(size_t count) {
   return [=](const Call& call) { return Types(count, elementwise_type(call.type("self"))); };
 }
 
+// Replaces the expansion that follows from the op's formula, which would use rarer ops, such as
+// comparisons and `where`. Integers get no expansion.
+Op expanding_floats(Op op, Var (*formula)(const Var&)) {
+  return expanding(std::move(op), [=](const Operands& x) -> Value* {
+    if (!is_float(x.type("self").dtype)) return nullptr;
+    return formula(x.wide("self")).to(result_type(x).dtype);
+  });
+}
+
+std::vector<Requirement> requirements() {
+  return {
+      {"_prelu_kernel", one_dtype({"self", "weight"})},
+      {"hardtanh relu threshold", no_bool({"self"})},
+      {"threshold", fit_the_result({"value"})},
+      {"hardtanh", fit_the_result({"min_val", "max_val"})},
+      {"elu celu softplus threshold leaky_relu",
+       fit_the_arithmetic(
+           {"alpha", "beta", "scale", "input_scale", "threshold", "negative_slope"})},
+      {"celu", number_satisfies("alpha", is_not_zero)},
+  };
+}
+
 }  // namespace
 
 void define_activations(OpTable& table) {
@@ -107,7 +131,9 @@ void define_activations(OpTable& table) {
     define(table, {schema}, pointwise({.formula = std::move(formula)}));
   };
 
-  on_numbers("relu(Tensor self)", [](X x) { return choose(x[0] < 0.0, 0.0, x[0]); });
+  define(table, {"relu(Tensor self)"},
+         expanding_floats(pointwise({.formula = [](X x) { return choose(x[0] < 0.0, 0.0, x[0]); }}),
+                          [](const Var& x) { return x("aten.clamp", {0}); }));
   on_numbers("threshold(Tensor self, Scalar threshold, Scalar value)",
              [](X x) { return select(x[0] <= x[1], x[2], x[0]); });
   on_numbers("threshold_backward(Tensor grad_output, Tensor self, Scalar threshold)",
@@ -124,7 +150,9 @@ void define_activations(OpTable& table) {
       [](X x) { return select(x[1] > 0.0, x[0], x[0] * x[2]); });
 
   define(table, {"sigmoid(Tensor self)"},
-         pointwise({Result::Float, [](X x) { return sigmoid(x[0]); }}));
+         expanding_floats(
+             pointwise({Result::Float, [](X x) { return sigmoid(x[0]); }}),
+             [](const Var& x) { return ((-x)("aten.exp") + Arg(1))("aten.reciprocal"); }));
   on_floats("sigmoid_backward(Tensor grad_output, Tensor output)",
             [](X x) { return x[0] * (1.0 - x[1]) * x[1]; });
   on_floats("tanh_backward(Tensor grad_output, Tensor output)",
@@ -132,7 +160,10 @@ void define_activations(OpTable& table) {
   on_floats("gelu(Tensor self, *, str approximate='none')", gelu);
   on_floats("gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none')",
             gelu_backward);
-  on_floats("silu(Tensor self)", [](X x) { return x[0] * sigmoid(x[0]); });
+  define(table, {"silu(Tensor self)"},
+         expanding_floats(
+             pointwise({.formula = [](X x) { return x[0] * sigmoid(x[0]); }, .accepts = is_float}),
+             [](const Var& x) { return x * x("aten.sigmoid"); }));
   on_floats("silu_backward(Tensor grad_output, Tensor self)", [](X x) {
     const Expr gate = sigmoid(x[1]);
     return x[0] * gate * (1.0 + x[1] * (1.0 - gate));
@@ -186,6 +217,7 @@ void define_activations(OpTable& table) {
             return {(-Var::widened(builder, call, "self"))("aten.sigmoid") *
                     Var::widened(builder, call, "grad_output")};
           }});
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

@@ -5,6 +5,7 @@
 
 #include "ops/checks.h"
 #include "ops/pointwise.h"
+#include "ops/valid_calls.h"
 
 namespace graphopt::ops {
 namespace {
@@ -225,10 +226,19 @@ void define_logic(OpTable& table) {
   }
 }
 
+Value* expand_masked_fill(Builder& builder, const Call& call) {
+  const Var self(builder, call.value("self"));
+  const Arg& value = call.arg("value");
+  const Var fill =
+      value.is<Value*>() ? self.with(call.value("value")).to(self.dtype()) : self.scalar(value);
+  return fill.where(self.with(call.value("mask")), self);
+}
+
 void define_choices(OpTable& table) {
   define(table, {"where.self(Tensor condition, Tensor self, Tensor other)"},
          pointwise({.formula = [](X x) { return select(x[0], x[1], x[2]); }}));
   Op masked_fill = pointwise({Result::First, fill_where_masked});
+  masked_fill.expand = expand_masked_fill;
   masked_fill.infer = [elementwise = masked_fill.infer](const Call& call) -> Types {
     const TensorType type = elementwise(call).at(0).value();
     return {contiguous_type(type.dtype, type.sizes)};
@@ -249,6 +259,44 @@ void define_choices(OpTable& table) {
          pointwise({.formula = primitive(P::Max)}));
   define(table, {"clamp_max(Tensor self, Scalar max)", "clamp_max.Tensor(Tensor self, Tensor max)"},
          pointwise({.formula = primitive(P::Min)}));
+}
+
+bool has_fitting_alpha(const Call& call) {
+  const Arg& alpha = call.arg("alpha");
+  if (alpha.is<Sym>() && alpha.is_number(1)) return true;
+  const DType dtype = result_dtype_of(call);
+  return number_fits(alpha, dtype) && (is_float(dtype) || !alpha.is<Real>()) &&
+         (dtype == DType::Bool || !alpha.is<bool>());
+}
+
+bool has_valid_exponent(const Call& call) {
+  const Arg& exponent = call.arg("exponent");
+  return !exponent.is<Sym>() || is_float(result_dtype_of(call)) ||
+         exponent.as<Sym>().example() >= 0;
+}
+
+bool has_valid_lerp_weight(const Call& call) {
+  return rank_within("weight", 0, 0)(call) || one_dtype({"self", "weight"})(call);
+}
+
+std::vector<Requirement> requirements() {
+  return {
+      {"lerp", one_dtype({"self", "end"})},
+      {"lerp", has_valid_lerp_weight},
+      {"addcmul", no_bool({"self"})},
+      {"masked_fill", dtype_among({"mask"}, {DType::Bool})},
+      {"where", dtype_among({"condition"}, {DType::Bool, DType::U8})},
+      {"sub rsub", no_bool({"self", "other"})},
+      {"abs ceil floor round trunc", no_bool({"self"})},
+      {"add sub rsub", has_fitting_alpha},
+      {"masked_fill", fit_the_result({"value"})},
+      {"clamp clamp_min clamp_max", fit_the_result({"min", "max"})},
+      {"pow", fit_the_result({"exponent"})},
+      {"pow", has_valid_exponent},
+      {"addcmul addcdiv lerp", fit_the_arithmetic({"value", "weight"})},
+      {"clamp", [](const Call& call) { return call.has("min") || call.has("max"); }},
+      {"masked_fill", rank_within("value", 0, 0)},
+  };
 }
 
 }  // namespace
@@ -294,6 +342,7 @@ void define_arithmetic(OpTable& table) {
   define_functions(table);
   define_logic(table);
   define_choices(table);
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

@@ -1,9 +1,12 @@
+#include <limits>
+
+#include "ops/expansion.h"
 #include "ops/registry.h"
 
 namespace graphopt::ops {
 namespace {
 
-// Heads inside positions, which is how projections leave them.
+// The memory order [batch, position, head, depth], in which a projection leaves its result.
 const DimOrder& by_position() {
   static const DimOrder order = {0, 2, 1, 3};
   return order;
@@ -125,6 +128,70 @@ void lower_attention(Lowering& lowering, const Node& node) {
   lowering.call(std::move(routine));
 }
 
+// The operands and steps that the expansions of ATen's fused attention and of its gradient share.
+struct AttentionFormula {
+  Var query, key, value;
+  Real scale;
+
+  explicit AttentionFormula(const Operands& x)
+      : query(x.wide("query")),
+        key(ungrouped(x, "key")),
+        value(ungrouped(x, "value")),
+        scale(x.has("scale") ? x.real("scale")
+                             : 1.0 / Real(Real::Kind::Sqrt, {Real(query.sizes()[3])})) {}
+
+  static Shape grouped_sizes(const Operands& x, const char* name) {
+    const Shape& sizes = x.type(name).sizes;
+    return {sizes[0], sizes[1], floordiv(x.type("query").sizes[1], sizes[1]), sizes[2], sizes[3]};
+  }
+  static Var ungrouped(const Operands& x, const char* name) {
+    const Sym& heads = x.type("query").sizes[1];
+    if (x.type(name).sizes[1] == heads) return x.wide(name);
+    return x.wide(name)("aten.unsqueeze", {2})("aten.expand", {grouped_sizes(x, name)})
+        .reshape(replaced(x.type(name).sizes, 1, heads));
+  }
+  static Var regrouped(const Operands& x, const Var& gradient, const char* name) {
+    if (gradient.sizes() == x.type(name).sizes) return gradient;
+    return gradient.reshape(grouped_sizes(x, name))("aten.sum.dim_IntList", {2});
+  }
+  static Var times(const Var& a, const Var& b) { return a("aten.matmul", {b}); }
+  static Var flipped(const Var& a) { return a("aten.transpose.int", {2, 3}); }
+
+  static constexpr double kHidden = -std::numeric_limits<double>::infinity();
+
+  [[nodiscard]] Var scores(const Operands& x) const {
+    const Var all = (times(query, flipped(key)) * scale).plus_optional(x.wide("attn_mask"));
+    if (!x.flag("is_causal")) return all;
+    return all.where(all.positions(3)("aten.le.Tensor", {all.positions(2)}), kHidden);
+  }
+};
+
+// A row that is wholly hidden has no weights, and a logsumexp of 0.
+std::vector<Value*> expand_attention(const Operands& x) {
+  const AttentionFormula a(x);
+  const Var scores = a.scores(x);
+  const Var peak = scores.amax({3});
+  const Var is_seen = differs(peak, AttentionFormula::kHidden);
+  const Var shift = peak.where(is_seen, 0);
+  const Var weights = (scores - shift)("aten.exp");
+  const Var total = weights.sum({3}).where(is_seen, 1);
+  return {AttentionFormula::times(weights / total, a.value),
+          (total("aten.log") + shift)("aten.squeeze.dim", {3})};
+}
+
+std::vector<Value*> expand_attention_backward(const Operands& x) {
+  const AttentionFormula a(x);
+  const Var gradient = x.wide("grad_out");
+  const Var weights = (a.scores(x) - x["logsumexp"]("aten.unsqueeze", {3}))("aten.exp");
+  const Var of_weights = AttentionFormula::times(gradient, AttentionFormula::flipped(a.value));
+  const Var of_scores = weights * (of_weights - (gradient * x.wide("out")).sum({3})) * a.scale;
+  return {AttentionFormula::times(of_scores, a.key),
+          AttentionFormula::regrouped(
+              x, AttentionFormula::times(AttentionFormula::flipped(of_scores), a.query), "key"),
+          AttentionFormula::regrouped(
+              x, AttentionFormula::times(AttentionFormula::flipped(weights), gradient), "value")};
+}
+
 }  // namespace
 
 void define_attention(OpTable& table) {
@@ -133,14 +200,17 @@ void define_attention(OpTable& table) {
           "float dropout_p=0., "
           "bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor output, "
           "Tensor logsumexp)"},
-         {.infer = infer_attention, .covers = is_plain, .lower = lower_attention});
-  define(table,
-         {"_scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query, "
-          "Tensor key, Tensor value, "
-          "Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, *, Tensor? "
-          "attn_mask=None, float? scale=None) -> "
-          "(Tensor grad_query, Tensor grad_key, Tensor grad_value)"},
-         {.infer = infer_attention_backward, .covers = is_plain, .lower = lower_attention});
+         expanding({.infer = infer_attention, .covers = is_plain, .lower = lower_attention},
+                   expand_attention));
+  define(
+      table,
+      {"_scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query, "
+       "Tensor key, Tensor value, "
+       "Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, *, Tensor? "
+       "attn_mask=None, float? scale=None) -> "
+       "(Tensor grad_query, Tensor grad_key, Tensor grad_value)"},
+      expanding({.infer = infer_attention_backward, .covers = is_plain, .lower = lower_attention},
+                expand_attention_backward));
 
   // What a written-out attention becomes. `is_safe` is as in _safe_softmax. With `mask_fills`, the
   // mask's nonzero entries replace the logits.

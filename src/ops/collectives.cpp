@@ -33,18 +33,13 @@ Types infer_scattered(const Call& call) {
 
 }  // namespace
 
-bool is_collective(const Op& op) {
-  return op.name().starts_with("_c10d_functional") || op.name().starts_with("c10d_functional.");
-}
-
 void define_collective(Op& op) {
-  const std::string full_name = short_op_name(op);
-  const std::string name = full_name.substr(full_name.find('.') + 1);
+  const std::string_view name = op.base_name();
   // Each call ends before the next begins, so two ranks that both send first would wait for ever.
   if (name == "isend" || name == "irecv" || name == "batch_p2p_ops")
-    fail<UnsupportedError>("the point-to-point op {} is not supported", full_name);
+    fail<UnsupportedError>("the point-to-point op {} is not supported", short_op_name(op));
   // Other ranks take part, whether or not this one uses the result.
-  op.traits = {.effectful = true};
+  op.traits.effectful = true;
   if (name == "all_reduce" || name == "broadcast") op.infer = infer_same;
   if (name == "wait_tensor") op.infer = infer_waited;
   if (name == "all_gather_into_tensor") op.infer = infer_gathered;

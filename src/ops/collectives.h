@@ -5,8 +5,6 @@
 
 namespace graphopt::ops {
 
-bool is_collective(const Op& op);
-
 // Completes an op that has a collective's schema.
 void define_collective(Op& op);
 

@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "ops/registry.h"
+#include "ops/valid_calls.h"
 #include "ops/var.h"
 
 namespace graphopt::ops {
@@ -164,6 +165,12 @@ Values decompose_attention(Builder& builder, const Call& call) {
   return {weights("aten.matmul", {ungrouped(builder, call, "value")})};
 }
 
+std::vector<Requirement> requirements() {
+  return {
+      {"linear", one_dtype({"input", "bias"})},
+  };
+}
+
 }  // namespace
 
 void define_composites(OpTable& table) {
@@ -187,6 +194,7 @@ void define_composites(OpTable& table) {
           .infer = infer_attention,
           .covers = [](const Call& call) { return call.arg("dropout_p").is_number(0); },
           .decompose = decompose_attention});
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

@@ -37,7 +37,7 @@ Types results_of(const Call& call, std::string_view name) {
   if (graph->has_backward || !graph->exits(Exit::Kind::Mutation).empty())
     fail("'{}' must have no backward, and write to no input", name);
   if (std::ranges::any_of(graph->nodes(), [](const Node* node) {
-        return node->op().traits.random && node->op().name().starts_with("aten.");
+        return node->op().traits.random && node->op().is_torch_builtin();
       }))
     fail<UnsupportedError>("random numbers inside {} are not supported", short_op_name(call.op()));
   const std::vector<Value*> operands = operands_of(call);
@@ -118,7 +118,7 @@ void define_control_flow(OpTable& table) {
          {"higher_order::while_loop(str cond_graph, str body_graph, Tensor[] carried, Tensor[] "
           "additional) -> Tensor[]"},
          {.infer = infer_while_loop, .lower = lower_control_flow});
-  // See import/late_sizes.h.
+  // See frontend/late_sizes.h.
   define(table, {"graphopt::bind_size(Tensor value, SymInt size, SymInt? limit=None) -> ()"},
          {.traits = {.effectful = true}, .infer = infer_bind_size, .lower = lower_bind_size});
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ops/registry.h"
+#include "ops/valid_calls.h"
 #include "ops/var.h"
 
 namespace graphopt::ops {
@@ -218,6 +219,26 @@ Types infer_gradient(const Call& call) {
                      of_input ? channels_last(gradient.rank()) : row_major(gradient.rank()))};
 }
 
+bool has_valid_output_padding(const Call& call) {
+  const auto at = [&](const char* name, size_t dim) {
+    const Shape values = call.syms(name);
+    return values.empty() ? 0 : values[std::min(dim, values.size() - 1)].example();
+  };
+  for (size_t dim = 0; dim < call.syms("output_padding").size(); ++dim) {
+    const int64_t padding = at("output_padding", dim);
+    const int64_t limit = std::max(at("stride", dim), at("dilation", dim));
+    if (padding < 0 || (call.flag("transposed") && padding >= limit)) return false;
+  }
+  return true;
+}
+
+std::vector<Requirement> requirements() {
+  return {
+      {"convolution", one_dtype({"input", "bias"})},
+      {"convolution", has_valid_output_padding},
+  };
+}
+
 }  // namespace
 
 void define_convolutions(OpTable& table) {
@@ -249,6 +270,7 @@ void define_convolutions(OpTable& table) {
                       "SymInt[] size, {})",
                       kGeometry)},
          routine("convolution_weight_gradient", {"grad_output", "input"}, infer_gradient));
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

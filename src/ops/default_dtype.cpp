@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "graphopt/builder.h"
-#include "ops/torch_ops.h"
 
 namespace graphopt::ops {
 namespace {
@@ -26,7 +25,7 @@ bool compares_with_real(const Node& node) {
 }  // namespace
 
 void pin_default_dtype(Node& node) {
-  if (!is_torch_builtin(node.op()) || node.op().traits.view || node.results().empty() ||
+  if (!node.op().is_torch_builtin() || node.op().traits.view || node.results().empty() ||
       node.result() == nullptr || !std::ranges::all_of(node.operands(), is_exact) ||
       !(gives_default(node) || compares_with_real(node)))
     return;

@@ -1,5 +1,6 @@
 // Distances between the rows of matrices.
 #include "ops/formula.h"
+#include "ops/valid_calls.h"
 
 namespace graphopt::ops {
 namespace {
@@ -28,6 +29,15 @@ Var pairwise(X x) {
   return norm(x, first - row((from_end - later_pairs)("aten.rsub.Scalar", {rows - 1})));
 }
 
+std::vector<Requirement> requirements() {
+  return {
+      {"_cdist_forward", one_dtype({"x1", "x2"})},
+      {"_pdist_forward", all_floats({"self"})},
+      {"_cdist_forward", all_floats({"x1"})},
+      {"_cdist_forward _pdist_forward", number_satisfies("p", is_not_negative)},
+  };
+}
+
 }  // namespace
 
 void define_distances(OpTable& table) {
@@ -37,6 +47,7 @@ void define_distances(OpTable& table) {
            return norm(x, first - x.wide("x2")("aten.unsqueeze", {-3}));
          }));
   define(table, {"_pdist_forward(Tensor self, float p=2)"}, formula(pairwise));
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

@@ -1,5 +1,7 @@
 // Tensors made from numbers alone.
 #include "ops/factories.h"
+#include "ops/expansion.h"
+#include "ops/valid_calls.h"
 
 namespace graphopt::ops {
 
@@ -83,6 +85,56 @@ void lower_arange(Lowering& lowering, const Node& node) {
   });
 }
 
+Value* expand_full(Builder& builder, const Call& call) {
+  const TensorType type = result_type(call);
+  const Keywords options = {{"dtype", type.dtype}};
+  if (!is_dense(type)) {
+    return builder.call(
+        "aten.as_strided",
+        {builder.call("aten.full", {Shape{storage_span(type)}, call.arg("fill_value")}, options),
+         type.sizes, type.strides});
+  }
+  const DimOrder order = plainest_order(type);
+  Shape sizes;
+  for (const int dim : order) sizes.push_back(type.sizes[dim]);
+  return unpermuted(builder, builder.call("aten.full", {sizes, call.arg("fill_value")}, options),
+                    order);
+}
+
+// Core ATen has only the overload with a step.
+Value* expand_arange(Builder& builder, const Call& call) {
+  if (call.has("step")) return nullptr;
+  return builder.call("aten.arange.start_step", {progression(call).start, call.arg("end")},
+                      {{"dtype", result_type(call).dtype}});
+}
+
+Value* expand_iota(Builder& builder, const Call& call) {
+  return Operands(builder, call).arange(call.sym("length")) * call.arg("step") + call.arg("start");
+}
+
+Value* expand_eye(Builder& builder, const Call& call) {
+  const Var shaped = zeros_like_result({builder, call});
+  return equals(shaped.positions(0), shaped.positions(1));
+}
+
+bool steps_towards_the_end(const Call& call) {
+  const auto given = [&](const char* name, double otherwise) {
+    return call.has(name) ? call.real(name).example() : otherwise;
+  };
+  return (given("end", 0) - given("start", 0)) * given("step", 1) >= 0;
+}
+
+std::vector<Requirement> requirements() {
+  return {
+      {"full full_like new_full", fit_the_result({"fill_value"})},
+      {"fill", fit_the_result({"value"})},
+      {"scalar_tensor", fit_the_arithmetic({"s"})},
+      {"eye", number_satisfies("n", is_not_negative)},
+      {"eye", number_satisfies("m", is_not_negative)},
+      {"arange", steps_towards_the_end},
+  };
+}
+
 }  // namespace
 
 void define_factories(OpTable& table) {
@@ -104,7 +156,8 @@ void define_factories(OpTable& table) {
              lowering.define(node.result(), [&node](const Index&) {
                return number(node.call().arg("fill_value"), node.result()->type().dtype);
              });
-           }});
+           },
+       .expand = {expand_full, Expansion::Fit::Exact}});
   define(table,
          {factory("full(SymInt[] size, Scalar fill_value"),
           formatted("full_like(Tensor self, Scalar fill_value"),
@@ -129,7 +182,10 @@ void define_factories(OpTable& table) {
   define(table,
          {factory("arange(Scalar end"), factory("arange.start(Scalar start, Scalar end"),
           factory("arange.start_step(Scalar start, Scalar end, Scalar step=1")},
-         {.traits = {.pointwise = true}, .infer = infer_arange, .lower = lower_arange});
+         {.traits = {.pointwise = true},
+          .infer = infer_arange,
+          .lower = lower_arange,
+          .expand = expand_arange});
   define(table,
          {"prims::iota(SymInt length, *, SymInt start, SymInt step, ScalarType dtype, Device "
           "device, bool requires_grad)"},
@@ -138,7 +194,8 @@ void define_factories(OpTable& table) {
               [](const Call& call) {
                 return Types{contiguous_type(dtype_or(call, DType::I64), {call.sym("length")})};
               },
-          .lower = lower_arange});
+          .lower = lower_arange,
+          .expand = expand_iota});
   define(table, {factory("eye(SymInt n"), factory("eye.m(SymInt n, SymInt m")},
          {.traits = {.pointwise = true},
           .infer =
@@ -152,7 +209,9 @@ void define_factories(OpTable& table) {
                   return cast(lowering.holds(equal(index[0], index[1])),
                               node.result()->type().dtype);
                 });
-              }});
+              },
+          .expand = expand_eye});
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

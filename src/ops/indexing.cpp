@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "ops/expansion.h"
 #include "ops/gathered.h"
+#include "ops/valid_calls.h"
 #include "ops/var.h"
 
 namespace graphopt::ops {
@@ -253,6 +255,32 @@ Op lookup(const std::function<TensorType(const Call&)>& type,
   });
 }
 
+// For index_copy and index_add.
+Value* expand_as_index_put(const Operands& x) {
+  if (x.type("self").rank() == 0) return nullptr;
+  Arg::List indices(x.dim("dim", x.type("self").rank()));
+  indices.emplace_back(x["index"]);
+  const bool adds = x.has("alpha");
+  const bool scales = adds && !x.arg("alpha").is_number(1);
+  return x["self"]("aten.index_put",
+                   {indices, scales ? x["source"] * x.arg("alpha") : x["source"], adds});
+}
+
+std::vector<Requirement> requirements() {
+  return {
+      {"index_put _unsafe_index_put", one_dtype({"self", "values"})},
+      {"index_add index_copy", one_dtype({"self", "source"})},
+      {"scatter scatter_add", one_dtype({"self", "src"})},
+      {"embedding index _unsafe_index index_put _unsafe_index_put",
+       dtype_among({"indices"}, {DType::I64, DType::I32})},
+      {"gather index_select index_add", dtype_among({"index"}, {DType::I64, DType::I32})},
+      {"scatter scatter_add", dtype_among({"index"}, {DType::I64, DType::I32})},
+      {"index_copy", dtype_among({"index"}, {DType::I64})},
+      {"scatter", fit_the_result({"value"})},
+      {"index_add", fit_the_result({"alpha"})},
+  };
+}
+
 }  // namespace
 
 void define_indexing(OpTable& table) {
@@ -277,16 +305,16 @@ void define_indexing(OpTable& table) {
          lookup(gather_type, walked_position));
   define(table, {"index_select(Tensor self, int dim, Tensor index)"},
          lookup(selected_type, listed_position));
-  define(table,
-         {"index.Tensor(Tensor self, Tensor?[] indices)",
-          "_unsafe_index.Tensor(Tensor self, Tensor?[] indices)"},
-         lookup(
-             [](const Call& call) {
-               return contiguous_type(call.type("self").dtype, AdvancedIndex(call).sizes());
-             },
-             [](Lowering& lowering, const Node& node, const Index& index) {
-               return AdvancedIndex(node.call()).position(lowering, node, index);
-             }));
+  const Op advanced_lookup = lookup(
+      [](const Call& call) {
+        return contiguous_type(call.type("self").dtype, AdvancedIndex(call).sizes());
+      },
+      [](Lowering& lowering, const Node& node, const Index& index) {
+        return AdvancedIndex(node.call()).position(lowering, node, index);
+      });
+  define(table, {"index.Tensor(Tensor self, Tensor?[] indices)"}, advanced_lookup);
+  define(table, {"_unsafe_index.Tensor(Tensor self, Tensor?[] indices)"},
+         expanding_into(advanced_lookup, "aten.index.Tensor"));
 
   define(table,
          {"scatter.src(Tensor self, int dim, Tensor index, Tensor src)",
@@ -302,14 +330,17 @@ void define_indexing(OpTable& table) {
         scatter_along_dim(combiner, false));
   }
   define(table, {"index_copy(Tensor self, int dim, Tensor index, Tensor source)"},
-         scatter_along_dim(std::nullopt, true));
+         expanding(scatter_along_dim(std::nullopt, true), expand_as_index_put));
   define(table, {"index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1)"},
-         scatter_along_dim(Combiner::Sum, true));
+         expanding(scatter_along_dim(Combiner::Sum, true), expand_as_index_put));
+  const Op put{.traits = {.reduction = true}, .infer = infer_index_put, .lower = lower_index_put};
+  define(table, {"index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False)"},
+         put);
   define(
       table,
-      {"index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False)",
-       "_unsafe_index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False)"},
-      {.traits = {.reduction = true}, .infer = infer_index_put, .lower = lower_index_put});
+      {"_unsafe_index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False)"},
+      expanding_into(put, "aten.index_put"));
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

@@ -40,11 +40,9 @@ std::string wrapped(const std::set<std::string>& names) {
 std::string list_ops() {
   std::map<std::string, std::set<std::string>> groups;
   const std::shared_ptr<OpTable> ops = standard_ops();
-  for (const char* family : {"aten", "prims", "higher_order"}) {
-    for (const Op* op : ops->overloads(family)) {
-      const std::string name = op->name().substr(0, op->name().rfind('.'));
-      groups[heading_of(*op)].insert(name.starts_with("aten.") ? name.substr(5) : name);
-    }
+  for (const char* name_space : {"aten", "prims", "higher_order"}) {
+    for (const Op* op : ops->overloads(name_space))
+      groups[heading_of(*op)].emplace(op->name_space() == "aten" ? op->base_name() : op->family());
   }
   std::string page(kIntroduction);
   for (const auto& [heading, names] : groups)

@@ -1,5 +1,9 @@
+#include <algorithm>
+
 #include "ops/checks.h"
+#include "ops/expansion.h"
 #include "ops/gathered.h"
+#include "ops/valid_calls.h"
 #include "ops/var.h"
 
 namespace graphopt::ops {
@@ -187,6 +191,39 @@ Var logits_cross_entropy(Builder& builder, const Call& call, const Var& self, co
       .times_optional(Var::widened(builder, call, "weight"));
 }
 
+Var expand_one_hot(const Operands& x) {
+  const Var wide = x["self"]("aten.expand", {result_type(x).sizes});
+  return wide.where(equals(wide.positions(x.dim("dim", wide.type().rank())), x.arg("index")), 0);
+}
+
+// Eager computes these losses in place, in a tensor like the target.
+bool fits_the_target(const Call& call) {
+  const Shape& target = call.type("target").sizes;
+  const auto fits_dim = [](const Sym& a, const Sym& b) {
+    return a == 1 || a.example() == b.example();
+  };
+  return std::ranges::all_of(
+      ParameterNames{"self", "weight", "pos_weight"}, [&](std::string_view name) {
+        if (!call.has(name)) return true;
+        const Shape& sizes = call.type(name).sizes;
+        return sizes.size() <= target.size() &&
+               std::equal(sizes.rbegin(), sizes.rend(), target.rbegin(), fits_dim);
+      });
+}
+
+std::vector<Requirement> requirements() {
+  return {
+      {"binary_cross_entropy_with_logits", all_floats({"target"})},
+      {"binary_cross_entropy", one_dtype({"self", "target"})},
+      {"nll_loss_forward nll_loss2d_forward", one_dtype({"self", "weight"})},
+      {"nll_loss_forward", dtype_among({"target"}, {DType::I64, DType::U8})},
+      {"nll_loss2d_forward", dtype_among({"target"}, {DType::I64})},
+      {"smooth_l1_loss", number_satisfies("beta", is_not_negative)},
+      {"huber_loss", number_satisfies("delta", [](double x) { return x > 0; })},
+      {"binary_cross_entropy binary_cross_entropy_with_logits", fits_the_target},
+  };
+}
+
 }  // namespace
 
 void define_losses(OpTable& table) {
@@ -207,7 +244,7 @@ void define_losses(OpTable& table) {
   }
   // Widens a dim of size 1, with each value at its index and zeros around it.
   define(table, {"graphopt::one_hot(Tensor self, Tensor index, int dim, SymInt size)"},
-         gathered(one_hot_type, one_hot_element));
+         expanding(gathered(one_hot_type, one_hot_element), expand_one_hot));
 
   define(table, {"mse_loss(Tensor self, Tensor target, int reduction=Mean)"},
          elementwise_loss([](Builder&, const Call&, const Var& self, const Var& target) {
@@ -239,6 +276,7 @@ void define_losses(OpTable& table) {
            {fmt::format("{}_backward(Tensor grad_output, {})", name, without_defaults(parameters))},
            elementwise_loss_backward(smooth_distance_slope));
   }
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

@@ -1,8 +1,10 @@
 // Ops that put their operands' elements in new places.
 #include <algorithm>
 
+#include "ops/expansion.h"
 #include "ops/gathered.h"
 #include "ops/pointwise.h"
+#include "ops/valid_calls.h"
 #include "ops/var.h"
 
 namespace graphopt::ops {
@@ -334,12 +336,62 @@ Op triangle(bool lower) {
     require_rank(source, 2, std::max(source.rank(), 2));
     return contiguous_type(source.dtype, source.sizes);
   };
-  return gathered(type, [=](Lowering& lowering, const Node& node, const Index& index) {
+  const auto element = [=](Lowering& lowering, const Node& node, const Index& index) {
     const Sym above = index.back() - index.rbegin()[1];
     const Sym& diagonal = node.call().sym("diagonal");
     return select(lowering.holds(lower ? less_equal(above, diagonal) : less_equal(diagonal, above)),
                   lowering.read(node.call().value("self"), index), zero_of(node));
+  };
+  return expanding(gathered(type, element), [=](const Operands& x) {
+    const Var self = x["self"];
+    const int last = self.type().rank() - 1;
+    const Var above = self.positions(last) - self.positions(last - 1);
+    return self.where(above(lower ? "aten.le.Scalar" : "aten.ge.Scalar", {x.arg("diagonal")}), 0);
   });
+}
+
+Var expand_roll(const Operands& x) {
+  const bool is_flat = x.syms("dims").empty();
+  Var rolled = is_flat ? x["self"].reshape({x.type("self").numel()}) : x["self"];
+  const Shape shifts = x.syms("shifts");
+  for (size_t i = 0; i < shifts.size() && x.type("self").numel() != 0; ++i) {
+    const int64_t dim = is_flat ? 0 : x.integers("dims")[i];
+    const Sym size = rolled.sizes()[dim < 0 ? dim + rolled.type().rank() : dim];
+    rolled = rolled("aten.index_select",
+                    {dim, (x.arange(size) - shifts[i])("aten.remainder.Scalar", {size})});
+  }
+  return rolled.reshape(x.type("self").sizes);
+}
+
+Var expand_diagonal_gradient(const Operands& x) {
+  const Var whole = zeros_like_result(x);
+  const TensorType place =
+      whole("aten.diagonal", {x.arg("offset"), x.arg("dim1"), x.arg("dim2")}).type();
+  if (place.numel() == 0) return whole;
+  return whole("aten.as_strided_scatter",
+               {x["grad_output"], place.sizes, place.strides, place.offset});
+}
+
+Var expand_slice_gradient(const Operands& x) {
+  return zeros_like_result(x)("aten.slice_scatter", {x["grad_output"], x.arg("dim"), x.arg("start"),
+                                                     x.arg("end"), x.arg("step")});
+}
+
+Var expand_select_gradient(const Operands& x) {
+  return zeros_like_result(x)("aten.select_scatter",
+                              {x["grad_output"], x.arg("dim"), x.arg("index")});
+}
+
+std::vector<Requirement> requirements() {
+  return {
+      {"reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d "
+       "replication_pad3d",
+       no_bool({"self"})},
+      {"constant_pad_nd", fit_the_result({"value"})},
+      {"reflection_pad1d replication_pad1d", rank_within("self", 2, 3)},
+      {"reflection_pad2d replication_pad2d", rank_within("self", 3, 4)},
+      {"reflection_pad3d replication_pad3d", rank_within("self", 4, 5)},
+  };
 }
 
 }  // namespace
@@ -349,7 +401,7 @@ void define_movement(OpTable& table) {
   cat.lower = lower_cat;
   define(table, {"cat(Tensor[] tensors, int dim=0)"}, cat);
   define(table, {"stack(Tensor[] tensors, int dim=0)"},
-         {.infer = infer_stack, .decompose = decompose_stack});
+         {.traits = {.inserts_dim = true}, .infer = infer_stack, .decompose = decompose_stack});
 
   Op pad = gathered(padded_type, constant_pad_element, true);
   pad.simplify = [](const Node& node) {
@@ -370,7 +422,8 @@ void define_movement(OpTable& table) {
   define(table,
          {"diagonal_backward(Tensor grad_output, SymInt[] input_sizes, int offset, int dim1, int "
           "dim2)"},
-         gathered(diagonal_gradient_type, diagonal_gradient_element, true));
+         expanding(gathered(diagonal_gradient_type, diagonal_gradient_element, true),
+                   expand_diagonal_gradient));
 
   Op place = gathered(placed_type, placed_element, true);
   place.lower = lower_placed;
@@ -380,18 +433,24 @@ void define_movement(OpTable& table) {
   define(table,
          {"slice_scatter(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, "
           "SymInt step=1)",
-          "select_scatter(Tensor self, Tensor src, int dim, SymInt index)",
-          "slice_backward(Tensor grad_output, SymInt[] input_sizes, int dim, SymInt start, SymInt "
-          "end, SymInt step)",
-          "select_backward(Tensor grad_output, SymInt[] input_sizes, int dim, SymInt index)"},
+          "select_scatter(Tensor self, Tensor src, int dim, SymInt index)"},
          place);
+  define(table,
+         {"slice_backward(Tensor grad_output, SymInt[] input_sizes, int dim, SymInt start, SymInt "
+          "end, SymInt step)"},
+         expanding(place, expand_slice_gradient));
+  place.traits.inserts_dim = true;
+  define(table,
+         {"select_backward(Tensor grad_output, SymInt[] input_sizes, int dim, SymInt index)"},
+         expanding(place, expand_select_gradient));
 
   define(table, {"flip(Tensor self, int[] dims)"}, gathered(like_self, flip_element));
   define(table, {"roll(Tensor self, SymInt[1] shifts, int[1] dims=[])"},
-         gathered(like_self, roll_element));
+         expanding(gathered(like_self, roll_element), expand_roll));
   define(table, {"repeat(Tensor self, SymInt[] repeats)"}, gathered(repeat_type, repeat_element));
   define(table, {"tril(Tensor self, SymInt diagonal=0)"}, triangle(true));
   define(table, {"triu(Tensor self, SymInt diagonal=0)"}, triangle(false));
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

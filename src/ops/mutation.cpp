@@ -2,6 +2,7 @@
 #include "ops/mutation.h"
 
 #include "ir/writes.h"
+#include "ops/expansion.h"
 #include "ops/registry.h"
 
 namespace graphopt::ops {
@@ -54,6 +55,22 @@ const Node* write_back(const Value& value, const Value& operand) {
   return is_scatter && scattered_place(user->call()) == operand.type() ? user : nullptr;
 }
 
+// Where each element of a view lies in the flat storage.
+Var addresses(const Operands& x, const Sym& span, const TensorType& view, const Sym& start) {
+  return x.arange(span)("aten.as_strided", {view.sizes, view.strides, view.offset - start});
+}
+
+std::vector<Value*> expand_strided_scatter(const Operands& x) {
+  const TensorType& self = x.type("self");
+  const TensorType place{self.dtype, x.syms("size"), x.syms("stride"),
+                         x.has("storage_offset") ? x.sym("storage_offset") : self.offset};
+  const Sym span = storage_span(self);
+  const Var storage = x["self"]("aten.as_strided", {Shape{span}, Shape{1}, self.offset});
+  const Var updated = storage("aten.index_put", {Arg::List{addresses(x, span, place, self.offset)},
+                                                 x["src"].to(self.dtype)});
+  return {updated("aten.as_strided", {self.sizes, self.strides, 0})};
+}
+
 }  // namespace
 
 std::vector<Strided> place_written_operands(Lowering& lowering, const Node& node) {
@@ -87,9 +104,10 @@ void define_mutation(OpTable& table) {
   define(table,
          {"as_strided_scatter(Tensor self, Tensor src, SymInt[] size, SymInt[] stride, SymInt? "
           "storage_offset=None)"},
-         {.traits = {.reduction = true},
-          .infer = infer_strided_scatter,
-          .lower = lower_strided_scatter});
+         expanding({.traits = {.reduction = true},
+                    .infer = infer_strided_scatter,
+                    .lower = lower_strided_scatter},
+                   expand_strided_scatter));
 }
 
 }  // namespace graphopt::ops

@@ -1,5 +1,6 @@
 // Layer, batch and group norm. Each takes its variance around the mean, which is safe at any scale.
 #include "ops/registry.h"
+#include "ops/valid_calls.h"
 #include "ops/var.h"
 
 namespace graphopt::ops {
@@ -285,6 +286,22 @@ Types infer_channel_norm_backward(const Call& call) {
   return gradient_types(call, input, {input.sizes[1]});
 }
 
+// Half inputs may have all their parameters in f32 instead.
+bool has_valid_norm_parameters(const Call& call) {
+  const ParameterNames parameters = {"weight", "bias", "running_mean", "running_var"};
+  const DType input = call.type("input").dtype;
+  return dtype_among(parameters, {input})(call) ||
+         (is_half(input) && dtype_among(parameters, {DType::F32})(call));
+}
+
+std::vector<Requirement> requirements() {
+  return {
+      {"native_layer_norm native_group_norm _native_batch_norm_legit "
+       "_native_batch_norm_legit_functional _native_batch_norm_legit_no_training",
+       has_valid_norm_parameters},
+  };
+}
+
 }  // namespace
 
 void define_norms(OpTable& table) {
@@ -331,6 +348,7 @@ void define_norms(OpTable& table) {
       "weight, SymInt N, "
       "SymInt C, SymInt HxW, int group, bool[3] output_mask)",
       infer_channel_norm_backward, decompose_group_norm_backward);
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

@@ -2,17 +2,20 @@
 #include <algorithm>
 
 #include "ops/gathered.h"
+#include "ops/valid_calls.h"
 #include "ops/var.h"
 
 namespace graphopt::ops {
 namespace {
 
+int pooled_dims(const Op& op) {
+  return op.base_name().find("3d") == std::string_view::npos ? 2 : 3;
+}
+
 // The windows of one call over its "self".
 class Pool {
  public:
-  explicit Pool(const Call& call)
-      : input_(&call.type("self")),
-        dims_(call.op().name().find("3d") == std::string::npos ? 2 : 3) {
+  explicit Pool(const Call& call) : input_(&call.type("self")), dims_(pooled_dims(call.op())) {
     require_rank(*input_, dims_ + 1, dims_ + 2);
     sizes_ = input_->sizes;
 
@@ -220,6 +223,21 @@ void lower_average_pool_backward(Lowering& lowering, const Node& node) {
   });
 }
 
+bool pads_at_most_half_a_window(const Call& call) {
+  const int dims = pooled_dims(call.op());
+  const std::vector<int64_t> kernel = per_dim(call, "kernel_size", dims);
+  const std::vector<int64_t> padding = per_dim(call, "padding", dims);
+  return std::ranges::equal(padding, kernel, [](int64_t p, int64_t k) { return p <= k / 2; });
+}
+
+std::vector<Requirement> requirements() {
+  return {
+      {"avg_pool2d avg_pool3d", number_satisfies("divisor_override", is_not_zero)},
+      {"avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices",
+       pads_at_most_half_a_window},
+  };
+}
+
 }  // namespace
 
 void define_pooling(OpTable& table) {
@@ -268,6 +286,7 @@ void define_pooling(OpTable& table) {
                         without_defaults(averaged))},
            average_pool_backward);
   }
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

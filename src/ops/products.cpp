@@ -1,5 +1,6 @@
 // Matrix products, which all become graphopt::matmul.
 #include "ops/registry.h"
+#include "ops/valid_calls.h"
 #include "ops/var.h"
 
 namespace graphopt::ops {
@@ -61,7 +62,8 @@ Op product(const char* left, const char* right, int rank) {
     if (first_is_float(call)) return !call.arg("alpha").is_number(0);
     return !call.arg("alpha").is<Real>() && !call.arg("beta").is<Real>();
   };
-  return {.infer = infer, .covers = covers, .decompose = decompose};
+  return {
+      .traits = {.matrix_product = true}, .infer = infer, .covers = covers, .decompose = decompose};
 }
 
 // A product with a vector is a pass over memory, which a kernel fuses.
@@ -101,11 +103,28 @@ void lower_matmul(Lowering& lowering, const Node& node) {
   lowering.call(std::move(matmul));
 }
 
+Value* expand_matmul(Builder& builder, const Call& call) {
+  const Var a(builder, call.value("a"));
+  const Var product = a(a.type().rank() == 2 ? "aten.mm" : "aten.bmm", {call.arg("b")});
+  return call.has("addend") ? product + call.arg("addend") : product;
+}
+
+std::vector<Requirement> requirements() {
+  return {
+      {"addmm baddbmm", one_dtype({"self", "mat1", "batch1"})},
+      {"bmm dot mm mv vdot", no_bool({"self"})},
+      {"addmm baddbmm", fit_the_arithmetic({"alpha", "beta"})},
+  };
+}
+
 }  // namespace
 
 void define_products(OpTable& table) {
   define(table, {"graphopt::matmul(Tensor a, Tensor b, Tensor? addend=None)"},
-         {.infer = infer_matmul, .covers = first_is_float, .lower = lower_matmul});
+         {.infer = infer_matmul,
+          .covers = first_is_float,
+          .lower = lower_matmul,
+          .expand = expand_matmul});
   define(table, {"mm(Tensor self, Tensor mat2)"}, product("self", "mat2", 2));
   define(table, {"bmm(Tensor self, Tensor mat2)"}, product("self", "mat2", 3));
   define(table, {"addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1)"},
@@ -116,6 +135,7 @@ void define_products(OpTable& table) {
   define(table, {"mv(Tensor self, Tensor vec)"}, vector_product("vec", 2));
   define(table, {"vdot(Tensor self, Tensor other)"}, vector_product("other", 1));
   define(table, {"dot(Tensor self, Tensor tensor)"}, vector_product("tensor", 1));
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "ops/checks.h"
+#include "ops/expansion.h"
 #include "ops/factories.h"
 #include "ops/formula.h"
 #include "ops/pointwise.h"
@@ -222,6 +223,11 @@ void define_keyed(OpTable& table) {
   define(table, {schema("bernoulli", "float p, ")}, random_tensor(bernoulli, {}));
 }
 
+Var expand_bernoulli(X x) {
+  const Var draws = x.call("aten.rand", {x.type("self").sizes}, {{"dtype", DType::F32}});
+  return draws("aten.lt.Scalar", {x.arg("p")});
+}
+
 }  // namespace
 
 std::vector<std::string_view> drawing_ops() {
@@ -259,14 +265,17 @@ void define_random(OpTable& table) {
       formula_of_draws(scaled_normal));
   constexpr Traits kUnkeyed{.pointwise = true, .random = true};
   for (const auto& [name, distribution] : {std::pair("rand", &uniform), {"randn", &normal}}) {
+    const Op op = random_tensor(distribution, kUnkeyed);
+    define(table, {fmt::format("{}(SymInt[] size, *, {})", name, kTensorOptions)}, op);
     define(table,
-           {fmt::format("{}(SymInt[] size, *, {})", name, kTensorOptions),
-            fmt::format("{}_like(Tensor self, *, {}, MemoryFormat? memory_format=None)", name,
+           {fmt::format("{}_like(Tensor self, *, {}, MemoryFormat? memory_format=None)", name,
                         kTensorOptions)},
-           random_tensor(distribution, kUnkeyed));
+           expanding(op, [by_sizes = fmt::format("aten.{}", name)](X x) {
+             return x.call(by_sizes, {x.type("self").sizes}, {{"dtype", result_type(x).dtype}});
+           }));
   }
   define(table, {"bernoulli.p(Tensor self, float p, *, Generator? generator=None)"},
-         random_tensor(bernoulli, kUnkeyed));
+         expanding(random_tensor(bernoulli, kUnkeyed), expand_bernoulli));
   define(table, {"native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)"},
          {.traits = {.random = true},
           .infer = [](const Call& call) -> Types {
@@ -276,7 +285,7 @@ void define_random(OpTable& table) {
           .covers = [](const Call& call) { return first_is_float(call) && has_probability(call); },
           .decompose = [](Builder& builder,
                           const Call& call) { return dropout({builder, call}, nullptr); }});
-  // A product, not a choice: a dropped NaN stays NaN in eager.
+  // It multiplies by zero instead of selecting zero, because a dropped NaN stays NaN in eager.
   define(table, {"native_dropout_backward(Tensor grad_output, Tensor mask, float scale)"},
          pointwise({.result = Result::Float,
                     .formula =

@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <limits>
 
+#include "ops/expansion.h"
 #include "ops/registry.h"
+#include "ops/valid_calls.h"
 #include "ops/var.h"
 
 namespace graphopt::ops {
@@ -15,7 +17,7 @@ std::vector<int> reduced_dims(const Call& call) {
   const int rank = call.type("self").rank();
   if (!call.has("dim")) return dim_range(0, rank);
   const std::vector<int> dims = call.dims("dim", rank);
-  const bool means_none = call.op().name().ends_with(".dims");
+  const bool means_none = call.op().overload() == "dims";
   return (dims.empty() && !means_none) || rank == 0 ? dim_range(0, rank) : dims;
 }
 
@@ -189,7 +191,8 @@ Op unless_empty(Op op) {
   return op;
 }
 
-// The least of no bytes is 255, which only a bool result makes 1.
+// any and all reduce bytes, and the minimum of none is 255. A bool result turns that into 1, but a
+// u8 result would not, so it is covered only where the operand is never empty.
 Op truth_reduction(Combiner combiner) {
   Op op = reduction(combiner, truth_dtype);
   op.covers = [](const Call& call) {
@@ -199,25 +202,48 @@ Op truth_reduction(Combiner combiner) {
   return op;
 }
 
+Var expand_total(const Operands& x) {
+  return x["self"]("aten.sum.dim_IntList", {Shape()}, {{"dtype", x.arg("dtype")}});
+}
+
+Var expand_all(const Operands& x) {
+  std::vector<Arg> args(x.args().begin(), x.args().end());
+  args[0] = x["self"]("aten.logical_not");
+  return x.call(fmt::format("aten.any.{}", x.op().overload()), std::move(args))("aten.logical_not");
+}
+
+bool does_not_narrow(const Call& call) {
+  return promote(call.type("self").dtype, result_dtype_of(call)) == result_dtype_of(call);
+}
+
+std::vector<Requirement> requirements() {
+  return {
+      {"linalg_vector_norm", does_not_narrow},
+      {"argmax argmin", no_bool({"self"})},
+      {"linalg_vector_norm std std_mean var var_mean", all_floats({"self"})},
+      {"mean", [](const Call& call) { return is_float(dtype_or(call, call.type("self").dtype)); }},
+  };
+}
+
 }  // namespace
 
 void define_reductions(OpTable& table) {
   using Dims = const std::vector<int>&;
+  const Op sum = reduction(Combiner::Sum, sum_dtype);
+  define(table, {"sum(Tensor self, *, ScalarType? dtype=None)"}, expanding(sum, expand_total));
   define(
       table,
-      {"sum(Tensor self, *, ScalarType? dtype=None)",
-       "sum.dim_IntList(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None)"},
-      reduction(Combiner::Sum, sum_dtype));
+      {"sum.dim_IntList(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None)"},
+      sum);
   define(table,
          {"prod(Tensor self, *, ScalarType? dtype=None)",
           "prod.dim_int(Tensor self, int dim, bool keepdim=False, *, ScalarType? dtype=None)"},
          reduction(Combiner::Product, sum_dtype));
   for (const auto& [name, combiner] : {std::pair("max", Combiner::Max), {"min", Combiner::Min}}) {
     const std::string values = fmt::format("aten.a{}", name);
-    define(table,
-           {fmt::format("a{}(Tensor self, int[1] dim=[], bool keepdim=False)", name),
-            fmt::format("{}(Tensor self)", name)},
-           reduction(combiner, extreme_dtype));
+    const Op op = reduction(combiner, extreme_dtype);
+    define(table, {fmt::format("a{}(Tensor self, int[1] dim=[], bool keepdim=False)", name)}, op);
+    define(table, {fmt::format("{}(Tensor self)", name)}, expanding_into(op, values));
     define(
         table,
         {fmt::format(
@@ -235,12 +261,13 @@ void define_reductions(OpTable& table) {
   Op peak = reduction(Combiner::Max, same_dtype);
   peak.expand = expand_peak;
   define(table, {"graphopt::peak(Tensor self, int[] dim, bool keepdim)"}, peak);
-  for (const auto& [name, combiner] : {std::pair("any", Combiner::Max), {"all", Combiner::Min}}) {
+  for (const auto& [name, op] : {std::pair("any", truth_reduction(Combiner::Max)),
+                                 {"all", expanding(truth_reduction(Combiner::Min), expand_all)}}) {
     define(table,
            {fmt::format("{}(Tensor self)", name),
             fmt::format("{}.dim(Tensor self, int dim, bool keepdim=False)", name),
             fmt::format("{}.dims(Tensor self, int[]? dim=None, bool keepdim=False)", name)},
-           truth_reduction(combiner));
+           op);
   }
   define(table, {"cumsum(Tensor self, int dim, *, ScalarType? dtype=None)"}, scan(Combiner::Sum));
   define(table, {"cumprod(Tensor self, int dim, *, ScalarType? dtype=None)"},
@@ -265,6 +292,7 @@ void define_reductions(OpTable& table) {
          unless_empty(composite({float_dtype}, vector_norm)));
   define(table, {"logsumexp(Tensor self, int[1] dim, bool keepdim=False)"},
          unless_empty(composite({float_dtype}, logsumexp)));
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

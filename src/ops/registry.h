@@ -1,4 +1,5 @@
-// The built-in ops. Each family is a file with one function that defines its ops.
+// The built-in ops. Each group of related ops is a file with one function that defines them. All
+// that is known of an op is in that file: its schema, traits, types, limits and ways down.
 #pragma once
 
 #include <initializer_list>
@@ -49,8 +50,5 @@ void define_special_functions(OpTable& table);
 void define_upsampling(OpTable& table);
 void define_windows(OpTable& table);
 void define_views(OpTable& table);
-
-// Narrows the ops' `covers` to the calls that eager accepts. It comes after every family.
-void restrict_to_valid_calls(OpTable& table);
 
 }  // namespace graphopt::ops

@@ -1,5 +1,6 @@
 // Samples an image at the positions in a grid.
 #include "ops/formula.h"
+#include "ops/valid_calls.h"
 
 namespace graphopt::ops {
 namespace {
@@ -59,6 +60,12 @@ Var grid_sample(X x) {
   return samples("aten.permute", {std::vector{0, 3, 1, 2}}).to(x["input"].dtype());
 }
 
+std::vector<Requirement> requirements() {
+  return {
+      {"grid_sampler_2d", one_dtype({"input", "grid"})},
+  };
+}
+
 }  // namespace
 
 void define_sampling(OpTable& table) {
@@ -66,6 +73,7 @@ void define_sampling(OpTable& table) {
          {"grid_sampler_2d(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, "
           "bool align_corners)"},
          formula(grid_sample));
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

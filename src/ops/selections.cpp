@@ -2,6 +2,7 @@
 #include <map>
 
 #include "ops/formula.h"
+#include "ops/valid_calls.h"
 
 namespace graphopt::ops {
 namespace {
@@ -97,6 +98,21 @@ Var diag_embed(X x) {
   return on_diagonal(x, x["self"], sizes);
 }
 
+std::vector<Requirement> requirements() {
+  return {
+      {"masked_scatter", one_dtype({"self", "source"})},
+      // libtorch must check whether a value of another dtype fits.
+      {"index_fill", one_dtype({"self", "value"})},
+      {"scatter_reduce", one_dtype({"self", "src"})},
+      {"scatter_reduce", dtype_among({"index"}, {DType::I64, DType::I32})},
+      {"index_fill take", dtype_among({"index"}, {DType::I64})},
+      {"masked_scatter", dtype_among({"mask"}, {DType::Bool})},
+      {"index_fill", fit_the_result({"value"})},
+      {"index_fill", rank_within("value", 0, 0)},
+      {"index_fill", rank_within("index", 0, 1)},
+  };
+}
+
 }  // namespace
 
 void define_selections(OpTable& table) {
@@ -119,6 +135,7 @@ void define_selections(OpTable& table) {
   define(table, {"take(Tensor self, Tensor index)"}, formula([](X x) {
            return flat(x["self"])("aten.index.Tensor", {Arg::List{x["index"]}});
          }));
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

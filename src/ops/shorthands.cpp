@@ -1,5 +1,6 @@
 // Ops that spell a few others in a shorter way.
 #include "ops/formula.h"
+#include "ops/valid_calls.h"
 
 namespace graphopt::ops {
 namespace {
@@ -160,6 +161,17 @@ Op upsample_by_list(const char* op) {
   });
 }
 
+std::vector<Requirement> requirements() {
+  return {
+      {"addmv", one_dtype({"self", "mat", "vec"})},
+      {"trace", no_bool({"self"})},
+      {"var", all_floats({"self"})},
+      {"addr addmv", fit_the_result({"alpha", "beta"})},
+      {"narrow_copy", number_satisfies("length", is_not_negative)},
+      {"trace", rank_within("self", 2, 2)},
+  };
+}
+
 }  // namespace
 
 void define_shorthands(OpTable& table) {
@@ -216,6 +228,7 @@ void define_shorthands(OpTable& table) {
          {"upsample_bilinear2d.vec(Tensor input, SymInt[]? output_size, bool align_corners, "
           "float[]? scale_factors)"},
          upsample_by_list("aten.upsample_bilinear2d"));
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "ops/pointwise.h"
+#include "ops/valid_calls.h"
 
 namespace graphopt::ops {
 namespace {
@@ -39,6 +40,13 @@ Expr logit(X x) {
 
 Expr ignoring_nan(X x, Primitive extreme) {
   return select(is_nan(x[0]), x[1], select(is_nan(x[1]), x[0], apply(extreme, x.values)));
+}
+
+std::vector<Requirement> requirements() {
+  return {
+      {"hardshrink softshrink", fit_the_result({"lambd"})},
+      {"softshrink", number_satisfies("lambd", is_not_negative)},
+  };
 }
 
 }  // namespace
@@ -87,6 +95,7 @@ void define_special_functions(OpTable& table) {
               [](X x) { return ignoring_nan(x, P::Max); });
   define_real(table, "fmin(Tensor self, Tensor other)",
               [](X x) { return ignoring_nan(x, P::Min); });
+  restrict_to_valid_calls(table, requirements());
 }
 
 }  // namespace graphopt::ops

@@ -3,8 +3,8 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <array>
 #include <deque>
+#include <ranges>
 
 #include "bridge/bridge.h"
 #include "format/json_args.h"
@@ -15,6 +15,7 @@
 #include "loops/lowering.h"
 #include "ops/collectives.h"
 #include "ops/mutation.h"
+#include "ops/naming_conventions.h"
 #include "support/files.h"
 #include "support/format.h"
 
@@ -124,14 +125,13 @@ Types infer_by_meta_kernel(const Call& call) {
       });
 }
 
-bool may_be_random(const Op& op) {
-  // Nothing says what a custom op does, so two calls of one are never merged.
-  if (!is_torch_builtin(op) || op.schema.find("generator") || op.schema.find("dropout_p") ||
-      op.schema.find("dropout"))
-    return true;
-  return std::ranges::any_of(
-      std::array{"rand", "dropout", "uniform", "normal."},
-      [&](const char* word) { return op.name().find(word) != std::string::npos; });
+TorchTags tags_in_torch(const std::string& name) {
+  const char* names = GRAPHOPT_BRIDGE(graphopt_torch_tags)(name.c_str());
+  invariant(names != nullptr, "that libtorch has tags for an op whose schema it has");
+  TorchTags tags;
+  for (const auto tag : std::views::split(std::string_view(names), ' '))
+    tags.emplace(tag.begin(), tag.end());
+  return tags;
 }
 
 // The dispatcher has no control flow, so what is not generated cannot run at all.
@@ -143,41 +143,38 @@ bool may_be_random(const Op& op) {
 
 }  // namespace
 
-bool is_torch_builtin(const Op& op) {
-  return op.name().starts_with("aten.") || op.name().starts_with("prims.");
-}
-
 bool may_keep_operands(const Op& op) {
-  return !is_torch_builtin(op) && !op.lower && !op.decompose && !is_collective(op);
+  return !op.is_torch_builtin() && !op.lower && !op.decompose && !op.traits.collective;
 }
 
 std::optional<Op> resolve_in_torch(const std::string& name, std::optional<Schema> schema) {
-  if (name.starts_with("higher_order.")) {
-    fail<UnsupportedError>("the higher-order op {} is not supported",
-                           name.substr(0, name.rfind('.')));
-  }
-  if (!schema) {
+  if (name.starts_with("higher_order."))
+    fail<UnsupportedError>("the higher-order op {} is not supported", op_family(name));
+  // An op that a file declares is made without libtorch. The file may give its tags later.
+  const bool is_declared = schema.has_value();
+  if (!is_declared) {
     const char* text = GRAPHOPT_BRIDGE(graphopt_torch_schema)(name.c_str());
     if (text == nullptr) return std::nullopt;
     schema = Schema::parse(text);
   }
-  Op op{.schema = *std::move(schema), .infer = infer_by_meta_kernel};
-  op.traits.random = may_be_random(op) || writes_arguments(op);
+  Op op{.schema = *std::move(schema), .traits = {.stateful = true}, .infer = infer_by_meta_kernel};
+  if (!is_declared && op.is_torch_builtin()) op.set_tags(tags_in_torch(name));
   op.traits.effectful = op.schema.results.empty() && !writes_arguments(op);
-  if (is_collective(op)) define_collective(op);
+  add_traits_from_name(op);
+  if (op.traits.collective) define_collective(op);
   return op;
 }
 
 void lower_in_torch(Lowering& lowering, const Node& node) {
   if (is_control_flow(node.op())) refuse_control_flow(node);
   // libtorch is lent each operand's elements, but not the storage around them.
-  if (node.op().name().starts_with("aten.as_strided"))
+  if (node.op().traits.addresses_storage)
     fail<UnsupportedError>(
         "{} is supported only within the tensor that it is given, and cannot be kept",
         short_op_name(node.op()));
   TorchCall call(node.call());
   // The bridge refuses an op that changes a tensor's storage or sizes, which only it can tell.
-  if (is_torch_builtin(node.op()) && writes_arguments(node.op()))
+  if (node.op().is_torch_builtin() && writes_arguments(node.op()))
     static_cast<void>(call.prepare_with_slots());
   if (may_keep_operands(node.op())) {
     const std::vector<Value*> updated = written_operands(node.call());

@@ -15,8 +15,6 @@ namespace graphopt::ops {
 // See OpTable::Resolver.
 std::optional<Op> resolve_in_torch(const std::string& name, std::optional<Schema> schema);
 
-// Whether libtorch itself defines the op, rather than a user.
-bool is_torch_builtin(const Op& op);
 // Whether it is a custom op, which may hold on to a tensor after it returns.
 bool may_keep_operands(const Op& op);
 

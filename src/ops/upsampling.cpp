@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 
+#include "ops/expansion.h"
 #include "ops/gathered.h"
 #include "ops/var.h"
 
@@ -256,6 +257,18 @@ Op backward(Filter filter) {
   return {.traits = {.reduction = true}, .infer = infer, .covers = covers, .lower = lower};
 }
 
+// Core ATen has the .vec overload, which takes either the sizes or both scale factors.
+Value* expand_as_vec_overload(const Operands& x) {
+  if (x.has("scales_h") != x.has("scales_w")) return nullptr;
+  const bool scales = x.has("scales_h");
+  std::vector<Arg> args = {x["self"], scales ? Arg() : x.arg("output_size")};
+  if (x.has("align_corners")) args.push_back(x.arg("align_corners"));
+  args.push_back(scales ? Arg(Arg::List{x.arg("scales_h"), x.arg("scales_w")}) : Arg());
+  const Var result = x.call(fmt::format("{}.vec", x.op().family()), args);
+  if (!same_example_shape(result.type(), result_type(x))) return nullptr;
+  return result;
+}
+
 }  // namespace
 
 void define_upsampling(OpTable& table) {
@@ -265,14 +278,20 @@ void define_upsampling(OpTable& table) {
         "float? scales_d=None, float? scales_h=None, float? scales_w=None"};
     const std::string rest = fmt::format("{}{}", is_nearest(filter) ? "" : "bool align_corners, ",
                                          kFactors.at(dims - 1));
+    Op op = forward(filter);
+    Op gradient = backward(filter);
+    op.traits.upsamples = true;
+    op.traits.nearest_filter = gradient.traits.nearest_filter = is_nearest(filter);
+    if (dims == 2 && (filter == Filter::Nearest || filter == Filter::Linear))
+      op = expanding(std::move(op), expand_as_vec_overload);
     define(table,
            {fmt::format("{0}{1}d(Tensor self, SymInt[{1}] output_size, {2})", name, dims, rest)},
-           forward(filter));
+           op);
     define(table,
            {fmt::format("{0}{1}d_backward(Tensor grad_output, SymInt[{1}] output_size, "
                         "SymInt[{2}] input_size, {3})",
                         name, dims, kLeadingDims + dims, rest)},
-           backward(filter));
+           gradient);
   };
   for (const int dims : {1, 2, 3}) {
     both("upsample_nearest", dims, Filter::Nearest);

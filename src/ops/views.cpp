@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ir/sym_growth.h"
+#include "ops/expansion.h"
 #include "ops/pointwise.h"
 
 namespace graphopt::ops {
@@ -10,7 +11,7 @@ namespace {
 // A view in which each dim steps along dims of the source. It gives the type and the index map.
 class Window {
  public:
-  // Of the whole source.
+  // Starts as a view of the whole source.
   explicit Window(const TensorType& source) : source_(&source), start_(source.rank()) {
     for (int dim = 0; dim < source.rank(); ++dim) {
       dims_.push_back({source.sizes[dim], source.strides[dim], {{dim, 1}}});
@@ -84,8 +85,10 @@ class Window {
 
 using Windows = std::vector<Window>;
 
-Op window_views(const std::function<Windows(const Call&, const TensorType&)>& windows) {
-  return {.traits = {.view = true},
+Op window_views(const std::function<Windows(const Call&, const TensorType&)>& windows,
+                Traits traits = {}) {
+  traits.view = true;
+  return {.traits = traits,
           .infer =
               [=](const Call& call) {
                 Types types;
@@ -102,12 +105,14 @@ Op window_views(const std::function<Windows(const Call&, const TensorType&)>& wi
               }};
 }
 
-Op window_view(const std::function<void(const Call&, const TensorType&, Window&)>& shape) {
-  Op op = window_views([=](const Call& call, const TensorType& source) {
+Op window_view(const std::function<void(const Call&, const TensorType&, Window&)>& shape,
+               Traits traits = {}) {
+  const auto windows = [=](const Call& call, const TensorType& source) {
     Window window(source);
     shape(call, source, window);
     return Windows{window};
-  });
+  };
+  Op op = window_views(windows, traits);
   // Equal types mean the same elements, since the offset and every stride that matters agree.
   op.simplify = [](const Node& node) { return if_same_type(node, "self"); };
   return op;
@@ -211,7 +216,8 @@ Windows split(const Call& call, const TensorType& source, const Sym& length) {
                "the same number of pieces");
   Shape lengths(std::max<int64_t>(count, 1), length);
   lengths.back() = size - length * (std::ssize(lengths) - 1);
-  // The pieces of a plain size stay in the form in which their sum is that size again.
+  // Only a size with nested parts is simplified. For a plain polynomial, the last length stays as
+  // it is, so that the lengths still add up to exactly `size`.
   if (weight(size) > std::ssize(size.terms())) lengths.back() = tightened(lengths.back());
   return pieces(call, source, lengths);
 }
@@ -244,7 +250,7 @@ Types infer_view(const Call& call) {
 void lower_view(Lowering& lowering, const Node& node) {
   const Value* source = node.call().value("self");
   lowering.define_view(node.result(), source, [source, &node](const Index& index) {
-    // Dims that the view leaves alone keep their indices, however hard the others' are.
+    // Dims that the view leaves alone keep their indices. Only those between them are recomputed.
     const Shape& from = source->type().sizes;
     const Shape& to = node.result()->type().sizes;
     const size_t front = std::ranges::mismatch(from, to).in1 - from.begin();
@@ -284,47 +290,92 @@ Types infer_as_strided(const Call& call) {
   return {type};
 }
 
+Value* expand_as_view(const Operands& x) { return x["self"]("aten.view", {result_type(x).sizes}); }
+
+Value* expand_as_permute(const Operands& x) {
+  const int rank = x.type("self").rank();
+  DimOrder order = row_major(rank);
+  if (rank > 1) {
+    std::swap(order[x.has("dim0") ? x.dim("dim0", rank) : 0],
+              order[x.has("dim1") ? x.dim("dim1", rank) : 1]);
+  }
+  return x["self"]("aten.permute", {order});
+}
+
+Value* expand_as_strided(const Operands& x) {
+  const TensorType type = result_type(x);
+  return x["self"]("aten.as_strided", {type.sizes, type.strides});
+}
+
+std::vector<Value*> expand_split(const Operands& x) {
+  Shape lengths;
+  const int dim = x.dim("dim", x.type("self").rank());
+  for (const auto& type : infer(x)) lengths.push_back(type->sizes[dim]);
+  return x.builder().add("aten.split_with_sizes", {x["self"], lengths, dim})->results();
+}
+
+std::vector<Value*> expand_unbind(const Operands& x) {
+  std::vector<Value*> pieces(infer(x).size());
+  for (int i = 0; i < std::ssize(pieces); ++i)
+    pieces[i] = x["self"]("aten.select.int", {x.arg("dim"), i});
+  return pieces;
+}
+
 }  // namespace
 
 void define_views(OpTable& table) {
   using Source = const TensorType&;
-  define(table, {"alias(Tensor(a) self)", "detach(Tensor(a) self)", "lift_fresh(Tensor(a) self)"},
-         window_view([](const Call&, Source, Window&) {}));
-  define(table, {"t(Tensor(a) self)"}, window_view([](const Call&, Source source, Window& window) {
-           require_rank(source, 0, 2);
-           transpose(source, window, 0, source.rank() - 1);
-         }));
+  const auto whole = [](const Call&, Source, Window&) {};
+  define(table, {"alias(Tensor(a) self)"},
+         expanding_exactly(window_view(whole, {.may_be_identity = true}), expand_as_view));
+  define(table, {"detach(Tensor(a) self)"},
+         expanding_exactly(window_view(whole, {.detaches = true}), expand_as_view));
+  define(table, {"lift_fresh(Tensor(a) self)"},
+         expanding_exactly(window_view(whole), expand_as_view));
+
+  const auto transpose_matrix = [](const Call&, Source source, Window& window) {
+    require_rank(source, 0, 2);
+    transpose(source, window, 0, source.rank() - 1);
+  };
+  define(
+      table, {"t(Tensor(a) self)"},
+      expanding_exactly(window_view(transpose_matrix, {.permutation = true}), expand_as_permute));
+  const auto transpose_dims = [](const Call& call, Source source, Window& window) {
+    transpose(source, window, call.dim("dim0", source.rank()), call.dim("dim1", source.rank()));
+  };
   define(table, {"transpose.int(Tensor(a) self, int dim0, int dim1)"},
-         window_view([](const Call& call, Source source, Window& window) {
-           transpose(source, window, call.dim("dim0", source.rank()),
-                     call.dim("dim1", source.rank()));
-         }));
+         expanding_exactly(window_view(transpose_dims, {.permutation = true}), expand_as_permute));
+  const auto permute = [](const Call& call, Source source, Window& window) {
+    const std::vector<int> order = call.dims("dims", source.rank());
+    if (std::ssize(order) != source.rank()) fail("{} dims cannot permute {}", order.size(), source);
+    window.permute(order);
+  };
   define(table, {"permute(Tensor(a) self, int[] dims)"},
-         window_view([](const Call& call, Source source, Window& window) {
-           const std::vector<int> order = call.dims("dims", source.rank());
-           if (std::ssize(order) != source.rank())
-             fail("{} dims cannot permute {}", order.size(), source);
-           window.permute(order);
-         }));
+         window_view(permute, {.permutation = true}));
+
   define(table, {"expand(Tensor(a) self, SymInt[] size, *, bool implicit=False)"},
-         window_view(expand));
+         window_view(expand, {.may_be_identity = true}));
+  const auto unsqueeze = [](const Call& call, Source source, Window& window) {
+    const int dim = call.dim("dim", source.rank() + 1);
+    window.insert(dim, 1, window.stride_before(dim));
+  };
   define(table, {"unsqueeze(Tensor(a) self, int dim)"},
-         window_view([](const Call& call, Source source, Window& window) {
-           const int dim = call.dim("dim", source.rank() + 1);
-           window.insert(dim, 1, window.stride_before(dim));
-         }));
+         expanding_exactly(window_view(unsqueeze, {.reshape = true, .inserts_dim = true}),
+                           expand_as_view));
   define(table,
          {"squeeze(Tensor(a) self)", "squeeze.dim(Tensor(a) self, int dim)",
           "squeeze.dims(Tensor(a) self, int[] dim)"},
-         window_view(squeeze));
+         expanding_exactly(window_view(squeeze, {.reshape = true}), expand_as_view));
+
+  const auto slice = [](const Call& call, Source source, Window& window) {
+    const int dim = sliced_dim(call, source);
+    const auto [start, length, step] = slice_range(call, source.sizes[dim]);
+    window.narrow(dim, start, length, step);
+  };
   define(table,
          {"slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt "
           "step=1)"},
-         window_view([](const Call& call, Source source, Window& window) {
-           const int dim = sliced_dim(call, source);
-           const auto [start, length, step] = slice_range(call, source.sizes[dim]);
-           window.narrow(dim, start, length, step);
-         }));
+         window_view(slice, {.slices = true, .may_be_identity = true}));
   define(table, {"select.int(Tensor(a) self, int dim, SymInt index)"},
          window_view([](const Call& call, Source source, Window& window) {
            const int dim = sliced_dim(call, source);
@@ -333,25 +384,31 @@ void define_views(OpTable& table) {
          }));
   define(table, {"diagonal(Tensor(a) self, int offset=0, int dim1=0, int dim2=1)"},
          window_view(diagonal));
-  define(table, {"unfold(Tensor(a) self, int dimension, int size, int step)"}, window_view(unfold));
+  define(table, {"unfold(Tensor(a) self, int dimension, int size, int step)"},
+         expanding_exactly(window_view(unfold), expand_as_strided));
+  const auto split_evenly = [](const Call& call, Source source) {
+    return split(call, source, call.sym("split_size"));
+  };
   define(table,
          {"split.Tensor(Tensor(a -> *) self, SymInt split_size, int dim=0) -> Tensor(a)[]",
           "unsafe_split.Tensor(Tensor self, SymInt split_size, int dim=0) -> Tensor[]"},
-         window_views([](const Call& call, Source source) {
-           return split(call, source, call.sym("split_size"));
-         }));
+         expanding_exactly(window_views(split_evenly, {.slices = true}), expand_split));
+  const auto split_by_sizes = [](const Call& call, Source source) {
+    return pieces(call, source, call.syms("split_sizes"));
+  };
   define(table,
          {"split_with_sizes(Tensor(a -> *) self, SymInt[] split_sizes, int dim=0) -> Tensor(a)[]"},
-         window_views([](const Call& call, Source source) {
-           return pieces(call, source, call.syms("split_sizes"));
-         }));
+         window_views(split_by_sizes, {.slices = true}));
   define(table, {"unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor(a)[]"},
-         window_views(unbind));
-  define(table, {"view(Tensor(a) self, SymInt[] size)", "_unsafe_view(Tensor self, SymInt[] size)"},
-         {.traits = {.view = true},
-          .infer = infer_view,
-          .lower = lower_view,
-          .simplify = [](const Node& node) { return if_same_type(node, "self"); }});
+         expanding_exactly(window_views(unbind), expand_unbind));
+
+  const Op view{.traits = {.view = true, .reshape = true},
+                .infer = infer_view,
+                .lower = lower_view,
+                .simplify = [](const Node& node) { return if_same_type(node, "self"); }};
+  define(table, {"view(Tensor(a) self, SymInt[] size)"}, view);
+  define(table, {"_unsafe_view(Tensor self, SymInt[] size)"},
+         expanding_exactly(view, expand_as_view));
   define(
       table,
       {"as_strided(Tensor(a) self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None)"},

@@ -22,7 +22,7 @@ bool can_be_constant(const Value* value) {
 // Factories are left to the kernels, which compute them without touching memory.
 bool is_foldable(const Node& node, const std::unordered_set<const Value*>& output_bases) {
   const std::vector<Value*> operands = node.operands();
-  return node.is_pure() && ops::is_torch_builtin(node.op()) && !operands.empty() &&
+  return node.is_pure() && node.op().is_torch_builtin() && !operands.empty() &&
          std::ranges::all_of(operands, is_constant) &&
          std::ranges::all_of(node.results(), can_be_constant) &&
          !(node.is_view() && output_bases.contains(operands[0]));

@@ -10,10 +10,8 @@
 #include "graphopt/builder.h"
 #include "graphopt/passes.h"
 #include "graphopt/target.h"
-#include "ops/torch_ops.h"
 #include "support/format.h"
 #include "targets/descent.h"
-#include "targets/expansions.h"
 #include "targets/kernels.h"
 #include "targets/opsets.h"
 #include "targets/queries.h"
@@ -28,15 +26,16 @@ bool is_kept(const Graph& graph, const Op& op) {
   });
 }
 
-bool is_copy(const Op& op) { return op.name() == "graphopt.copy.default"; }
+bool is_internal_copy(const Op& op) { return op.name() == "graphopt.copy.default"; }
 
+// Whether graphopt's own decomposition or lowering can handle the node.
 bool is_covered(const Node& node) {
   const Op& op = node.op();
   if (!op.lower && !op.decompose) return false;
   const auto computes = [](const Value* value) {
     return value == nullptr || is_native(value->type().dtype);
   };
-  const bool only_moves = op.traits.view || is_copy(op);
+  const bool only_moves = op.traits.view || is_internal_copy(op);
   if (!only_moves && !(std::ranges::all_of(node.operands(), computes) &&
                        std::ranges::all_of(node.results(), computes))) {
     return false;
@@ -115,7 +114,7 @@ class Decomposer {
     if (covered && policy.is_kept) descent_.note_refusal(node, "it is kept whole");
     if (covered && !policy.is_kept && (decompose(node) || expand(node))) return;
     node.is_opaque = true;
-    const bool is_custom = !ops::is_torch_builtin(op) && !op.lower;
+    const bool is_custom = !op.is_torch_builtin() && !op.lower;
     if (policy.is_forbidden || !(is_custom || targets::has_fallback(target_)))
       descent_.add_dead_end(node);
   }
@@ -153,15 +152,13 @@ class Decomposer {
   }
 
   bool expand(Node& node) {
-    const targets::Expansion* expansion = targets::find_expansion(node.op());
-    if (expansion == nullptr) return false;
-    // Each op has a formula of its own, whose pieces may use theirs.
-    const void* way = node.op().expand ? static_cast<const void*>(&node.op().expand) : expansion;
-    if (descent_.has_taken(node, way)) return false;
+    const Expansion& expansion = node.op().expand;
+    // An op's pieces may lead back to the op, which must not expand again.
+    if (!expansion || descent_.has_taken(node, &expansion)) return false;
     Builder builder(node);
-    const std::vector<Value*> replacements = expansion->build(builder, node.call());
+    const std::vector<Value*> replacements = expansion(builder, node.call());
     if (replacements.empty()) return false;
-    replace(builder, node, replacements, way, expansion->is_exact);
+    replace(builder, node, replacements, &expansion, expansion.fit() == Expansion::Fit::Exact);
     return true;
   }
 
@@ -201,16 +198,16 @@ void decompose_additions(Graph& graph, const Target& target,
                          const std::vector<Node*>& partitioned) {
   const std::unordered_set<const Node*> settled(partitioned.begin(), partitioned.end());
   std::vector<Node*> nodes = graph.nodes();
-  std::erase_if(nodes,
-                [&](const Node* node) { return settled.contains(node) && !is_copy(node->op()); });
+  std::erase_if(nodes, [&](const Node* node) {
+    return settled.contains(node) && !is_internal_copy(node->op());
+  });
   Decomposer(graph, target, std::move(nodes)).run();
 }
 
 void expand_internal_ops(Graph& graph, const Target& target) {
   const std::shared_ptr<const Target> strict = targets::without_internal_ops(target);
   std::vector<Node*> nodes = graph.nodes();
-  std::erase_if(nodes,
-                [&](const Node* node) { return !node->op().name().starts_with("graphopt."); });
+  std::erase_if(nodes, [&](const Node* node) { return !node->op().is_internal(); });
   Decomposer(graph, *strict, std::move(nodes)).run();
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <ranges>
 
-#include "ops/torch_ops.h"
 #include "support/format.h"
 #include "targets/queries.h"
 
@@ -11,7 +10,7 @@ namespace graphopt {
 namespace {
 
 bool is_fallback(const Node& node, const Target& target) {
-  return node.is_opaque && ops::is_torch_builtin(node.op()) && !targets::takes_whole(target, node);
+  return node.is_opaque && node.op().is_torch_builtin() && !targets::takes_whole(target, node);
 }
 
 }  // namespace
@@ -28,9 +27,9 @@ void survey_input(const Graph& graph, Report& report) {
 void survey_result(const Graph& graph, const Target& target, Report& report) {
   for (const Node* node : graph.nodes()) {
     if (!node->is_opaque) continue;
-    auto& counts = !ops::is_torch_builtin(node->op()) ? report.custom_ops
-                   : is_fallback(*node, target)       ? report.fallbacks
-                                                      : report.native_ops;
+    auto& counts = !node->op().is_torch_builtin() ? report.custom_ops
+                   : is_fallback(*node, target)   ? report.fallbacks
+                                                  : report.native_ops;
     ++counts[short_op_name(node->op())];
     if (&counts == &report.fallbacks) report.fallback_nodes.push_back(describe(*node));
   }

@@ -26,8 +26,8 @@ std::string last_name(const std::string& qualified) {
 }
 
 std::string op_title(const Node& node) {
-  const std::string name = node.op().name().substr(0, node.op().name().rfind('.'));
-  return name.starts_with("aten.") || name.starts_with("graphopt.") ? last_name(name) : name;
+  const Op& op = node.op();
+  return std::string(op.name_space() == "aten" || op.is_internal() ? op.base_name() : op.family());
 }
 
 // A sum of gradients has no module, and is shown with the last of its terms. What backward

@@ -4,7 +4,6 @@
 #include <ranges>
 
 #include "graphopt/passes.h"
-#include "ops/collectives.h"
 #include "rules/language/calls.h"
 #include "rules/match/matcher.h"
 #include "rules/match/modules.h"
@@ -38,7 +37,7 @@ bool has_backward_halves(const Book& book) {
 // Ranks pair their collectives by order alone.
 void check_order_of_collectives(Graph& graph, std::vector<Node*> as_captured) {
   std::erase_if(as_captured,
-                [](const Node* n) { return n->is_erased() || !ops::is_collective(n->op()); });
+                [](const Node* n) { return n->is_erased() || !n->op().traits.collective; });
   const auto swapped = std::ranges::adjacent_find(as_captured, [&](const Node* a, const Node* b) {
     return a->phase == b->phase && graph.precedes(*b, *a);
   });

@@ -1,20 +1,19 @@
 #include "rules/recomposition.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <unordered_set>
 
 #include "graphopt/builder.h"
 #include "rules/builtin/pieces.h"
 #include "rules/engine.h"
-#include "rules/language/calls.h"
 #include "support/format.h"
 
 namespace graphopt::rules {
 namespace {
 
-// Capture writes the step for a factor as `size / (factor * size)`, of which this is the inverse.
+// Capture spells the step between samples as `size / (factor * size)`. This gives `factor` for the
+// inverse of such a step, and leaves any other value as it is.
 Real without_size(const Real& inverse) {
   if (inverse.kind() != Real::Kind::Divide || inverse.operands()[0] != Real(1)) return inverse;
   const Real& step = inverse.operands()[1];
@@ -26,7 +25,7 @@ Real without_size(const Real& inverse) {
 
 void restore_upsampling_factors(Graph& graph) {
   for (Node* node : graph.nodes()) {
-    if (node->op().name().find("upsample_nearest") == std::string::npos) continue;
+    if (!node->op().traits.nearest_filter) continue;
     std::vector<Arg> args = node->args();
     for (Arg& arg : args) {
       if (arg.is<Real>()) arg = without_size(arg.as<Real>());
@@ -35,15 +34,9 @@ void restore_upsampling_factors(Graph& graph) {
   }
 }
 
-// "aten.gelu" for any spelling of any of its overloads.
-std::string family_of(const std::string& name) {
-  const std::string full = canonical_op_name(name);
-  return full.substr(0, full.rfind('.'));
-}
-
 OpNames families(const std::vector<std::string>& names) {
   OpNames found;
-  for (const std::string& name : names) found.insert(family_of(name));
+  for (const std::string& name : names) found.insert(op_family(name));
   return found;
 }
 
@@ -67,25 +60,32 @@ std::vector<std::string> companions(const std::string& op) {
   return found;
 }
 
-// Whether the graph has a node that only the decomposition of such an op leaves.
-bool has_pieces_of(const Graph& graph, std::string_view op) {
-  const bool upsamples = op.find("upsample") != std::string_view::npos;
+// Whether the node is a lookup of the kind that capture decomposes `upsampling` into.
+bool is_lookup_of(const Node& node, const Op& upsampling) {
+  if (!upsampling.traits.upsamples || node.op().family() != "aten._unsafe_index") return false;
+  const Value* source = node.operands()[0];
+  const Schema& schema = upsampling.schema;
+  const int resampled_dims = schema.parameters[schema.find("output_size").value()].list_size;
+  // Only a filter that blends neighbouring elements looks into one tensor several times.
+  const bool blends = std::ranges::count(source->users(), &node.op(),
+                                         [](const Node* user) { return &user->op(); }) > 1;
+  return source->type().rank() == resampled_dims + 2 && blends != upsampling.traits.nearest_filter;
+}
+
+// Whether the graph has a node that only PyTorch's decomposition of the family leaves.
+bool has_pieces_of(Graph& graph, std::string_view family) {
+  const Op* op = graph.ops().find(family);
   return std::ranges::any_of(graph.nodes(), [&](const Node* node) {
     if (node->phase != Phase::Forward) return false;
-    if (family(node->op()) == "aten._safe_softmax")
-      return op == "aten.scaled_dot_product_attention";
-    if (!upsamples || family(node->op()) != "aten._unsafe_index") return false;
-    // Only a filter that blends its taps reads one tensor several times.
-    const Value* source = node->operands()[0];
-    const bool blends = std::ranges::count(source->users(), &node->op(),
-                                           [](const Node* user) { return &user->op(); }) > 1;
-    return op.ends_with(fmt::format("{}d", source->type().rank() - 2)) &&
-           blends == (op.find("nearest") == std::string_view::npos);
+    if (node->op().family() == "aten._safe_softmax")
+      return family == "aten.scaled_dot_product_attention";
+    return op != nullptr && is_lookup_of(*node, *op);
   });
 }
 
-// Under no_grad a step of a formula passes no gradient, so the whole op's derivative is not the
-// model's. All that shows of it is that the step repeats an earlier node's sequence number.
+// Whether the model ran one of the ops that the built-in rules' formulas are made of under no_grad.
+// Then no gradient passes through that step, so the whole op's derivative would not be the model's.
+// Such a step shows only in that it repeats an earlier node's autograd sequence number.
 bool hides_arithmetic_from_autograd(const Graph& graph) {
   static const OpNames steps = {"aten.add",   "aten.sub",  "aten.mul",        "aten.div",
                                 "aten.pow",   "aten.sqrt", "aten.reciprocal", "aten.rsqrt",
@@ -103,7 +103,7 @@ bool hides_arithmetic_from_autograd(const Graph& graph) {
     if (!std::ranges::any_of(node->operands(), is_tracked)) continue;
     if (is_recorded) {
       tracked.insert(node->results().begin(), node->results().end());
-    } else if (steps.contains(family(node->op())) && is_float(node->result()->type().dtype)) {
+    } else if (steps.contains(node->op().family()) && is_float(node->result()->type().dtype)) {
       return true;
     }
   }
@@ -115,11 +115,11 @@ bool hides_arithmetic_from_autograd(const Graph& graph) {
 void correct_statistics(Graph& graph) {
   const auto is_read_by_backward = [](const Value* statistic) {
     return statistic->exits().empty() && std::ranges::all_of(statistic->users(), [](Node* user) {
-             return family(user->op()) == "aten.native_layer_norm_backward";
+             return user->op().family() == "aten.native_layer_norm_backward";
            });
   };
   for (const Node* node : graph.nodes()) {
-    if (family(node->op()) != "aten.native_layer_norm") continue;
+    if (node->op().family() != "aten.native_layer_norm") continue;
     const Types inferred = infer(node->call());
     for (Value* statistic : std::span(node->results()).subspan(1)) {
       if (statistic == nullptr || !is_read_by_backward(statistic)) continue;
@@ -145,7 +145,7 @@ void recompose(Graph& graph, const std::vector<std::string>& wanted, bool is_as_
 
 void keep_whole(Graph& graph, const std::vector<std::string>& names) {
   for (const std::string& name : names) {
-    if (graph.ops().overloads(name).empty() && !other_names().contains(family_of(name)))
+    if (graph.ops().overloads(name).empty() && !other_names().contains(op_family(name)))
       in_context([] { return "cannot keep it"; }, [&] { graph.ops().get(name); });
   }
   const auto kept_by_capture = families(graph.keep);

@@ -14,10 +14,10 @@ struct Finding {
   const Node* first = nullptr;
   std::set<const Node*> nodes;
   std::map<std::string, const Node*> missing;  // the first piece of each op
-  bool has_pieces = true;                      // that a target could list in its place
+  bool has_pieces = true;  // whether it decomposes into ops that a target could list instead
 };
 
-bool is_internal(const Node* node) { return node->op().name().starts_with("graphopt."); }
+bool is_internal(const Node* node) { return node->op().is_internal(); }
 
 }  // namespace
 

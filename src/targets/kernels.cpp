@@ -10,12 +10,13 @@ namespace {
 // What the value is a plain copy of, or null.
 Value* copied_from(const Value& value) {
   const Node* node = value.producer();
-  const bool copies = node != nullptr && (node->op().name() == "graphopt.copy.default" ||
-                                          node->op().name() == "aten.clone.default");
-  if (!copies) return nullptr;
+  if (node == nullptr || !(node->op().traits.copy || node->op().family() == "graphopt.copy"))
+    return nullptr;
   Value* source = node->call().value("self");
+  const TensorType& from = source->type();
+  const TensorType& to = value.type();
   const bool is_plain =
-      source->type().dtype == value.type().dtype && source->type().sizes == value.type().sizes;
+      from.dtype == to.dtype && from.sizes == to.sizes && from.device == to.device;
   return is_plain ? source : nullptr;
 }
 
@@ -32,7 +33,9 @@ const Op& kernel_op(OpTable& ops, const std::string& name, const Op& like) {
   if (const Op* known = ops.find(name)) return *known;
   const std::string& schema = like.schema.text;
   return ops.add({.schema = Schema::parse(name + schema.substr(schema.find('('))),
-                  .traits = {.random = like.traits.random, .effectful = like.traits.effectful}});
+                  .traits = {.random = like.traits.random,
+                             .effectful = like.traits.effectful,
+                             .stateful = like.traits.stateful}});
 }
 
 // New layouts may give the results other strides.

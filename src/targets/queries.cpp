@@ -14,17 +14,12 @@ std::vector<const Target*> with_bases(const Target& target) {
   return chain;
 }
 
-std::string without_overload(std::string_view name) {
-  const std::string full = canonical_op_name(name);
-  return full.substr(0, full.rfind('.'));
-}
-
 }  // namespace
 
 bool names(std::string_view name, const Op& op) {
   if (name == "*" || canonical_op_name(name) == op.name()) return true;
   return !name.ends_with(".default") && canonical_op_name(name).ends_with(".default") &&
-         without_overload(name) == without_overload(op.name());
+         op_family(name) == op.family();
 }
 
 void check_name(std::string_view name, OpTable& ops) {
@@ -37,8 +32,7 @@ void check_name(std::string_view name, OpTable& ops) {
   } catch (const InputError&) {
     fail(
         "unknown op '{}'\n  help: one that has no default overload needs the overload's name, as "
-        "in "
-        "aten.isin.Tensor_Tensor",
+        "in aten.isin.Tensor_Tensor",
         name);
   }
 }
@@ -89,7 +83,7 @@ std::vector<std::string> wanted_ops(const Target& target) {
   std::set<std::string> wanted;
   for (const Target* level : with_bases(target)) {
     for (const NativeOp& native : level->native) {
-      if (native.op != "*") wanted.insert(without_overload(native.op));
+      if (native.op != "*") wanted.insert(op_family(native.op));
     }
   }
   return {wanted.begin(), wanted.end()};

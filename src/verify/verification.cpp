@@ -6,7 +6,6 @@
 #include <map>
 
 #include "ops/default_dtype.h"
-#include "ops/torch_ops.h"
 #include "support/format.h"
 #include "verify/trial.h"
 #include "verify/trial_sizes.h"
@@ -84,7 +83,7 @@ Difference largest_difference(const Observations& expected, const Observations& 
 void refuse_random_ops(const Graph& graph) {
   for (const Node* node : graph.nodes()) {
     const Arg& dropout = node->call().arg("dropout_p");
-    if (node->op().traits.random && ops::is_torch_builtin(node->op()) && !dropout.is_number(0)) {
+    if (node->op().traits.random && node->op().is_torch_builtin() && !dropout.is_number(0)) {
       fail<UnsupportedError>(
           "the graph cannot be verified, because {} is random\n  help: export the model with its "
           "dropout set to 0",

@@ -93,6 +93,7 @@ def _write_pair(
         "symbols": shared.symbols.declarations(),
         "guards": shared.symbols.guards(only_late=not guarded),
         "schemas": shared.schemas,
+        "tags": shared.tags,
         "constants": list(shared.constants.values()),
         "modules": shared.origins.modules,
         "forward": forward,
@@ -130,6 +131,7 @@ class _Shared:
         self.symbols = symbols
         self.origins = Origins()
         self.schemas: dict[str, str] = {}
+        self.tags: dict[str, list[str]] = {}
         self.constants: dict[str, Json] = {}
         self._taken: set[str] = set()
 
@@ -163,6 +165,9 @@ class _Shared:
         if isinstance(op, OpOverload):
             if op.namespace != "aten":
                 self.schemas[str(op)] = str(schema_of(op))
+            if op.namespace == "prims":
+                is_random = torch.Tag.nondeterministic_seeded in op.tags
+                self.tags[str(op)] = ["nondeterministic_seeded"] if is_random else []
             return str(op)
         name = getattr(op, "__name__", op)
         if isinstance(op, HigherOrderOperator) and name in _HIGHER_ORDER_OPS:

@@ -132,7 +132,7 @@ std::vector<RealResult> run_on_made_up_data(
     Recorder& recorder, const Op& op, const std::vector<Arg>& args,
     const std::function<TensorType(const Value*)>& layout_of) try {
   const auto handle = find_op(op.name());
-  if (!handle || !op.name().starts_with("aten.")) return {};  // A custom op may have effects.
+  if (!handle || op.name_space() != "aten") return {};  // A custom op may have effects.
   const c10::AutoGradMode without_gradients(false);
   torch::jit::Stack stack = stack_of(recorder, handle->schema(), args,
                                      [&](const Value* value) { return made_up(layout_of(value)); });

@@ -30,9 +30,8 @@ constexpr std::string_view kOtherWriters =
 
 // "add" for "aten.add.Tensor", and nothing for an op that is not ATen's.
 std::optional<std::string> aten_name(const Op& op) {
-  constexpr std::string_view kPrefix = "aten.";
-  if (!op.name().starts_with(kPrefix)) return std::nullopt;
-  return family(op).substr(kPrefix.size());
+  if (op.name_space() != "aten") return std::nullopt;
+  return std::string(op.base_name());
 }
 
 // The norms update their running statistics, though their schemas do not say so.
@@ -49,7 +48,7 @@ bool writes_unannounced(const Call& call, const std::string& name) {
 }  // namespace
 
 bool addresses_storage(const Op& op) {
-  return op.name().starts_with("aten.as_strided") || op.name().starts_with("aten._reshape_alias");
+  return op.traits.addresses_storage || op.name().starts_with("aten._reshape_alias");
 }
 
 bool is_among(std::string_view word, std::string_view words) {

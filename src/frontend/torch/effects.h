@@ -1,15 +1,12 @@
 // What an op may do besides computing tensors. Any effect that a graph cannot hold is refused.
 #pragma once
 
-#include <string>
 #include <string_view>
 
 #include "graphopt/graph.h"
 
 namespace graphopt::readers {
 
-// "aten.add" for "aten.add.Tensor".
-inline std::string family(const Op& op) { return op.name().substr(0, op.name().rfind('.')); }
 // Whether graphopt has a definition of it.
 inline bool is_built_in(const Op& op) { return op.lower || op.decompose || op.covers; }
 // Whether it finds its operand's elements by strides of its own, as as_strided does.

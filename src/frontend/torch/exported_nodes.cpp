@@ -135,11 +135,11 @@ void ExportedNodes::read_node(const Json& node) {
   }
   const bool is_op = target.starts_with(kOps);
   const std::string name = is_op ? target.substr(kOps.size()) : "";
-  const std::string op_family = name.substr(0, name.rfind('.'));
-  if (is_among(op_family, "aten.sym_stride aten.sym_storage_offset"))
+  const std::string family = op_family(name);
+  if (is_among(family, "aten.sym_stride aten.sym_storage_offset"))
     return require_recorded_layout(node, name);
   // The file has the expression for each number that follows from sizes.
-  if (has_only_numbers && (!is_op || is_among(op_family, "aten.sym_size aten.sym_numel"))) return;
+  if (has_only_numbers && (!is_op || is_among(family, "aten.sym_size aten.sym_numel"))) return;
   if (target == "_operator.getitem") {  // of an op whose other results are unused
     const Json& inputs = list_in(node, "inputs");
     const Arg::List items = arg(member(inputs.at(0), "arg")).as<Arg::List>();

@@ -46,10 +46,9 @@ std::optional<std::string_view> function_of(const Call& call) {
       {"clone", ""},
       {"lift_fresh_copy", ""},
       {"scalar_tensor", ""}};
-  std::string_view name = call.op().name();
-  if (!name.starts_with("aten.") || (call.has("alpha") && !call.arg("alpha").is_number(1)))
+  if (call.op().name_space() != "aten" || (call.has("alpha") && !call.arg("alpha").is_number(1)))
     return std::nullopt;
-  name = name.substr(5, name.rfind('.') - 5);
+  std::string_view name = call.op().base_name();
   if (name.ends_with('_')) name.remove_suffix(1);
   return functions.contains(name) ? std::optional(functions.at(name)) : std::nullopt;
 }

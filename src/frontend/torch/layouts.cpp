@@ -8,7 +8,6 @@
 #include "frontend/torch/composites.h"
 #include "frontend/torch/effects.h"
 #include "ir/writes.h"
-#include "ops/torch_ops.h"
 #include "support/format.h"
 
 namespace graphopt::readers {
@@ -34,7 +33,7 @@ bool may_view_or_copy(const Call& call, Value* result) {
   constexpr std::array kEither = {"aten.reshape", "aten.reshape_as", "aten.flatten", "aten.ravel",
                                   "aten.contiguous"};
   constexpr std::array kViews = {"aten.view", "aten.view_as", "aten.unflatten"};
-  const std::string name = family(call.op());
+  const std::string_view name = call.op().family();
   if (name == "aten.to") return call.has("memory_format");
   // A view is recorded as a copy if the graph's strides allow no view.
   if (std::ranges::count(kViews, name) > 0)
@@ -97,7 +96,7 @@ void Layouts::find_results(const Step& step) {
                                 [&](const Value* operand) { return eager_.at(operand).value(); });
   }
   // Of an op that cannot be tried, a definition or a user's declaration is believed.
-  const bool is_believed = are_as_recorded && (is_built_in(op) || !ops::is_torch_builtin(op));
+  const bool is_believed = are_as_recorded && (is_built_in(op) || !op.is_torch_builtin());
   for (size_t i = 0; i < step.results.size(); ++i) {
     if (!step.results[i].is<Value*>()) continue;
     const Value* result = step.results[i].as<Value*>();
@@ -193,14 +192,14 @@ void Layouts::check_sharing(const Step& step) {
   };
   const std::optional<TensorType> eager = in_eager(source);
   if (!eager || views_in_eager(*eager, example_of) != is_view)
-    refuse(fmt::format("a write through {}", family(*step.op)), eager, source->type());
+    refuse(fmt::format("a write through {}", step.op->family()), eager, source->type());
   exclude_ones(
       source->type(),
       [&](const Sym::Substitution& sizes) {
         return views_in_eager(substituted(source->type(), sizes), sizes) == !is_view;
       },
       fmt::format("the model writes through {} at {}, which copies only for some sizes",
-                  family(*step.op), step.source));
+                  step.op->family(), step.source));
 }
 
 // A dim of size 1 may have any stride, so an answer about strides can change where a size is 1.

@@ -126,12 +126,10 @@ void Recorder::inline_numbers(const Op& op, std::vector<Arg>& args) const {
   if (!op.traits.pointwise || other != 1 || !args[1].is<Value*>() || !args[0].is<Value*>() ||
       args[0].as<Value*>()->type().rank() == 0)
     return;
-  constexpr std::array kTakeNumbers = {"aten.add.", "aten.sub.", "aten.mul.", "aten.div."};
+  constexpr std::array kTakeNumbers = {"aten.add", "aten.sub", "aten.mul", "aten.div"};
   const auto number = numbers_.of(args[1]);
   const std::optional<Arg> plain = number ? number->as_arg() : std::nullopt;
-  if (!plain ||
-      std::ranges::none_of(kTakeNumbers, [&](const char* x) { return op.name().starts_with(x); }))
-    return;
+  if (!plain || std::ranges::count(kTakeNumbers, op.family()) == 0) return;
   std::vector<Arg> inlined = args;
   inlined[1] = *plain;
   if (infer({graph_, op, inlined}) == infer({graph_, op, args})) args = std::move(inlined);

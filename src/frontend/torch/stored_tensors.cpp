@@ -58,7 +58,7 @@ bool overlap(std::vector<StoredTensor> tensors) {
 // other zeros and ones only by chance.
 bool could_be_same(const StoredTensor& constant, const Value& value, const StoredTensor& buffer) {
   const auto copies = [](const Node* user) {
-    return is_among(family(user->op()), "aten.lift_fresh_copy aten.clone");
+    return is_among(user->op().family(), "aten.lift_fresh_copy aten.clone");
   };
   const std::string name = buffer.label.substr(buffer.label.rfind('.') + 1);
   return constant.may_be_a_buffer && buffer.role == Input::Role::Buffer &&

@@ -92,7 +92,7 @@ Answer upsample(Recorder& recorder, const Call& call) {
   Shape sizes = call.has("output_size") ? call.syms("output_size") : Shape();
   if (call.has("scale_factors")) factors = call.arg("scale_factors").as<Arg::List>();
   if (factors.size() != dims || call.has("output_size") == call.has("scale_factors"))
-    fail("{} needs either a size or a factor for each of {} dims", family(call.op()), dims);
+    fail("{} needs either a size or a factor for each of {} dims", call.op().family(), dims);
   for (size_t d = 0; d < dims && !call.has("output_size"); ++d) {
     const Real factor = factors[d].to_real();
     const auto whole = static_cast<int64_t>(factor.example());
@@ -102,7 +102,7 @@ Answer upsample(Recorder& recorder, const Call& call) {
   }
   std::vector<Arg> args = {call.arg("input"), sizes};
   if (call.has("align_corners")) args.push_back(call.arg("align_corners"));
-  return recorder.call(family(call.op()), ops::joined(args, factors));
+  return recorder.call(call.op().family(), ops::joined(args, factors));
 }
 
 Answer max_pool_on_a_line(Recorder& recorder, const Call& call) {
@@ -155,7 +155,7 @@ void require_resizable(const Recorder& recorder, const Call& call, Value* value)
 Answer view_in_place(Recorder& recorder, const Call& call) {
   require_own(recorder, call, call.value("self"));
   std::string name = call.op().name();
-  name.erase(name.rfind('.') - 1, 1);
+  name.erase(call.op().family().size() - 1, 1);  // the underscore that marks it as in place
   return recorder.call(name == "aten.transpose.default" ? "aten.transpose.int" : name,
                        first_args(call, call.args().size()));
 }
@@ -204,7 +204,7 @@ Answer into_out(Recorder& recorder, const Call& call) {
   const std::vector<Parameter>& parameters = call.op().schema.parameters;
   const size_t first_out = std::ranges::find_if(parameters, is_out) - parameters.begin();
   const std::string functional = overload_without_out(call.op());
-  if (functional.empty()) fail<UnsupportedError>("{} with out=", family(call.op()));
+  if (functional.empty()) fail<UnsupportedError>("{} with out=", call.op().family());
   Results results = recorder.call(functional, first_args(call, first_out));
   const std::vector<Value*> outs = written_operands(call);
   for (size_t i = 0; i < outs.size(); ++i) {
@@ -222,7 +222,7 @@ Answer into_out(Recorder& recorder, const Call& call) {
 }  // namespace
 
 std::optional<Results> respell(Recorder& recorder, const Call& call, bool is_kept) {
-  static const std::map<std::string, Answer (*)(Recorder&, const Call&)> by_family = {
+  static const std::map<std::string_view, Answer (*)(Recorder&, const Call&)> by_family = {
       {"aten._assert_tensor_metadata", nothing},
       {"aten._convolution", convolution},
       {"aten._local_scalar_dense", item},
@@ -248,12 +248,12 @@ std::optional<Results> respell(Recorder& recorder, const Call& call, bool is_kep
       {"aten.transpose_", view_in_place},
       {"aten.unsqueeze_", view_in_place}};
   const Op& op = call.op();
-  if (!op.name().starts_with("aten.")) return std::nullopt;
+  if (op.name_space() != "aten") return std::nullopt;
   if (std::ranges::any_of(op.schema.parameters, is_out)) return into_out(recorder, call);
   if (op.name() == "aten.view.default") return reshape(recorder, call);
   if (op.name() == "aten.matmul.default" && !is_kept) return matmul(recorder, call);
-  if (op.name().ends_with(".vec") && call.has("input")) return upsample(recorder, call);
-  const auto found = by_family.find(family(op));
+  if (op.overload() == "vec" && call.has("input")) return upsample(recorder, call);
+  const auto found = by_family.find(op.family());
   return found != by_family.end() ? found->second(recorder, call) : std::nullopt;
 }
 

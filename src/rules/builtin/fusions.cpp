@@ -4,7 +4,6 @@
 #include <map>
 #include <set>
 
-#include "rules/language/calls.h"
 #include "rules/rewrite/backward_half.h"
 #include "support/format.h"
 
@@ -126,7 +125,8 @@ const Value& captured(const Site& site, std::string_view name) {
   return *site.bindings[slot]->as<Value*>();
 }
 
-// The routine holds some rows of logits and the weight's gradient, in the place of all the logits.
+// The fused routine holds a block of logits and the weight's gradient instead of all the logits,
+// which is less only if there are many rows and classes.
 bool saves_memory(const Site& site) {
   constexpr int64_t kRowsHeld = 256;
   constexpr int64_t kFewestClasses = 1024;
@@ -135,9 +135,14 @@ bool saves_memory(const Site& site) {
          captured(site, "target").type().numel().example() > weight[0].example() + kRowsHeld;
 }
 
-bool only_moves(const Node& node) { return node.is_view() || family(node.op()) == "aten.clone"; }
+// Whether it is a view, or a copy that converts nothing.
+bool only_moves(const Node& node) {
+  if (!node.op().traits.copy) return node.is_view();
+  const TensorType& from = node.call().type("self");
+  return from.dtype == node.result()->type().dtype && from.device == node.result()->type().device;
+}
 
-// Whether its phase would still have to compute the value.
+// Whether something outside the site reads the value, so that fusing would not remove it.
 bool is_needed_outside(const Value& value, const Site& site) {
   std::vector<const Value*> pending = {&value};
   while (!pending.empty()) {
@@ -157,8 +162,10 @@ bool is_needed_outside(const Value& value, const Site& site) {
   return false;
 }
 
-// Whether backward holds no more than autograd's own derivatives, as it would with a tensor's hook.
+// Whether the site's backward holds only autograd's own derivatives. A tensor's hook would add
+// more.
 bool has_plain_derivative(const Site& site, const GradientFlow& flow) {
+  // For each op in the patterns above, the nodes that autograd adds to backward, one entry each.
   static const std::multimap<std::string_view, std::string_view> steps = {
       {"aten.mul", "aten.mul"},
       {"aten.div", "aten.div"},
@@ -181,11 +188,11 @@ bool has_plain_derivative(const Site& site, const GradientFlow& flow) {
       {"aten.nll_loss_forward", "aten.nll_loss_backward"}};
   std::map<std::string_view, int> allowed;
   for (const Node* node : site.nodes) {
-    const auto [first, last] = steps.equal_range(family(node->op()));
+    const auto [first, last] = steps.equal_range(node->op().family());
     for (auto step = first; step != last; ++step) ++allowed[step->second];
   }
   return std::ranges::all_of(replaced_derivative(site, flow), [&](const Node* node) {
-    return only_moves(*node) || --allowed[family(node->op())] >= 0;
+    return only_moves(*node) || --allowed[node->op().family()] >= 0;
   });
 }
 
@@ -193,7 +200,7 @@ bool has_plain_derivative(const Site& site, const GradientFlow& flow) {
 
 Book fusions_for(Graph& graph, Fusions fusions) {
   Families present;
-  for (const Node* node : graph.nodes()) present.insert(family(node->op()));
+  for (const Node* node : graph.nodes()) present.insert(node->op().family());
   std::string text = attention_rules(present);
   if (present.contains("aten._scaled_dot_product_flash_attention_for_cpu") &&
       present.contains("aten.expand"))

@@ -97,7 +97,7 @@ const Composite* find_composite(const Expr& call) {
        build_split},
   };
   const auto found =
-      std::ranges::find(composites, call.name, [](const Composite& c) { return family(c.op); });
+      std::ranges::find(composites, call.name, [](const Composite& c) { return c.op.family(); });
   return found == composites.end() ? nullptr : &*found;
 }
 
@@ -125,10 +125,6 @@ size_t numbers_as_tensors(const Schema& schema, const Arg::List& args) {
 }
 
 }  // namespace
-
-std::string_view family(const Op& op) {
-  return std::string_view(op.name()).substr(0, op.name().rfind('.'));
-}
 
 bool fits(const Expr& call, const Schema& schema) {
   size_t placed = 0;

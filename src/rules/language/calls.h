@@ -1,15 +1,10 @@
 // The calls in a rule: which ops they name, and the nodes that they build.
 #pragma once
 
-#include <string_view>
-
 #include "graphopt/builder.h"
 #include "rules/language/syntax.h"
 
 namespace graphopt::rules {
-
-// "aten.add" for "aten.add.Tensor".
-std::string_view family(const Op& op);
 
 // Whether the schema has a place for each of the call's arguments, and a default for the rest.
 bool fits(const Expr& call, const Schema& schema);

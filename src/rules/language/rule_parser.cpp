@@ -375,7 +375,7 @@ class FileParser {
       for (end_line(lexer_); is_inside(lexer_, head); end_line(lexer_)) {
         if (lexer_.at("pure") && lexer_.peek_second().text != ":") {
           lexer_.take();
-          op.traits.random = false;
+          op.traits.random = op.traits.stateful = false;
         } else if (lexer_.at("in_place") && lexer_.peek_second().text != ":") {
           const Token keyword = lexer_.take();
           const std::string name = lexer_.take_qualified_name();

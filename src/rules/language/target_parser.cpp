@@ -238,7 +238,7 @@ class TargetParser {
     parse_blocks(text, file, *ops_, std::bind_front(&TargetParser::block, this));
     if (target_.name.empty()) fail("{}:1:1: the file has no line 'target NAME'", file);
     for (const auto& [name, op] : ops_->own()) {
-      if (!name.starts_with("aten.") && !name.starts_with("prims.")) target_.ops.push_back(op);
+      if (!op.is_torch_builtin()) target_.ops.push_back(op);
     }
     // One declared op may refer to another, so the table lives as long as the target.
     const auto owner = std::make_shared<const std::pair<Target, std::shared_ptr<OpTable>>>(

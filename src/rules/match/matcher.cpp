@@ -19,7 +19,7 @@ constexpr int kMostSteps = 1'000'000;
 constexpr size_t kMostCandidates = 1000;
 // The nodes that a graph may have for each level of a pattern.
 constexpr int kNodesPerLevel = 4;
-// An op that fits says more about a miss than an argument that does.
+// Ranks near misses: one more op that matches counts for more than any number of arguments.
 constexpr int kProgressPerOp = 100;
 
 std::string describe(const Value& value) {
@@ -27,14 +27,14 @@ std::string describe(const Value& value) {
                                      : fmt::format("'{}', which no op computes", value.name());
 }
 
-// These say where a result is put, and not what it is.
+// These parameters say where a result is stored, and not what it is, so a pattern may omit them.
 bool is_placement(const Parameter& parameter) {
   constexpr std::array kNames = {"layout", "device", "pin_memory", "memory_format", "non_blocking"};
   return std::ranges::count(kNames, parameter.name) > 0;
 }
 
 bool commutes(const Node& node) {
-  const std::string_view name = family(node.op());
+  const std::string_view name = node.op().family();
   if (name == "aten.add") return node.call().arg("alpha").is_number(1);
   return name == "aten.mul" || node.op().traits.commutative;
 }
@@ -47,15 +47,13 @@ Check check_for(const Node& node, size_t index) {
   const TensorType* first = nullptr;
   node.args()[0].for_each_value(
       [&](const Value* value) { first = first != nullptr ? first : &value->type(); });
-  const std::string_view name = family(node.op());
-  if (first == nullptr || !name.starts_with("aten.")) return check;
-  if (parameter.name == "dim" || name == "aten.transpose") {
-    // A Fourier transform halves the last of its dims.
-    const bool is_set = parameter.is_list && name.find("fft") == std::string_view::npos;
-    const bool adds_dim =
-        name == "aten.unsqueeze" || name == "aten.stack" || name == "aten.select_backward";
-    check.kind = is_set ? Check::Kind::DimSet : Check::Kind::Dims;
-    check.extent = std::max(first->rank() + static_cast<int>(adds_dim), 1);
+  if (first == nullptr || node.op().name_space() != "aten") return check;
+  const Traits& traits = node.op().traits;
+  const bool is_swapped_dim = traits.permutation && parameter.type == "int" && !parameter.is_list;
+  if (parameter.name == "dim" || is_swapped_dim) {
+    check.kind =
+        parameter.is_list && !traits.ordered_dims ? Check::Kind::DimSet : Check::Kind::Dims;
+    check.extent = std::max(first->rank() + static_cast<int>(traits.inserts_dim), 1);
   } else if (!is_float(first->dtype) && node.args()[index].is_number() &&
              parameter.type != "float") {
     check.kind = Check::Kind::Number;
@@ -279,22 +277,22 @@ bool Matcher::computed(const Expr& pattern, Value* value, Then then) {
 bool Matcher::op(const Expr& call, Value* value, int64_t result, Then then) {
   Node* node = value->producer();
   if (node == nullptr || value->index() != result) return refuse_op(call, *value);
-  const std::string_view name = family(node->op());
+  const std::string_view name = node->op().family();
   if (call.name == "aten.sub" && name == "aten.rsub" && call.operands.size() == 2)
     return arguments(call, *node, true, then);
   if (call.name == "aten.div" && name == "aten.mul" && call.operands.size() == 2 &&
       node->args()[1].is_number()) {
     // This is how PyTorch divides a number by a tensor.
     Node* inverse = source_of(*node)->producer();
-    if (inverse == nullptr || family(inverse->op()) != "aten.reciprocal")
+    if (inverse == nullptr || inverse->op().family() != "aten.reciprocal")
       return refuse_op(call, *value);
     site_.nodes.insert(site_.nodes.end(), {node, inverse});
     std::vector<Pair> pairs = {{call.operands[1].get(), source_of(*inverse)}};
     return argument(call.operands[0].get(), node->args()[1], {node, "other"}, pairs) &&
            values(pairs, then);
   }
-  const bool is_other_overload = !call.overload.empty() && !name.starts_with("aten.") &&
-                                 !node->op().name().ends_with("." + call.overload);
+  const bool is_other_overload = !call.overload.empty() && node->op().name_space() != "aten" &&
+                                 node->op().overload() != call.overload;
   if (name != call.name || is_other_overload || !fits(call, node->op().schema))
     return refuse_op(call, *value);
   return arguments(call, *node, false, then) ||
@@ -441,11 +439,11 @@ bool Matcher::permutation(const Expr& call, Value* value, Then then) {
   });
 }
 
-// As in model code, it does nothing to a tensor that has the dtype already.
+// As in model code, `x.to(dtype)` also matches an `x` that has the dtype already.
 bool Matcher::cast(const Expr& call, Value* value, Then then) {
   const auto converted = [&] {
     Node* node = reader_.origin(value, site_.nodes)->producer();
-    if (node == nullptr || family(node->op()) != "aten._to_copy" ||
+    if (node == nullptr || !node->op().traits.copy ||
         source_of(*node)->type().device != value->type().device) {
       return false;
     }

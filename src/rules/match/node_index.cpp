@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "rules/language/calls.h"
 #include "rules/match/pattern_forms.h"
 
 namespace graphopt::rules {
@@ -15,13 +14,12 @@ NodeIndex::Families NodeIndex::bit(std::string_view family) {
 
 const NodeIndex::OpInfo& NodeIndex::info(const Op& op) {
   if (const auto found = ops_.find(&op); found != ops_.end()) return found->second;
-  return ops_.emplace(&op, OpInfo{static_cast<uint32_t>(ops_.size()), bit(family(op))})
+  return ops_.emplace(&op, OpInfo{static_cast<uint32_t>(ops_.size()), bit(op.family())})
       .first->second;
 }
 
 NodeIndex::Ancestry NodeIndex::ancestry_of(const Node& node) {
-  const std::string_view name = family(node.op());
-  const size_t step = node.is_view() || name == "aten.clone" || name == "aten._to_copy" ? 0 : 1;
+  const size_t step = node.is_view() || node.op().traits.copy ? 0 : 1;
   Ancestry ancestry;
   ancestry.fill(info(node.op()).family);
   for (const Value* operand : node.operands()) {
@@ -74,10 +72,10 @@ NodeIndex::Families NodeIndex::required(const Expr& pattern, size_t steps) {
 
 void NodeIndex::search(const Rule& rule, bool is_thorough,
                        const std::function<void(Node&)>& visit) {
-  const auto roots = root_families(*rule.patterns[0], rule);
+  const RootOps roots = root_ops(*rule.patterns[0], rule);
   std::vector<bool> is_root(ops_.size());
-  for (const auto& [op, about] : ops_) is_root[about.number] = roots.contains(family(*op));
-  // Rewrites change backward in more ways than ancestries follow.
+  for (const auto& [op, about] : ops_) is_root[about.number] = roots.contains(*op);
+  // Ancestries are not kept up to date with every edit of backward, so they cannot filter there.
   const Families needed = is_thorough || rule.in_backward ? 0 : required(*rule.patterns[0], 0);
   for (size_t i = nodes_.size(); i-- > 0;) {
     if (is_root[op_numbers_[i]] && (needed & ~ancestries_[i].back()) == 0) visit(*nodes_[i]);

@@ -27,6 +27,12 @@ std::optional<std::vector<int64_t>> literal_dims(const Expr& call) {
   return dims;
 }
 
+// A linear layer ends with addmm, or with the view that gives the result its batch dims back.
+bool may_end_a_product_with_addend(const Op& op) {
+  return (op.traits.matrix_product && op.schema.find("beta")) ||
+         (op.traits.reshape && op.schema.find("size"));
+}
+
 }  // namespace
 
 Form form_of(const Expr& call) {
@@ -93,8 +99,14 @@ bool may_be_absent(const Expr& operand, const Rule& rule) {
          operand.name != "_";
 }
 
-std::set<std::string, std::less<>> root_families(const Expr& pattern, const Rule& rule) {
-  std::set<std::string, std::less<>> families;
+bool RootOps::contains(const Op& op) const {
+  return families.contains(op.family()) ||
+         std::ranges::any_of(kinds, [&](const auto is_of_kind) { return is_of_kind(op); });
+}
+
+RootOps root_ops(const Expr& pattern, const Rule& rule) {
+  RootOps roots;
+  auto& [families, kinds] = roots;
   std::vector<const Expr*> pending = {&pattern};
   std::set<const Expr*> seen;
   while (!pending.empty()) {
@@ -113,7 +125,7 @@ std::set<std::string, std::less<>> root_families(const Expr& pattern, const Rule
         if (expr.name == "aten.div") families.insert("aten.mul");
         break;
       case Form::Cast:
-        families.insert("aten._to_copy");
+        kinds.push_back([](const Op& op) { return op.traits.copy && op.schema.find("dtype"); });
         [[fallthrough]];
       case Form::Identity:
         pending.push_back(&subject_of(expr));
@@ -122,25 +134,25 @@ std::set<std::string, std::less<>> root_families(const Expr& pattern, const Rule
         for (const size_t i : {0, 1}) {
           if (may_be_absent(*expr.operands[i], rule)) pending.push_back(expr.operands[1 - i].get());
         }
-        if (expr.name == "aten.add")
-          families.insert({"aten.addmm", "aten.baddbmm", "aten.view", "aten._unsafe_view"});
+        if (expr.name == "aten.add") kinds.push_back(may_end_a_product_with_addend);
         break;
       case Form::Matmul:
-        families.insert({"aten.mm", "aten.bmm"});
+        kinds.push_back(
+            [](const Op& op) { return op.traits.matrix_product && !op.schema.find("beta"); });
         [[fallthrough]];
       case Form::Reshape:
-        families.insert({"aten.view", "aten._unsafe_view", "aten.squeeze", "aten.unsqueeze"});
+        kinds.push_back([](const Op& op) { return op.traits.reshape; });
         break;
       case Form::Permutation:
-        families.insert({"aten.t", "aten.transpose", "aten.permute"});
+        kinds.push_back([](const Op& op) { return op.traits.permutation; });
         break;
       case Form::Piece:
-        families.insert({"aten.slice", "aten.split", "aten.unsafe_split", "aten.split_with_sizes"});
+        kinds.push_back([](const Op& op) { return op.traits.slices; });
         break;
     }
   }
   if (families.empty()) fail("{}: a pattern must call an op", rule.location);
-  return families;
+  return roots;
 }
 
 }  // namespace graphopt::rules

@@ -4,6 +4,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "rules/language/syntax.h"
 
@@ -32,8 +33,15 @@ std::optional<int64_t> literal_index(const Expr& item);
 // not fit the rank.
 std::optional<DimOrder> compose_permutations(const Expr*& pattern, int rank);
 
-// The families of the ops whose results may match the pattern.
-std::set<std::string, std::less<>> root_families(const Expr& pattern, const Rule& rule);
+// The ops whose results may match a pattern: some by their family, and some by their traits.
+struct RootOps {
+  std::set<std::string, std::less<>> families;
+  std::vector<bool (*)(const Op&)> kinds;
+
+  [[nodiscard]] bool contains(const Op& op) const;
+};
+
+RootOps root_ops(const Expr& pattern, const Rule& rule);
 
 // Whether a sum or a product may lack this operand.
 bool may_be_absent(const Expr& operand, const Rule& rule);

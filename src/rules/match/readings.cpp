@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "ops/shapes.h"
-#include "rules/language/calls.h"
 
 namespace graphopt::rules {
 namespace {
@@ -12,21 +11,13 @@ namespace {
 using ops::joined;
 using ops::part;
 
-// It keeps a match's cost from depending on the graph's size.
+// The most views that a match looks through, so that its cost does not grow with the graph.
 constexpr size_t kLongestChain = 32;
 
-bool is_one_of(const Node& node, std::initializer_list<std::string_view> families) {
-  return std::ranges::find(families, family(node.op())) != families.end();
-}
-
-bool is_reshape(const Node& node) {
-  return node.is_view() &&
-         is_one_of(node, {"aten.view", "aten._unsafe_view", "aten.squeeze", "aten.unsqueeze"});
-}
+bool is_reshape(const Node& node) { return node.is_view() && node.op().traits.reshape; }
 
 std::optional<DimOrder> permutation(const Node& node) {
-  if (!node.is_view() || !is_one_of(node, {"aten.t", "aten.transpose", "aten.permute"}))
-    return std::nullopt;
+  if (!node.is_view() || !node.op().traits.permutation) return std::nullopt;
   const Call call = node.call();
   const int rank = node.result()->type().rank();
   DimOrder order = row_major(rank);
@@ -52,7 +43,7 @@ bool broadcast_to(const Shape& a, const Shape& b, const Shape& sizes) {
 // The operand of an expand that only repeats whole matrices.
 Value* before_broadcast(Value* value) {
   const Node* node = value->producer();
-  if (node == nullptr || family(node->op()) != "aten.expand") return value;
+  if (node == nullptr || node->op().family() != "aten.expand") return value;
   const Shape& from = source_of(*node)->type().sizes;
   const bool keeps_matrices =
       from.size() >= 2 && std::equal(from.end() - 2, from.end(), value->type().sizes.end() - 2);
@@ -71,10 +62,8 @@ bool Reader::is_identity(const Node& node) const {
   if (node.results().size() != 1 || node.args().empty() || !node.args()[0].is<Value*>())
     return false;
   if (!node.is_view() && !node.is_pointwise()) return false;
-  const std::string_view name = family(node.op());
-  if (name == "aten.detach") return sees_through_detach_;
-  if (name == "aten.alias" || name == "aten.clone") return true;
-  if (name != "aten.expand" && name != "aten.slice" && name != "aten._to_copy") return false;
+  if (node.op().traits.detaches) return sees_through_detach_;
+  if (!node.op().traits.may_be_identity) return false;
   const TensorType& from = source_of(node)->type();
   const TensorType& to = node.result()->type();
   return from.dtype == to.dtype && from.sizes == to.sizes && from.device == to.device;
@@ -169,10 +158,7 @@ Value* Reader::matrices(Value* operand, const Shape& sizes, std::vector<Node*>& 
 std::optional<Product> Reader::product(Value* value) const {
   const Chain chain = reshapes(value);
   Product found{.product = chain.back()->producer()};
-  if (found.product == nullptr ||
-      !is_one_of(*found.product, {"aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm"})) {
-    return std::nullopt;
-  }
+  if (found.product == nullptr || !found.product->op().traits.matrix_product) return std::nullopt;
   const Call call = found.product->call();
   const std::vector<Value*> operands = found.product->operands();
   const Shape& sizes = value->type().sizes;
@@ -206,10 +192,7 @@ std::optional<Product> Reader::product(Value* value) const {
 
 std::optional<Piece> read_piece(const Value& value) {
   const Node* node = value.producer();
-  if (node == nullptr || !is_one_of(*node, {"aten.slice", "aten.split", "aten.unsafe_split",
-                                            "aten.split_with_sizes"})) {
-    return std::nullopt;
-  }
+  if (node == nullptr || !node->op().traits.slices) return std::nullopt;
   Piece piece{source_of(*node), node->call().dim("dim", value.type().rank())};
   const Sym& size = piece.source->type().sizes[piece.dim];
   if (node->call().has("step")) {

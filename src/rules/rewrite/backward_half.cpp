@@ -4,7 +4,6 @@
 #include <map>
 #include <set>
 
-#include "rules/language/calls.h"
 #include "rules/language/evaluator.h"
 #include "rules/match/readings.h"
 #include "rules/rewrite/editing.h"
@@ -46,10 +45,8 @@ bool stops_gradient(const Node& node, const GradientFlow& flow) {
   const auto has_parts = [&](const Value* value) {
     return value != nullptr && !flow.parts(*value).empty();
   };
-  // A pattern holds a detach only if it says so, and a factory takes only its operand's type.
-  const std::string_view name = family(node.op());
-  if (name == "aten.detach" || name.ends_with("_like") || name.starts_with("aten.new_"))
-    return false;
+  // A site has a detach only where its pattern asks for one, and a factory reads no elements.
+  if (node.op().traits.detaches || node.op().traits.factory) return false;
   return node.result() != nullptr && is_float(node.result()->type().dtype) &&
          !flow.is_rewritten(node) && std::ranges::none_of(node.results(), has_parts) &&
          std::ranges::any_of(node.operands(), has_parts);

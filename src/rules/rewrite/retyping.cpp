@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "graphopt/builder.h"
-#include "rules/language/calls.h"
 #include "rules/rewrite/editing.h"
 #include "support/format.h"
 
@@ -81,24 +80,23 @@ void Retyper::retype(Node& node, std::vector<Change>& changes) {
     return std::ranges::count(operands, change.operand) > 0 &&
            !same_shape(change.operand->type(), change.before);
   });
-  const std::string_view name = family(node.op());
+  const Traits& traits = node.op().traits;
   // Results are stored as they were recorded, whatever the operands' strides.
   if (node.has_recorded_types && !node.is_view() && reshaped == 0) return;
-  // These take their sizes from one operand, and trust the others to agree.
+  // ATen's backward kernels take their sizes from one operand, and trust the others to agree.
   const auto resized = std::ranges::count_if(changes, [&](const Change& change) {
     return change.operand->type().sizes != change.before.sizes;
   });
-  if (name.starts_with("aten.") && name.find("backward") != std::string_view::npos &&
-      reshaped > 0 && resized == 1 && operands.size() > 1) {
+  if (traits.derivative && reshaped > 0 && resized == 1 && operands.size() > 1) {
     fail("its other operands have the sizes that they had");
   }
   const auto of_first = std::ranges::find(changes, operands[0], &Change::operand);
-  if (name.starts_with("aten.as_strided") && of_first != changes.end()) {
+  if (traits.addresses_storage && of_first != changes.end()) {
     const TensorType& before = of_first->before;
     if (reshaped > 0 || !is_dense(before) || before.offset != 0)
       fail("it depends on how its operand is stored");
     copy_operand(node, operands[0], before);
-  } else if ((name == "aten.view" || name == "aten._unsafe_view") && !allows_view(node)) {
+  } else if (traits.reshape && node.call().has("size") && !allows_view(node)) {
     copy_operand(node, operands[0],
                  contiguous_type(operands[0]->type().dtype, operands[0]->type().sizes));
   }

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "ir/node_text.h"
+#include "rules/rewrite/packing.h"
 #include "support/format.h"
 
 namespace graphopt::rules {
@@ -14,8 +15,8 @@ constexpr size_t kMostEntries = 1000;
 class Lines {
  public:
   void add(const Node& node, Phase phase) {
-    if (node.op().name() == "aten.alias.default" || node.op().name() == "graphopt.pin.default")
-      return;
+    // The engine adds these to track gradients and packed values. They are not part of the rewrite.
+    if (node.op().name() == "aten.alias.default" || is_pin(node)) return;
     std::vector<std::string> results;
     for (const Value* result : node.results()) {
       if (result == nullptr) continue;

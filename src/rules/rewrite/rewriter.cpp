@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <ranges>
 
-#include "ops/collectives.h"
-#include "ops/torch_ops.h"
 #include "rules/language/evaluator.h"
 #include "rules/rewrite/backward_half.h"
 #include "rules/rewrite/editing.h"
@@ -54,7 +52,7 @@ bool is_read_by(const Value& value, const std::vector<Node*>& nodes) {
 // The replacement communicates in their place.
 void erase_replaced_collectives(Graph& graph, std::vector<Node*> matched) {
   std::erase_if(matched,
-                [](const Node* n) { return n->is_erased() || !ops::is_collective(n->op()); });
+                [](const Node* n) { return n->is_erased() || !n->op().traits.collective; });
   sort_by_position(graph, matched);
   for (Node* node : std::views::reverse(matched)) {
     if (node->is_used()) continue;
@@ -75,7 +73,7 @@ std::string Rewriter::object_to(const Site& site) {
                : fmt::format("backward does not use {}", site.outputs[0]->name());
   }
   for (const Node* node : site.nodes) {
-    if (node->op().traits.effectful && !ops::is_collective(node->op()))
+    if (node->op().traits.effectful && !node->op().traits.collective)
       return fmt::format("{} has an effect", describe(*node));
   }
   if (site.outputs.size() > 1) {
@@ -197,8 +195,7 @@ void Rewriter::retire(const Site& site, std::vector<Node*> garbage, Rewrite& rew
                                              [](const Node* node) { return !node->is_view(); });
 
   for (Node* node : site.nodes) {
-    if (node->is_erased() || !node->op().traits.random || !ops::is_torch_builtin(node->op()))
-      continue;
+    if (node->is_erased() || !node->op().traits.random || !node->op().is_torch_builtin()) continue;
     const Node* last = latest(graph_, rewrite.added);
     const std::vector<Node*> dependents =
         last != nullptr ? dependents_up_to(graph_, {node}, *last) : std::vector<Node*>();

@@ -25,3 +25,15 @@ TEST_CASE("the built-in ops have libtorch's parameters and defaults") {
     }
   }
 }
+
+TEST_CASE("a built-in op is random exactly if libtorch tags it so") {
+  for (const Op* op : standard_ops()->overloads("aten")) {
+    // Its tag is for dropout, which the CPU's kernel refuses.
+    if (op->base_name() == "_scaled_dot_product_flash_attention_for_cpu") continue;
+    INFO(op->name());
+    const char* tags = graphopt_torch_tags(op->name().c_str());
+    REQUIRE(tags != nullptr);
+    CHECK(op->traits.random == (std::string_view(tags) == "nondeterministic_seeded"));
+  }
+  CHECK(graphopt_torch_tags("aten.no_such_op") == nullptr);
+}
