@@ -12,8 +12,10 @@ namespace graphopt::ops {
 // function of an Expansion does.
 template <class Build>
 Op expanding(Op op, Build formula, Expansion::Fit fit = Expansion::Fit::Elements) {
-  op.expand = {[=](Builder& builder, const Call& call) { return formula(Operands(builder, call)); },
-               fit};
+  auto build = [formula = std::move(formula)](Builder& builder, const Call& call) {
+    return formula(Operands(builder, call));
+  };
+  op.expand = {std::move(build), fit};
   return op;
 }
 
