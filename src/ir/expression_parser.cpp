@@ -1,5 +1,7 @@
 #include "ir/expression_parser.h"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <limits>
 
@@ -7,8 +9,6 @@
 
 namespace graphopt {
 namespace {
-
-constexpr int64_t kHighestPower = 64;
 
 class Parser {
  public:
@@ -29,8 +29,17 @@ class Parser {
   }
 
  private:
-  static bool are_integers(const Expression& a, const Expression& b) {
-    return std::holds_alternative<Sym>(a) && std::holds_alternative<Sym>(b);
+  // Unlike Python, this syntax does not let a condition stand for a number.
+  [[nodiscard]] Expression apply(std::string_view operation,
+                                 const std::vector<Expression>& operands) const {
+    for (const Expression& operand : operands) {
+      if (std::holds_alternative<Condition>(operand))
+        lexer_.fail_at(start_, "expected an integer expression");
+    }
+    std::optional<Expression> result = compute(operation, operands);
+    // All that `compute` declines here is to round an infinity or a NaN.
+    if (!result) fail("{} does not fit in an integer", as<Real>(operands.front()));
+    return *std::move(result);
   }
 
   Expression conjunction() {
@@ -56,12 +65,7 @@ class Parser {
     Expression left = term();
     while (lexer_.at("+") || lexer_.at("-")) {
       const bool adds = lexer_.take().text == "+";
-      const Expression right = term();
-      if (are_integers(left, right)) {
-        left = adds ? as<Sym>(left) + as<Sym>(right) : as<Sym>(left) - as<Sym>(right);
-      } else {
-        left = adds ? as<Real>(left) + as<Real>(right) : as<Real>(left) - as<Real>(right);
-      }
+      left = apply(adds ? "add" : "sub", {left, term()});
     }
     return left;
   }
@@ -71,15 +75,13 @@ class Parser {
     // A '%' that starts a line starts the text IR's next value.
     while (!lexer_.peek().starts_line) {
       if (lexer_.accept("*")) {
-        const Expression right = unary();
-        left = are_integers(left, right) ? Expression(as<Sym>(left) * as<Sym>(right))
-                                         : Expression(as<Real>(left) * as<Real>(right));
+        left = apply("mul", {left, unary()});
       } else if (lexer_.accept("/")) {
-        left = as<Real>(left) / as<Real>(unary());
+        left = apply("truediv", {left, unary()});
       } else if (lexer_.accept("//")) {
-        left = floordiv(as<Sym>(left), as<Sym>(unary()));
+        left = apply("floordiv", {as<Sym>(left), as<Sym>(unary())});
       } else if (lexer_.accept("%")) {
-        left = mod(as<Sym>(left), as<Sym>(unary()));
+        left = apply("mod", {as<Sym>(left), as<Sym>(unary())});
       } else {
         break;
       }
@@ -93,24 +95,20 @@ class Parser {
     // The magnitude of the lowest integer is no integer.
     if (lexer_.peek_second().text == "9223372036854775808") return Sym(lexer_.take_integer());
     lexer_.take();
-    const Expression operand = unary();
-    if (std::holds_alternative<Sym>(operand)) return -as<Sym>(operand);
-    return Real(-1.0) * as<Real>(operand);
+    return apply("neg", {unary()});
   }
 
   Expression power() {
     Expression base = primary();
     if (!lexer_.accept("**")) return base;
     const Expression exponent = unary();
-    if (!are_integers(base, exponent)) {
-      return Real(Real::Kind::Power, {as<Real>(base), as<Real>(exponent)});
-    }
-    const Sym count = as<Sym>(exponent);
-    if (!count.is_constant() || count.example() < 0 || count.example() > kHighestPower) {
+    Expression result = apply("pow", {base, exponent});
+    if (std::holds_alternative<Sym>(base) && std::holds_alternative<Sym>(exponent) &&
+        !std::holds_alternative<Sym>(result)) {
       fail<UnsupportedError>("{}: an integer's exponent must be a constant from 0 to {}",
                              lexer_.location(start_), kHighestPower);
     }
-    return product(Shape(count.constant_term(), as<Sym>(base)));
+    return result;
   }
 
   Expression primary() {
@@ -127,8 +125,8 @@ class Parser {
     if (const auto found = scope_.find(name); found != scope_.end()) return found->second;
     if (name == "inf") return Real(std::numeric_limits<double>::infinity());
     if (name == "nan") return Real(std::numeric_limits<double>::quiet_NaN());
-    if (name == "True") return Condition();
-    if (name == "False") return !Condition();
+    if (name == "True") return constant_truth(true);
+    if (name == "False") return constant_truth(false);
     lexer_.fail_at(token, fmt::format("'{}' is not a declared symbol", name));
   }
 
@@ -143,36 +141,15 @@ class Parser {
   }
 
   Expression call(const Token& function) {
-    static const std::map<std::string, Atom::Kind> roundings = {{"floor", Atom::Kind::Floor},
-                                                                {"ceil", Atom::Kind::Ceil},
-                                                                {"trunc", Atom::Kind::Trunc},
-                                                                {"round", Atom::Kind::Round}};
+    constexpr std::array kUnary = {"float", "sqrt", "floor", "ceil", "trunc", "round"};
     std::vector<Expression> operands;
     lexer_.list_until(")", [&] { operands.push_back(disjunction()); });
     const std::string& name = function.text;
-    if ((name == "min" || name == "max") && !operands.empty()) return extremum(name, operands);
-    if (operands.size() == 1) {
-      if (name == "float") return as<Real>(operands[0]);
-      if (name == "sqrt") return Real(Real::Kind::Sqrt, {as<Real>(operands[0])});
-      if (roundings.contains(name)) return to_integer(roundings.at(name), as<Real>(operands[0]));
-    }
+    const bool is_extremum = (name == "min" || name == "max") && !operands.empty();
+    if (is_extremum || (operands.size() == 1 && std::ranges::count(kUnary, name) > 0))
+      return apply(name, operands);
     lexer_.fail_at(function,
                    fmt::format("there is no function '{}' of {} operands", name, operands.size()));
-  }
-
-  [[nodiscard]] Expression extremum(const std::string& name,
-                                    const std::vector<Expression>& operands) const {
-    Expression result = operands.front();
-    for (const Expression& next : std::span(operands).subspan(1)) {
-      if (are_integers(result, next)) {
-        result = name == "min" ? min(as<Sym>(result), as<Sym>(next))
-                               : max(as<Sym>(result), as<Sym>(next));
-      } else {
-        result = Real(name == "min" ? Real::Kind::Min : Real::Kind::Max,
-                      {as<Real>(result), as<Real>(next)});
-      }
-    }
-    return result;
   }
 
   Lexer& lexer_;

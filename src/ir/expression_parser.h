@@ -4,10 +4,10 @@
 #include <map>
 #include <string>
 #include <string_view>
-#include <variant>
 
 #include "graphopt/sym.h"
 #include "graphopt/type.h"
+#include "ir/arithmetic.h"
 #include "ir/lexer.h"
 
 namespace graphopt {
@@ -15,7 +15,6 @@ namespace graphopt {
 inline constexpr int kHighestRank = 64;
 
 using SymbolScope = std::map<std::string, Sym, std::less<>>;
-using Expression = std::variant<Sym, Real, Condition>;
 
 Expression parse_expression(Lexer& lexer, const SymbolScope& scope);
 Sym parse_sym(Lexer& lexer, const SymbolScope& scope);

@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "ir/arithmetic.h"
 #include "rules/language/calls.h"
 #include "support/format.h"
 
@@ -11,10 +12,6 @@ namespace graphopt::rules {
 namespace {
 
 using Kind = Expr::Kind;
-
-constexpr int64_t kHighestPower = 64;
-
-Condition truth(bool value) { return value ? Condition() : !Condition(); }
 
 std::string_view comparison_symbol(const Expr& expr) {
   static const std::map<std::string_view, std::string_view> symbols = {
@@ -32,7 +29,7 @@ Condition precedes(const Arg& a, const Arg& b, bool or_equals) {
   const Real y = b.to_real();
   if (!x.is_constant() || !y.is_constant())
     fail<UnsupportedError>("symbolic reals cannot be ordered");
-  return truth(or_equals ? x.example() <= y.example() : x.example() < y.example());
+  return constant_truth(or_equals ? x.example() <= y.example() : x.example() < y.example());
 }
 
 Condition compare(std::string_view symbol, const Arg& a, const Arg& b) {
@@ -85,18 +82,28 @@ Arg sublist(const Arg::List& operands) {
                    list.begin() + bound(operands[3], start, std::ssize(list)));
 }
 
-std::optional<Sym> integer_arithmetic(std::string_view name, const Sym& a, const Sym& b) {
-  if (name == "add") return a + b;
-  if (name == "sub") return a - b;
-  if (name == "mul") return a * b;
-  if (name == "min") return min(a, b);
-  if (name == "max") return max(a, b);
-  if (name == "floor_divide") return floordiv(a, b);
-  if (name == "remainder") return mod(a, b);
-  if (name == "pow" && b.is_constant() && b.example() >= 0 && b.example() <= kHighestPower) {
-    return product(Shape(b.example(), a));
+// What an ATen op, such as "floor_divide", gives for operands that are plain numbers.
+std::optional<Arg> on_numbers(std::string_view op, const Arg::List& operands) {
+  struct Operation {
+    std::string_view name;  // as `compute` takes it
+    size_t operands;
+  };
+  static const std::map<std::string_view, Operation> operations = {
+      {"add", {"add", 2}},       {"sub", {"sub", 2}},  {"mul", {"mul", 2}},
+      {"div", {"truediv", 2}},   {"pow", {"pow", 2}},  {"floor_divide", {"floordiv", 2}},
+      {"remainder", {"mod", 2}}, {"min", {"min", 2}},  {"max", {"max", 2}},
+      {"neg", {"neg", 1}},       {"sqrt", {"sqrt", 1}}};
+  const auto found = operations.find(op);
+  if (found == operations.end() || found->second.operands != operands.size()) return std::nullopt;
+  std::vector<Expression> numbers;
+  for (const Arg& operand : operands) {
+    if (!operand.is_number()) return std::nullopt;
+    numbers.push_back(operand.is<Sym>() ? Expression(operand.as<Sym>()) : operand.to_real());
   }
-  return std::nullopt;
+  const std::optional<Expression> result = compute(found->second.name, numbers);
+  if (!result) return std::nullopt;
+  if (const auto* integer = std::get_if<Sym>(&*result)) return *integer;
+  return std::get<Real>(*result);
 }
 
 bool is_of_kind(const Arg& arg, const Variable& variable) {
@@ -130,11 +137,11 @@ bool is_arithmetic(std::string_view name) {
 
 Condition same(const Arg& a, const Arg& b) {
   if (a.is<Sym>() && b.is<Sym>()) return equal(a.as<Sym>(), b.as<Sym>());
-  if (a.is_number() && b.is_number()) return truth(a.to_real() == b.to_real());
-  if (!a.is<Arg::List>() || !b.is<Arg::List>()) return truth(a == b);
+  if (a.is_number() && b.is_number()) return constant_truth(a.to_real() == b.to_real());
+  if (!a.is<Arg::List>() || !b.is<Arg::List>()) return constant_truth(a == b);
   const auto& left = a.as<Arg::List>();
   const auto& right = b.as<Arg::List>();
-  Condition all = truth(left.size() == right.size());
+  Condition all = constant_truth(left.size() == right.size());
   for (size_t i = 0; i < std::min(left.size(), right.size()); ++i) {
     if (left[i] != right[i]) all = std::move(all) && same(left[i], right[i]);
   }
@@ -276,28 +283,17 @@ Arg Evaluator::call(const Expr& expr) {
 }
 
 Arg Evaluator::arithmetic(const std::string& name, const Arg::List& operands) {
-  static const std::map<std::string_view, Real::Kind> on_reals = {
-      {"add", Real::Kind::Add},    {"sub", Real::Kind::Subtract}, {"mul", Real::Kind::Multiply},
-      {"div", Real::Kind::Divide}, {"pow", Real::Kind::Power},    {"min", Real::Kind::Min},
-      {"max", Real::Kind::Max}};
   const std::string_view op = std::string_view(name).substr(name.find('.') + 1);
   if (op == "slice" && !operands.empty()) return sublist(operands);
-  if (operands.size() == 1 && op == "sqrt") return Real(Real::Kind::Sqrt, {operands[0].to_real()});
-  if (operands.size() == 1 && op == "neg") return arithmetic("aten.mul", {-1, operands[0]});
-  if (operands.size() == 2 && operands[0].is<Sym>() && operands[1].is<Sym>()) {
+  if (op == "div" && is_in_sizes_ && operands.size() == 2 && operands[0].is<Sym>() &&
+      operands[1].is<Sym>()) {
     const Sym& a = operands[0].as<Sym>();
     const Sym& b = operands[1].as<Sym>();
-    if (op == "div" && is_in_sizes_) {
-      need(equal(mod(a, b), 0), fmt::format("{} to be a multiple of {}", a, b));
-      return floordiv(a, b);
-    }
-    if (const auto result = integer_arithmetic(op, a, b)) return *result;
+    need(equal(mod(a, b), 0), fmt::format("{} to be a multiple of {}", a, b));
+    return floordiv(a, b);
   }
-  if (operands.size() != 2 || !on_reals.contains(op) ||
-      !std::ranges::all_of(operands, [](const Arg& arg) { return arg.is_number(); })) {
-    fail("{} is not defined for {}", op, fmt::join(operands, " and "));
-  }
-  return Real(on_reals.at(op), {operands[0].to_real(), operands[1].to_real()});
+  if (std::optional<Arg> result = on_numbers(op, operands)) return *std::move(result);
+  fail("{} is not defined for {}", op, fmt::join(operands, " and "));
 }
 
 Condition Evaluator::test(const Expr& expr) {
@@ -306,7 +302,7 @@ Condition Evaluator::test(const Expr& expr) {
     if (expr.name == "not") return !left;
     // The right side may make sense only once the left has passed, as in Python.
     const bool is_and = expr.name == "and";
-    if (prove(left) == (is_and ? Truth::No : Truth::Yes)) return truth(!is_and);
+    if (prove(left) == (is_and ? Truth::No : Truth::Yes)) return constant_truth(!is_and);
     Condition right = test(*expr.operands[1]);
     return is_and ? std::move(left) && std::move(right) : std::move(left) || std::move(right);
   }
@@ -317,7 +313,7 @@ Condition Evaluator::test(const Expr& expr) {
   }
   const Arg value = evaluate(expr);
   if (!value.is<bool>()) fail("{}: expected a condition, found {}", expr.location, value);
-  return truth(value.as<bool>());
+  return constant_truth(value.as<bool>());
 }
 
 std::string Evaluator::describe_failure(const Expr& condition) {
