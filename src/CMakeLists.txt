@@ -27,13 +27,14 @@ include(Embed)
 set(cpu codegen/cpu/prelude)
 set(cuda codegen/cuda/prelude)
 embed(graphopt embedded_headers.h
-      "kCommonHeaders runtime/kernel_call.h runtime/quick_draw.h codegen/prelude/integers.h"
+      "kCommonHeaders runtime/kernel_call.h runtime/quick_draw.h support/size_arithmetic.h \
+       codegen/prelude/integers.h"
       "kCpuHeaders ${cpu}/vectors.h ${cpu}/memory.h ${cpu}/arithmetic.h \
        ${cpu}/elementary.h codegen/prelude/threefry.h ${cpu}/random.h"
       "kCudaHeaders runtime/cuda/launch.h ${cuda}/arithmetic.h ${cuda}/memory.h \
        ${cuda}/collectives.h codegen/prelude/threefry.h ${cuda}/random.h"
       "kCudaHalfHeaders runtime/cuda/halves.h"
-      "kTableHeaders runtime/program.h codegen/prelude/checked.h")
+      "kTableHeaders runtime/program.h")
 # The GPU's attention, which is installed as source, includes this one too.
 configure_file(runtime/quick_draw.h ${PROJECT_BINARY_DIR}/lib/graphopt/src/runtime/quick_draw.h
                COPYONLY)

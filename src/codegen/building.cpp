@@ -11,6 +11,7 @@
 #include "support/cache.h"
 #include "support/format.h"
 #include "support/process.h"
+#include "support/stable_hash.h"
 
 namespace graphopt {
 namespace {
@@ -30,7 +31,7 @@ std::string host_compiler() {
 }
 
 std::string Workshop::run(const Command& command) const {
-  constexpr size_t kLongestLog = 4000;
+  constexpr size_t kLongestLog = 4000;  // about a screenful, which has the first errors
   const auto [succeeded, output] = run_program(command, folder());
   if (succeeded) return output;
   check_for_full_temporary_folder(output);
@@ -45,7 +46,7 @@ void Workshop::compile(const std::vector<Unit>& units, const std::string& identi
   };
   // An object holds its source's name, which must not depend on the library that first needed it.
   const auto stem = [](const Unit& unit) {
-    return fmt::format("unit_{:016x}", std::hash<std::string>()(unit.text));
+    return fmt::format("unit_{:016x}", stable_hash(unit.text));
   };
   std::vector<const Unit*> missing;
   for (const Unit& unit : units) {

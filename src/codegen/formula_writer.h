@@ -1,4 +1,4 @@
-// Writes sizes as C++ statements that notice an overflow, using prelude/checked.h.
+// Writes sizes as C++ statements that notice an overflow, using support/size_arithmetic.h.
 #pragma once
 
 #include <functional>

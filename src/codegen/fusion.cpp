@@ -13,13 +13,17 @@ namespace {
 
 using Kind = Computation::Kind;
 
+// Loop nests in one kernel. This bounds the work of fitting another in, and the kernel's operands.
 constexpr size_t kMostMembers = 24;
 // g++'s time grows faster than a function's length beyond about this much `code_size`.
 constexpr int kLargestCode = 2000;
 // A reduction with fewer rows than this would keep a large kernel from being shared among threads.
 constexpr int64_t kFewestRows = 16;
+// Up to this many elements, starting a kernel and its threads costs about as much as its work.
 constexpr int64_t kSmallKernel = 1 << 15;
-// Joining a kernel that only reads the same data is not worth holding a result longer than this.
+// Joining an earlier kernel computes a result sooner, and so holds its memory for longer. These
+// limit by how many launches: for a kernel that merely reads the same data, and for a routine's
+// result.
 constexpr int kFurthestSibling = 24;
 constexpr int kFurthestRoutine = 3;
 constexpr int kNoGroup = -1;
@@ -124,7 +128,7 @@ class Fuser {
   }
 
  private:
-  // Earlier uses come before the last write, so whatever follows that follows them too.
+  // Uses before the last write are not kept: a step that follows that write follows them too.
   struct Uses {
     int writer = kNoGroup;     // the last group to write it
     std::vector<int> readers;  // since then
@@ -197,7 +201,7 @@ class Fuser {
       }
     }
     const int group = best ? join(*best, *computation, dependencies) : start_group(step);
-    if (computation == nullptr && std::get<RoutineCall>(step.work).routine == kBindSize)
+    if (computation == nullptr && std::get<RoutineCall>(step.work).is<BindSize>())
       first_open_ = std::ssize(order_);
     if (checks) checkers_.push_back(group);
     if (writes) input_writers_.push_back(group);

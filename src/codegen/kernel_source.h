@@ -20,7 +20,7 @@ struct KernelArguments {
 struct KernelSource {
   std::string statements;
   KernelArguments arguments;
-  Shape settings;          // the first integers of its step, for the routine that runs it
+  Shape settings;          // an encoded CpuKernel or CudaKernel of runtime/descriptions.h
   std::string index_type;  // as the statements spell it
   // Puts around the statements whatever else the back end needs.
   std::function<std::string(const std::string&, const KernelArguments&)> enclose;

@@ -17,11 +17,9 @@ LaunchCost cost_of(const Launch& launch, const std::vector<Buffer>& buffers) {
   LaunchCost cost;
   if (const auto* call = std::get_if<RoutineCall>(&launch.work)) {
     cost.flops = call->flops;
-    for (const auto* operands : {&call->reads, &call->writes}) {
-      for (const auto& operand : *operands) {
-        if (operand) cost.bytes = cost.bytes + distinct_bytes(operand->type);
-      }
-    }
+    call->for_each_tensor([&](const Strided& tensor, bool /*is_written*/) {
+      cost.bytes = cost.bytes + distinct_bytes(tensor.type);
+    });
     return cost;
   }
   const auto& kernel = std::get<Kernel>(launch.work);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "codegen/memory_plan.h"
+#include "support/stable_hash.h"
 
 namespace graphopt {
 
@@ -16,7 +17,7 @@ struct KernelText {
   std::string body;
   std::string first_use;
 
-  [[nodiscard]] size_t hash() const { return std::hash<std::string>()(body); }
+  [[nodiscard]] uint64_t hash() const { return stable_hash(body); }
   [[nodiscard]] std::string name() const;
 };
 

@@ -85,18 +85,14 @@ SymbolBindings::SymbolBindings(const Graph& graph, const std::vector<Launch>& la
     check_range(binding.symbol, describe(graph, binding.observation));
   for (int launch = 0; launch < std::ssize(launches); ++launch) {
     const auto* call = std::get_if<RoutineCall>(&launches[launch].work);
-    if (call == nullptr || call->routine != kBindSize) continue;
-    const Sym& symbol = call->integers[0];
+    if (call == nullptr || !call->is<BindSize>()) continue;
+    const auto& [value, symbol, limit] = std::get<BindSize>(call->description);
     if (std::ranges::count(early, symbol, &Binding::symbol) +
             std::ranges::count(late, symbol, &LateBinding::symbol) >
         0)
       fail("the symbol '{}' is bound twice", symbol);
-    late.push_back({symbol, std::nullopt, launch});
-    if (call->integers.size() > 1) {
-      late.back().limit = call->integers[1];
-    } else if (!is_infinite(symbol.bounds().max)) {
-      late.back().limit = symbol.bounds().max;
-    }
+    late.push_back({symbol, limit, launch});
+    if (!limit && !is_infinite(symbol.bounds().max)) late.back().limit = symbol.bounds().max;
     check_range(symbol, "the data");
   }
   for (const auto& [condition, reason] : graph.guards())

@@ -12,6 +12,7 @@
 #include "loops/magnitudes.h"
 #include "support/encoding.h"
 #include "support/format.h"
+#include "support/stable_hash.h"
 
 namespace graphopt {
 namespace {
@@ -69,7 +70,7 @@ class TableWriter {
       text += array->definition();
     }
     text += integers_.definition(", ");
-    const size_t identity = std::hash<std::string>()(text);
+    const uint64_t identity = stable_hash(text);
     const auto forward_steps = std::ranges::count(launches, Phase::Forward, &Launch::phase);
     source_.tables +=
         text +
@@ -103,7 +104,7 @@ class TableWriter {
     }
   }
 
-  // Where in the integers these stand in a row.
+  // Puts the values side by side in the table of integers, and returns the first one's position.
   int place(const Shape& values) {
     const auto [entry, is_new] =
         places_.emplace(values, static_cast<int>(integers_.entries.size()));
@@ -154,7 +155,7 @@ class TableWriter {
     settle_constants(emitted_);
   }
 
-  // The kernel's number among the library's.
+  // Returns the kernel's number in the library. Equal bodies share one.
   size_t add_kernel(const std::string& body, const Launch& launch) {
     const auto [entry, is_new] = kernel_numbers_.emplace(body, kernel_numbers_.size());
     if (!is_new) return entry->second;
@@ -196,16 +197,14 @@ class TableWriter {
       });
     } else {
       const auto& call = std::get<RoutineCall>(launch.work);
-      const std::string factory = backend_.factory(call);
-      function = "{}, " + (factory == kBindSize ? "nullptr" : use_factory(factory));
-      for (const auto* list : {&call.reads, &call.writes}) {
-        for (const auto& operand : *list)
-          tensors_.entries.push_back(operand ? tensor(operand->buffer, &operand->type) : "{}");
-      }
-      name = call.routine;
-      integers = call.integers;
-      text = call.text;
-      reals_.insert(reals_.end(), call.reals.begin(), call.reals.end());
+      function = "{}, " + (call.is<BindSize>() ? "nullptr" : use_factory(backend_.factory(call)));
+      EncodedRoutine encoded = call.encoded();
+      for (const std::optional<Strided>& operand : encoded.tensors)
+        tensors_.entries.push_back(operand ? tensor(operand->buffer, &operand->type) : "{}");
+      name = call.name();
+      integers = std::move(encoded.integers);
+      text = std::move(encoded.text);
+      reals_.insert(reals_.end(), encoded.reals.begin(), encoded.reals.end());
     }
     const std::string own_integers = range(integers);
     const auto [flops, bytes] = cost_of(launch, program_.buffers);
@@ -300,7 +299,7 @@ class TableWriter {
     return text;
   }
 
-  // Program's three functions of the symbols.
+  // Program::bind, Program::failed_guard and Program::evaluate.
   std::string functions() {
     std::string text = bind_function();
     text += guard_function();
@@ -312,7 +311,8 @@ class TableWriter {
         [this](const Atom& symbol) { return fmt::format("s[{}]", bindings_.position_of(symbol)); });
   }
 
-  // An overflow here recurs in `evaluate`, which computes each observed number from the symbols.
+  // It need not report an overflow: `evaluate` computes each observed number again from the
+  // symbols, and meets the same one.
   std::string bind_function() {
     FormulaWriter out = formula_writer();
     for (const auto& [symbol, observation, form] : bindings_.early) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "ir/checked.h"
 #include "ir/interval.h"
 #include "support/format.h"
 #include "support/hash.h"
@@ -11,12 +12,8 @@
 namespace graphopt {
 namespace {
 
-int64_t checked(__int128 value) {
-  if (value != static_cast<int64_t>(value)) fail("a size computation overflows 64 bits");
-  return static_cast<int64_t>(value);
-}
-int64_t add(int64_t a, int64_t b) { return checked(static_cast<__int128>(a) + b); }
-int64_t multiply(int64_t a, int64_t b) { return checked(static_cast<__int128>(a) * b); }
+int64_t add(int64_t a, int64_t b) { return checked<&Checked::add>(a, b); }
+int64_t multiply(int64_t a, int64_t b) { return checked<&Checked::multiply>(a, b); }
 
 std::strong_ordering compare_atoms(const AtomRef& a, const AtomRef& b) { return *a <=> *b; }
 
@@ -191,7 +188,7 @@ Sym operator-(const Sym& a, const Sym& b) {
   std::vector<Term> terms;
   append_scaled(terms, a.terms(), 1);
   append_scaled(terms, b.terms(), -1);
-  return {checked(static_cast<__int128>(a.constant_term()) - b.constant_term()), std::move(terms)};
+  return {checked<&Checked::subtract>(a.constant_term(), b.constant_term()), std::move(terms)};
 }
 
 Sym operator-(const Sym& a) { return 0 - a; }

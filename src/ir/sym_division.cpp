@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "graphopt/sym.h"
+#include "ir/checked.h"
 #include "ir/interval.h"
 #include "ir/sym_growth.h"
 #include "support/format.h"
@@ -13,10 +14,7 @@ namespace {
 
 bool atom_before(const AtomRef& a, const AtomRef& b) { return *a < *b; }
 
-int64_t floor_quotient(int64_t a, int64_t b) {
-  if (b == -1) return (-Sym(a)).constant_term();
-  return (a / b) - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
-}
+int64_t checked_quotient(int64_t a, int64_t b) { return checked<&Checked::divide>(a, b); }
 
 Term leading_term(const Sym& value) {
   return value.is_constant() ? Term{value.constant_term(), {}} : value.terms().front();
@@ -27,7 +25,7 @@ std::optional<Term> exact_quotient(const Term& a, const Term& b) {
       !std::ranges::includes(a.factors, b.factors, atom_before)) {
     return std::nullopt;
   }
-  Term quotient{floor_quotient(a.coefficient, b.coefficient), {}};
+  Term quotient{checked_quotient(a.coefficient, b.coefficient), {}};
   std::ranges::set_difference(a.factors, b.factors, std::back_inserter(quotient.factors),
                               atom_before);
   return quotient;
@@ -43,7 +41,7 @@ Division divide(const Sym& a, const Sym& b) {
   const Term divisor = leading_term(b);
   Division result{0, a};
   if (b.is_constant()) {
-    result.quotient = floor_quotient(a.constant_term(), divisor.coefficient);
+    result.quotient = checked_quotient(a.constant_term(), divisor.coefficient);
     result.remainder = a - result.quotient * b;
   }
   for (;;) {
@@ -100,17 +98,18 @@ std::optional<Sym> merge_divisions(const Sym& a, const Sym& b) {
 
 Interval quotient_bounds(Interval a, Interval b) {
   if (b.min <= 0) return a.min >= 0 && b.min == 0 ? Interval{0, a.max} : kUnbounded;
-  const auto bound = [](int64_t x, int64_t y) { return is_infinite(x) ? x : floor_quotient(x, y); };
+  const auto bound = [](int64_t x, int64_t y) {
+    return is_infinite(x) ? x : checked_quotient(x, y);
+  };
   return {bound(a.min, a.min < 0 ? b.min : b.max), bound(a.max, a.max < 0 ? b.max : b.min)};
 }
 
 Sym quotient_atom(const Sym& a, const Sym& b) {
-  const int64_t divisor = b.example();
   return compound({.kind = Atom::Kind::FloorDiv,
                    .lhs = a,
                    .rhs = b,
                    .bounds = quotient_bounds(a.bounds(), b.bounds()),
-                   .example = divisor == 0 ? 0 : floor_quotient(a.example(), divisor)});
+                   .example = checked_quotient(a.example(), b.example())});
 }
 
 }  // namespace
@@ -119,7 +118,7 @@ Sym floordiv(const Sym& a, const Sym& b) {
   if (b == 0) fail("the size {} is divided by zero", a);
   if (b == 1) return a;
   if (a.is_constant() && b.is_constant()) {
-    return floor_quotient(a.constant_term(), b.constant_term());
+    return checked_quotient(a.constant_term(), b.constant_term());
   }
   if (b.is_constant() && b.constant_term() < 0) return floordiv(-a, -b);
   // The divisor is not zero where this is evaluated, so a bound of zero is as good as one.

@@ -8,6 +8,7 @@
 namespace graphopt {
 namespace {
 
+// One AVX2 vector of f32. A shorter innermost loop would run as nothing but a masked tail.
 constexpr int64_t kShortestVectorLoop = 8;
 
 // How far the address moves per step along each dim, on average at the example sizes.
@@ -32,7 +33,8 @@ bool moves_along_every_dim(const std::vector<double>& strides, const Shape& size
   return true;
 }
 
-// The extent of the inner of the two axes into which `quotient` asks for `axis` to be split.
+// If splitting `axis` into an outer and an inner axis would remove the division `quotient`, the
+// extent of the inner one.
 std::optional<Sym> split_factor(const Atom& quotient, const Sym& axis, const Sym& extent) {
   if (axis.atom() == nullptr || has_variables(quotient.rhs)) return std::nullopt;
   const auto linear = as_linear(quotient.lhs, *axis.atom());
@@ -81,14 +83,14 @@ bool split_one_axis(Computation& computation) {
 }  // namespace
 
 ElementCost cost_of(const Expr& element, const Shape& sizes) {
-  constexpr int kRandomCost = 70;
-  constexpr int kCheckCost = 4;
+  const int random_cost = info(Primitive::Draw).cost;  // Both run Threefry.
+  constexpr int kCheckCost = 4;  // to wrap a negative index, compare it with both ends, and branch
   ElementCost cost;
   std::set<std::pair<int, Sym>> loads;
   for_each_node(element, [&](const ExprNode& node) {
     ++cost.nodes;
     if (node.kind == ExprNode::Kind::Apply) cost.arithmetic += info(node.primitive).cost;
-    if (node.kind == ExprNode::Kind::Random) cost.arithmetic += kRandomCost;
+    if (node.kind == ExprNode::Kind::Random) cost.arithmetic += random_cost;
     if (node.kind == ExprNode::Kind::Bind) cost.arithmetic += kCheckCost;
     if (node.kind == ExprNode::Kind::Cast && !is_half(node.operands[0]->dtype)) ++cost.arithmetic;
     if (node.kind == ExprNode::Kind::Load && loads.emplace(node.id, node.index).second &&
@@ -123,7 +125,8 @@ DimOrder preferred_order(const Expr& element, const Shape& sizes, const DimOrder
     if (node.kind != ExprNode::Kind::Load) return;
     const std::vector<double> strides = example_strides(node.index, sizes);
     if (!moves_along_every_dim(strides, sizes)) {
-      // A lookup, as in upsampling, is best walked along the dim in which it is contiguous.
+      // A broadcast load has no vote. One whose index comes from the data, as in upsampling, votes
+      // for making its contiguous dim the innermost.
       const auto unit = std::ranges::find(strides, 1.0);
       if (node.operands.empty() || unit == strides.end() ||
           sizes[unit - strides.begin()].example() < kShortestVectorLoop)
@@ -133,7 +136,7 @@ DimOrder preferred_order(const Expr& element, const Shape& sizes, const DimOrder
       votes[order] += byte_size(node.dtype);
       return;
     }
-    // Dims of size 1 keep their places, so that equal orders look equal.
+    // Dims of size 1 stay where `fallback` has them, so that equivalent orders pool their votes.
     DimOrder moving = fallback;
     std::erase_if(moving, [&](int dim) { return strides[dim] == 0; });
     std::ranges::stable_sort(moving, std::greater(), [&](int dim) { return strides[dim]; });
@@ -167,6 +170,8 @@ bool may_overlap(const TensorType& type) {
 }
 
 void split_divided_axes(Computation& computation) {
+  // Each split adds a loop. This only bounds the time and the depth for pathological indices; a
+  // division that is left over is still computed correctly.
   constexpr int kMostSplits = 8;
   for (int splits = 0; splits < kMostSplits && split_one_axis(computation); ++splits) {
   }

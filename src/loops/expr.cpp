@@ -13,7 +13,9 @@ namespace {
 
 using Kind = ExprNode::Kind;
 
-constexpr int kLibraryCall = 200;  // one lane at a time
+// These primitives have no vector form, so each lane is computed alone. The cost only has to be
+// high enough that they are stored and never recomputed.
+constexpr int kLibraryCall = 200;
 constexpr auto kPrimitives = std::to_array<PrimitiveInfo>({
     {"add", 1},
     {"subtract", 1},
@@ -99,6 +101,7 @@ std::optional<Expr> compare_indices(const ExprNode& node) {
   if (!is_index(a) || !is_index(b)) return std::nullopt;
   const auto kind = static_cast<Condition::Kind>(static_cast<int>(node.primitive) -
                                                  static_cast<int>(Primitive::Equal));
+  // Proving a condition subtracts its sides, which a constant near the ends of i64 would overflow.
   constexpr int64_t kFarFromOverflow = int64_t{1} << 48;
   for (const Expr& side : node.operands) {
     const int64_t offset = side->index.constant_term();
@@ -112,7 +115,7 @@ std::optional<Expr> compare_indices(const ExprNode& node) {
                     .guard = {kind, a->index, b->index, {}}});
 }
 
-// Only what is exact for every operand, NaN and both zeros included.
+// Folds only identities that are exact for every operand, NaN and both zeros included.
 std::optional<Expr> fold_apply(const ExprNode& node) {
   const std::vector<Expr>& operands = node.operands;
   if (is_comparison(node.primitive)) return compare_indices(node);
@@ -246,7 +249,7 @@ Expr choose(const Expr& condition, const ExprOperand& if_true, const ExprOperand
 
 void for_each_node(const Expr& root, const std::function<void(const ExprNode&)>& visitor) {
   if (root->operands.empty()) return visitor(*root.get());
-  std::array<std::byte, 4096> room;  // enough for most, which then allocate nothing
+  std::array<std::byte, 4096> room;  // Most expressions fit, and then allocate nothing.
   std::pmr::monotonic_buffer_resource memory(room.data(), room.size());
   std::pmr::unordered_set<const ExprNode*> seen(&memory);
   const auto visit = [&](const auto& self, const Expr& expr) -> void {

@@ -103,8 +103,8 @@ struct ExprNode {
 
   Kind kind;
   DType dtype;
-  // Integer, Holds, Load and Random have as operands the Bind of each bound variable they use. So
-  // has a draw, after its key.
+  // The operands of an Integer, Holds, Load or Random are the Bind nodes of the bound variables in
+  // its index and guard. A draw has its key first, and then the same.
   std::vector<Expr> operands;
   Primitive primitive = Primitive::Add;
   int id = 0;
@@ -115,7 +115,8 @@ struct ExprNode {
   bool wraps = false;   // whether Bind counts negative values from the end
 };
 
-// Variables from this number on are bound to data. Those below are loop axes.
+// Variables from this number on are bound variables, whose values a Bind takes from the data. Those
+// below are loop axes, of which no nest comes near to having this many.
 inline constexpr int kFirstBoundVariable = 1 << 10;
 
 inline bool is_draw(const ExprNode& node) {
@@ -186,7 +187,8 @@ inline Expr log(const Expr& a) { return apply(Primitive::Log, {a}); }
 inline Expr tanh(const Expr& a) { return apply(Primitive::Tanh, {a}); }
 inline Expr is_nan(const Expr& a) { return binary(Primitive::NotEqual, a, a); }
 
-// The condition without the parts that are proved; with no parts it is true or false.
+// The condition without the parts that can be decided. If all of it can, the result is an And with
+// no parts, which is true, or an Or with none, which is false.
 Condition simplified(const Condition& condition);
 inline bool is_true(const Condition& c) {
   return c.kind == Condition::Kind::And && c.parts.empty();

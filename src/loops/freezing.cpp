@@ -20,10 +20,11 @@ bool is_repeatable(const Step& step) {
 }  // namespace
 
 void freeze_weights(LoopProgram& program, const Graph& graph) {
-  // Memory that is frozen for one plan would be laid out otherwise for the next, in the same call.
+  // With a size that comes from the data, one call runs several plans. Each would lay out the
+  // frozen memory differently, so nothing is frozen.
   if (std::ranges::any_of(program.steps, [](const Step& step) {
         const auto* call = std::get_if<RoutineCall>(&step.work);
-        return call != nullptr && call->routine == kBindSize;
+        return call != nullptr && call->is<BindSize>();
       })) {
     return;
   }
@@ -48,7 +49,8 @@ void freeze_weights(LoopProgram& program, const Graph& graph) {
     step.is_frozen = is_repeatable(step);
     touched.push_back(accesses(step));
   }
-  // A later update thaws the earlier steps that wrote the same buffer.
+  // A step is frozen only if all its buffers are, and a buffer only if all its writers are. A late
+  // writer can thus thaw earlier steps, so this repeats until nothing changes.
   const auto is_frozen = [&](int buffer) { return program.buffers[buffer].is_frozen; };
   for (bool has_changed = true; std::exchange(has_changed, false);) {
     for (size_t i = 0; i < touched.size(); ++i) {

@@ -12,7 +12,7 @@ bool has(const std::vector<int>& buffers, int buffer) {
   return std::ranges::count(buffers, buffer) > 0;
 }
 
-// The buffer that a step copies, each element to the same place.
+// If the step only copies a buffer, each element to the same address in another, the source buffer.
 std::optional<int> copied_buffer(const Step& step) {
   const auto* copy = std::get_if<Computation>(&step.work);
   if (copy == nullptr || copy->kind != Computation::Kind::Map ||
@@ -23,7 +23,8 @@ std::optional<int> copied_buffer(const Step& step) {
   return copy->value->id;
 }
 
-// Whether the step reads no element of `buffer` but the one that it is about to write.
+// Whether the step reads `buffer` only at the address that it is writing, or not at all. It may
+// then safely write to `buffer` itself.
 bool reads_only_own_place(const Step& step, int buffer) {
   const auto* computation = std::get_if<Computation>(&step.work);
   if (!has(accesses(step).reads, buffer)) return true;
@@ -48,14 +49,7 @@ void rename(Step& step, const Rename& read, const Rename& written) {
     computation->target = Expr(std::move(store));
     return;
   }
-  auto& call = std::get<RoutineCall>(step.work);
-  for (auto& tensor : call.reads) {
-    if (tensor) tensor->buffer = read(tensor->buffer);
-  }
-  for (auto& tensor : call.writes) {
-    if (tensor) tensor->buffer = written(tensor->buffer);
-  }
-  for (int& buffer : call.updates) buffer = written(buffer);
+  std::get<RoutineCall>(step.work).rename_buffers(read, written);
 }
 
 class InPlace {
@@ -74,6 +68,7 @@ class InPlace {
       const auto original = copied_buffer(steps_[step]);
       if (original && !compute_in_result(step, *original)) exchange(step, *original);
     }
+    // The renaming leaves behind copies of a buffer onto itself.
     std::erase_if(steps_, [](const Step& step) {
       const auto original = copied_buffer(step);
       return original && *original == std::get<Computation>(step.work).buffer();
@@ -89,7 +84,10 @@ class InPlace {
     return writers;
   }
 
-  // An input may hold the copy's values only until it gets its own last one, unless they are that.
+  // Whether the writes to `copy`, which `step` fills from `original`, may go to `original` instead.
+  // A temporary qualifies if no later step writes it. An input qualifies if exactly one later step
+  // in this phase writes it, storing its final value. That store destroys the redirected values, so
+  // it must come no earlier than the last use of `copy`, unless it stores `copy` itself.
   [[nodiscard]] bool may_be_overwritten(size_t step, int original, int copy) const {
     const std::vector<size_t> writers = writers_after(step, original);
     const Buffer::Kind kind = program_.buffers[original].kind;
@@ -102,7 +100,8 @@ class InPlace {
            (last_use <= writers[0] || copied_buffer(last) == copy);
   }
 
-  // A temporary that ends as a copy into an output or a gradient can be there from the start.
+  // If the last use of the temporary `original` is `step`, which copies all of it to an output or a
+  // gradient, makes the earlier steps compute it there. Returns whether it did.
   bool compute_in_result(size_t step, int original) {
     const auto& copying = std::get<Computation>(steps_[step].work);
     const int copy = copying.buffer();
@@ -121,6 +120,8 @@ class InPlace {
     return true;
   }
 
+  // Lets `original` and the copy that `step` makes of it trade roles: `original` receives the
+  // updates, and the copy preserves the old values for the steps that still read them.
   void exchange(size_t step, int original) {
     const auto& copying = std::get<Computation>(steps_[step].work);
     const int copy = copying.buffer();
@@ -132,6 +133,7 @@ class InPlace {
         !may_be_overwritten(step, original, copy)) {
       return;
     }
+    // From this step on, `original` no longer holds its old values.
     const size_t first_stale =
         updates[0] + (reads_only_own_place(steps_[updates[0]], original) ? 1 : 0);
     std::set<size_t> affected = users_[copy];
@@ -141,7 +143,8 @@ class InPlace {
     const Rename swapped = [&](int buffer) {
       return buffer == original ? copy : to_original(buffer);
     };
-    // Once an input has been given its new value, a step that reads the input means that value.
+    // After the store of an input's final value, readers of the input want that value, and so keep
+    // reading `original`.
     const std::vector<size_t> overwrites = writers_after(step, original);
     const size_t last_stale = overwrites.empty() ? steps_.size() : overwrites[0];
     for (const size_t later : affected) {

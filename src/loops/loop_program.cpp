@@ -56,13 +56,10 @@ Accesses accesses(const Computation& computation) {
 
 Accesses accesses(const RoutineCall& call) {
   Accesses found;
-  for (const auto& tensor : call.reads) {
-    if (tensor) add(found.reads, tensor->buffer);
-  }
   for (const int buffer : call.updates) add(found.writes, buffer);
-  for (const auto& tensor : call.writes) {
-    if (tensor) add(found.writes, tensor->buffer);
-  }
+  call.for_each_tensor([&](const Strided& tensor, bool is_written) {
+    add(is_written ? found.writes : found.reads, tensor.buffer);
+  });
   return found;
 }
 
@@ -87,9 +84,7 @@ bool can_fail(const Expr& expr) {
 bool can_fail(const Step& step) {
   if (const auto* computation = std::get_if<Computation>(&step.work))
     return can_fail(computation->value) || can_fail(computation->target);
-  const std::string& routine = std::get<RoutineCall>(step.work).routine;
-  return routine != "copy" && routine != "matmul" && !routine.starts_with("convolution") &&
-         !routine.starts_with("attention");
+  return std::get<RoutineCall>(step.work).can_fail();
 }
 
 std::vector<Sym> axes(const Shape& extents) {
@@ -108,7 +103,8 @@ Sym linearize(std::span<const Sym> index, std::span<const Sym> sizes) {
 }
 
 std::vector<Sym> delinearize(const Sym& position, const Shape& sizes) {
-  // Written as differences of quotients, the parts telescope when they are linearized again.
+  // Each coordinate is a difference of quotients, and not a remainder, so that the quotients cancel
+  // when the index is linearized again.
   const Shape strides = dense_strides(sizes, row_major(static_cast<int>(sizes.size())));
   std::vector<Sym> index;
   Sym outer;

@@ -9,11 +9,13 @@
 namespace graphopt {
 namespace {
 
-// Up to these, computing a value again for each consumer beats writing and reading it.
+// A value with several consumers is recomputed in each, unless it costs more than one of these. A
+// buffer costs a write and a read: two streams, or about 16 instructions at 8 for each move.
 constexpr int kCheapArithmetic = 16;
 constexpr int kCheapStreams = 2;
-// These bound the size of a kernel's source, and the depth of every recursion over it.
+// A larger expression gets a buffer, since g++'s time grows faster than a function's length.
 constexpr int kMostNodes = 160;
+// So does a longer chain of inlined bodies, since evaluating one recurses through all of them.
 constexpr int kDeepestBody = 100;
 
 DimOrder declared_order(const Value* value) {
@@ -41,7 +43,7 @@ bool satisfies(const TensorType& actual, const TensorType& declared, Layout layo
   return !is_dense(declared) || same_strides(actual.sizes, actual.strides, declared.strides);
 }
 
-// Nothing where the producer's own preference is as good as any.
+// The order of dims that `layout` demands, or nothing if it leaves a choice.
 std::optional<DimOrder> order_for(const Value* value, Layout layout) {
   const int rank = value->type().rank();
   if (layout == Layout::ChannelsLast) return channels_last(rank);
@@ -59,7 +61,8 @@ LoopProgram Lowering::run(const Graph& graph,
                           const std::function<void(Lowering&, const Node&)>& call_in_torch) {
   Lowering first(graph);
   first.lower_graph(call_in_torch);
-  // Only lowering a node shows that it can fail, and by then the writes before it are overdue.
+  // Writes to inputs must be emitted before the next node that can fail, but only lowering a node
+  // shows whether it can. So a graph that has both is lowered again, with those nodes known.
   Lowering second(graph);
   second.fallible_nodes_ = first.found_fallible_;
   if (!second.fallible_nodes_.empty()) second.lower_graph(call_in_torch);
@@ -111,9 +114,10 @@ void Lowering::lower(const Node& node,
   for (const Value* result : node.results()) {
     if (result == nullptr) continue;
     state(result).depth = depth;
-    // Finishing a result now lets its operands' memory go.
+    // Storing an output or a gradient at once ends its operands' lifetimes early.
     if (state(result).destination) realize(result);
-    // What backward needs of an input's old value is taken while that is still there.
+    // If backward needs this result, and it reads an input that will be overwritten, it must be
+    // stored before that write.
     if (phase_ == Phase::Forward && !node.is_view() &&
         consumers_.of(*result, Phase::Backward).count > 0 &&
         std::ranges::any_of(node.operands(), [&](Value* operand) {
@@ -132,7 +136,8 @@ bool Lowering::deserves_buffer(const Value& base) {
   if (is_saved || value.cost.nodes > kMostNodes) return true;
   if (value.cost.arithmetic == 0 && value.cost.streams == 0) return false;
   if (consumers.need_memory) return true;
-  // A single element is computed once, outside every loop.
+  // A broadcast value would be recomputed for each repetition. A single element is the exception,
+  // since kernels compute it outside their loops.
   if (consumers.broadcast && value.cost.arithmetic > 0 && base.type().numel() != 1) return true;
   return consumers.count > 1 &&
          (value.cost.arithmetic > kCheapArithmetic || value.cost.streams > kCheapStreams);
@@ -144,7 +149,7 @@ Expr Lowering::bounded_element(const Value* result) {
   const auto overflows_or_is_intricate = [&] {
     try {
       return has_intricate_index(element(result));
-    } catch (const InputError&) {  // Any other fault is thrown again below.
+    } catch (const InputError&) {  // If it was no overflow, `element` below throws it again.
       guard_ = {};
       return true;
     }
@@ -281,7 +286,7 @@ void Lowering::copy(const Value* value, const Strided& destination) {
   if (is_native(value->type().dtype)) {
     store(destination, [&](const Index& index) { return read(value, index); });
   } else if (const auto source = in_memory(value)) {
-    call({.routine = "copy", .reads = {source}, .writes = {destination}});
+    call({Routines::Copy{.source = source, .destination = destination}});
   } else {
     fail<UnsupportedError>("this view of a tensor of {} is not supported", value->type().dtype);
   }
@@ -298,7 +303,7 @@ Strided Lowering::operand(Value* value, Layout layout) {
   const auto usable = [&]() -> std::optional<Strided> {
     auto tensor = in_memory(value);
     if (!tensor || !satisfies(tensor->type, declared, layout)) return std::nullopt;
-    // Nothing is addressed through these strides, but routines test them.
+    // The stride of a dim of size 1 addresses nothing, but routines recognize layouts by strides.
     const auto order = order_for(value, layout);
     const Shape natural = order && layout != Layout::Declared
                               ? dense_strides(declared.sizes, *order)
@@ -311,7 +316,8 @@ Strided Lowering::operand(Value* value, Layout layout) {
   };
   if (auto tensor = usable()) return *std::move(tensor);
 
-  // A base in the graph's own layout has every view that eager had.
+  // Realizing the base may be enough. With the graph's strides, every view of it is strided as it
+  // was in eager, and needs no copy of its own.
   const Value* base = consumers_.base(value);
   if (!state(base).memory) {
     const bool is_direct = base == value && layout != Layout::Matrix && layout != Layout::InnerUnit;

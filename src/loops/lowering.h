@@ -1,7 +1,9 @@
 // Turns a graph into a LoopProgram. Ops describe their results through this class.
 //
-// A pointwise result or a view stays a function of its index, which consumers inline, until it is
-// worth a buffer. That buffer's layout is free unless the caller will see it.
+// A pointwise result or a view is a Body, a function from an index to an expression, which its
+// consumers inline. To "realize" a value is to give it a buffer and store it there. Lowering
+// chooses that buffer's strides, unless the caller will see them. A value's "base" is the value
+// that it is a view of, or else itself.
 #pragma once
 
 #include <functional>
@@ -23,11 +25,11 @@ using Body = std::function<Expr(const Index&)>;
 // What a routine asks of an operand's strides.
 enum class Layout : uint8_t {
   Any,
-  Matrix,     // one of the last two is 1
-  InnerUnit,  // the last is 1
+  Matrix,     // one of the last two strides is 1
+  InnerUnit,  // the last stride is 1
   Contiguous,
   ChannelsLast,  // and dense
-  Declared,      // the graph's, where those are dense
+  Declared,      // the strides that the graph declares, if those are dense
 };
 
 inline TensorType at_start(TensorType type) {
@@ -41,7 +43,7 @@ inline TensorType densified(const TensorType& type) {
 
 class Lowering {
  public:
-  // `call_in_torch` lowers the opaque nodes.
+  // `call_in_torch` lowers the opaque nodes, which fall back to libtorch.
   static LoopProgram run(const Graph& graph,
                          const std::function<void(Lowering&, const Node&)>& call_in_torch);
 
@@ -55,9 +57,10 @@ class Lowering {
   // Evaluates `inside` so that it touches no memory and fails no check where `condition` is false.
   Expr guarded(const Condition& condition, const std::function<Expr()>& inside,
                const Expr& otherwise);
-  // An index that data gives. The kernel fails unless it is in [0, size), or with `wraps` from
-  // -size.
+  // Turns a value from the data into an index. The kernel fails unless it is in [0, size). With
+  // `wraps`, [-size, 0) is accepted too, and counts from the end.
   Sym checked_index(const Expr& value, const Sym& size, bool wraps, std::string message);
+  // Gives `value`. The kernel fails with `message` where `condition` is false.
   Expr required(const Expr& value, const Expr& condition, std::string message);
   Expr random(int stream, const Sym& counter);
   int new_random_stream() { return random_streams_++; }
@@ -77,21 +80,23 @@ class Lowering {
 
   struct Scatter {
     Shape sizes;                      // of the loop
-    std::vector<int> colliding_dims;  // of the loop: those along which a position may repeat
+    std::vector<int> colliding_dims;  // the loop's dims along which a position may repeat
     std::function<Index(const Index&)> position;
     Body value;
     std::optional<Combiner> combiner;
-    bool rounds_once = false;  // and not after each term, in half precision
+    bool rounds_once = false;  // Half types are summed in f32, and rounded at the end.
   };
-  // Into a copy of `initial`, or with null into zeros.
+  // The result starts as a copy of `initial`, or as zeros if that is null.
   void scatter(const Value* result, const Value* initial, const Scatter& scatter);
 
   // For routines.
 
   // Gives the value's base a buffer, for an op that reads each element many times.
   void materialize(Value* value);
-  // The same, even if the base only copies an input: for an op that may keep its operand.
+  // If the value's base merely reads an input, gives it a buffer of its own. This is for an op that
+  // may keep a reference to its operand.
   void separate_from_inputs(Value* value);
+  // The value in memory that satisfies `layout`, which may take a copy.
   Strided operand(Value* value, Layout layout);
   Strided allocate(const Value* result, const DimOrder& order);
   // In the graph's order of dims.
@@ -99,12 +104,12 @@ class Lowering {
   void store(const Strided& destination, const Body& body);
   void call(RoutineCall call);
   // Returns the number by which a routine finds the graph's program.
-  int64_t add_subgraph(std::string json) {
+  int add_subgraph(std::string json) {
     program_.subgraphs.push_back(std::move(json));
-    return std::ssize(program_.subgraphs) - 1;
+    return static_cast<int>(program_.subgraphs.size()) - 1;
   }
 
-  // For updates, which in_place.h then makes in place where it can.
+  // For ops that update part of a tensor. in_place.h later removes the copy where it can.
 
   // Gives `result` memory that holds `source`, with the same strides unless its elements overlap.
   Strided copy_for_update(const Value* result, const Value* source);
@@ -121,13 +126,13 @@ class Lowering {
   struct State {
     Body body;
     std::optional<Strided> memory;
-    std::optional<Strided> destination;  // the output or gradient that its elements make up
+    std::optional<Strided> destination;  // the output or gradient in which it has to end up
     ElementCost cost;
-    int depth = 0;  // of the bodies that `body` calls
-    bool is_load = false;
+    int depth = 0;         // how deeply `body` calls other bodies
+    bool is_load = false;  // whether `body` is a single load, with no arithmetic
     bool is_being_updated = false;
     bool is_lowered = false;
-    std::map<Layout, Strided> copies;
+    std::map<Layout, Strided> copies;  // made for routines that need other strides
     // The last read, so that an operand used twice is one subexpression.
     std::tuple<size_t, Index, Condition> last_read;
     Expr last_element;
@@ -142,10 +147,10 @@ class Lowering {
   bool deserves_buffer(const Value& base);
   void realize(const Value* value, std::optional<DimOrder> order = std::nullopt);
   Expr element(const Value* value);
-  // The same, after giving the node's operands buffers if its indices would be too intricate.
+  // As `element`. If the indices would be too intricate, it first realizes the node's operands.
   Expr bounded_element(const Value* result);
   Strided new_temporary(const TensorType& type, const std::string& name);
-  // With the type's strides, and whatever gaps they leave.
+  // Large enough for the type's strides, including any gaps that they leave.
   Strided new_spanning_temporary(const TensorType& type, const std::string& name);
   Strided place(const Value* value, const DimOrder& order);
   void copy(const Value* value, const Strided& destination);
@@ -186,7 +191,8 @@ class Lowering {
   const Node* node_ = nullptr;
   Phase phase_ = Phase::Forward;
   std::vector<Exit> pending_writes_;
-  // The nodes that can fail while a write is pending: as an earlier run found, and as this one has.
+  // The nodes that can fail while a write to an input is pending. The first lowering of a graph
+  // collects them in `found_fallible_`, and the second gets them as `fallible_nodes_`.
   std::unordered_set<const Node*> fallible_nodes_, found_fallible_;
   Condition guard_;
   std::vector<Expr> binds_;  // by variable, from kFirstBoundVariable

@@ -8,7 +8,7 @@
 namespace graphopt {
 namespace {
 
-// Elements may share a place only if they are all the same.
+// A tensor whose elements overlap can be stored only if they are all equal, as in `full`.
 bool can_be_stored_as_declared(const Value& value) {
   return !may_overlap(value.type()) ||
          (value.producer() != nullptr && value.producer()->op().name() == "graphopt.full.default");
@@ -44,7 +44,8 @@ void Lowering::bind_inputs() {
   }
 }
 
-// A view of a mutated input is, in the graph, a view of the value that is then written to it.
+// The output's place in an input's buffer, if it is a view of that input. If the input is mutated,
+// the graph shows the output as a view of the value that is written to the input.
 std::optional<Strided> Lowering::as_view_of_input(const Exit& output) {
   Value* base = consumers_.base(output.value);
   const Value* input = base->kind() == Value::Kind::Input ? base : nullptr;
@@ -73,7 +74,7 @@ std::optional<Strided> Lowering::as_view_of_input(const Exit& output) {
   return as_strided_load(load(memory, index), view.type.sizes);
 }
 
-// An output is the view that it was in eager, of storage that is laid out as it was in eager.
+// Each output gets the strides, the offset and the sharing of storage that it had in eager.
 void Lowering::plan_outputs() {
   for (const Exit& output : graph_.exits(Exit::Kind::Output)) {
     const Value* base = consumers_.base(output.value);
@@ -98,8 +99,8 @@ void Lowering::plan_outputs() {
   }
 }
 
-// Autograd adopts a gradient's storage, so each has its own. Where the gradient only rearranges
-// its base, the base is computed there.
+// Autograd adopts a gradient's storage, so no two gradients may share one. If a gradient is a dense
+// view of all of its base, the base is computed directly in the gradient's buffer.
 void Lowering::plan_gradients() {
   for (const Exit& gradient : graph_.exits(Exit::Kind::Gradient)) {
     const TensorType& type = gradient.value->type();
@@ -135,7 +136,8 @@ void Lowering::finish_forward() {
   for (Value* saved : graph_.saved()) {
     const Value* base = consumers_.base(saved);
     if (state(base).is_load && !state(base).memory) {
-      // A copy need not be made if its source is no larger and will not change.
+      // This value merely reads another buffer. Backward can read that buffer instead of a copy, if
+      // it is no larger and nothing changes it meanwhile.
       const int source = element(base)->id;
       if (!is_mutated(source) && program_.buffers[source].kind != Buffer::Kind::Output &&
           program_.buffers[source].elements.example() <= example_elements(*base)) {

@@ -9,10 +9,16 @@ namespace {
 
 using Kind = ExprNode::Kind;
 
+// A reduction of at most this many terms becomes a pointwise expression. It then fuses with its
+// consumers, where a loop this short would fill only a part of one vector.
 constexpr int64_t kLongestUnrolledReduction = 4;
-// A reduction of more elements than this to fewer rows than that is done in two steps.
+// A reduction to a single value is one row, which only one thread could walk. Above this many
+// elements, which is also ATen's grain size for threads, it is done in two steps.
 constexpr int64_t kLargeReduction = 1 << 15;
+// The first step gets at least this many rows, if the dims allow, for threads to share.
 constexpr int64_t kEnoughRows = 16;
+// The row length into which a long vector is folded: it dwarfs the cost of finishing a row, and
+// still gives more than kEnoughRows rows.
 constexpr int64_t kFoldedRow = 1024;
 
 bool contains(const std::vector<int>& dims, int dim) {
@@ -44,6 +50,7 @@ int64_t example_product(const Shape& sizes, const std::vector<int>& dims) {
 
 }  // namespace
 
+// Makes the node, with the Bind of each bound variable that it uses as a further operand.
 Expr Lowering::with_binds(ExprNode node) {
   std::vector<int> bound;
   for_each_sym(node, [&](const Sym& sym) {
@@ -72,7 +79,7 @@ Expr Lowering::load(const Strided& tensor, const Index& index) {
 Expr Lowering::read(const Value* value, const Index& index) {
   State& source = state(value);
   if (source.memory) return load(*source.memory, index);
-  // Each new buffer may shorten any body, which makes what was read before it stale.
+  // The key counts the steps, because realizing any value may change what this body expands to.
   auto key = std::tuple(program_.steps.size(), index, guard_);
   if (!source.last_element || source.last_read != key) {
     source.last_element = source.body(index);
@@ -173,7 +180,7 @@ void Lowering::store(const Strided& destination, const Body& body) {
        [&](const Index& index) { return load(destination, index); });
 }
 
-// The buffer has the loop's rank, with size 1 in the reduced dims.
+// The buffer that it returns has the loop's rank, with size 1 in the reduced dims.
 Strided Lowering::reduce_into(const Value* result, const Shape& sizes, const std::vector<int>& dims,
                               const DimOrder& order, Combiner combiner, const Body& body) {
   const auto is_reduced = [&](int dim) { return contains(dims, dim); };
@@ -192,7 +199,8 @@ Strided Lowering::reduce_into(const Value* result, const Shape& sizes, const std
     buffer = new_temporary(type, result->name());
   }
 
-  // The innermost loop follows memory, whether it is one that is reduced or not.
+  // The dim that is contiguous in memory stays innermost. If it is reduced this is a row reduction,
+  // and otherwise a column reduction.
   const auto innermost =
       std::find_if(order.rbegin(), order.rend(), [&](int dim) { return sizes[dim] != 1; });
   const bool by_rows = innermost == order.rend() || is_reduced(*innermost);
@@ -241,7 +249,8 @@ void Lowering::reduce(const Value* result, const Shape& sizes, const std::vector
 
   const DimOrder order =
       preferred_order(body(axes(sizes)), sizes, row_major(static_cast<int>(rank)));
-  // With too few rows to share among threads, the outer reduced dims serve as rows at first.
+  // For a large reduction to one value, a first step keeps the outer dims, which gives threads rows
+  // to share. A second step then reduces those.
   std::vector<int> inner = order;
   std::erase_if(inner, [&](int dim) { return !contains(dims, dim) || sizes[dim] == 1; });
   std::vector<int> outer;
@@ -304,7 +313,7 @@ void Lowering::scatter(const Value* result, const Value* initial, const Scatter&
   }
   if (is_empty) return;
 
-  // Where positions repeat the last write wins, so those loops keep eager's order.
+  // Where positions repeat, the last write wins, so the loops over those dims keep eager's order.
   const auto collides = [&](int dim) { return contains(scatter.colliding_dims, dim); };
   std::vector<int> in_order = scatter.colliding_dims;
   std::ranges::sort(in_order);

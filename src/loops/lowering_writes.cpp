@@ -8,7 +8,8 @@
 namespace graphopt {
 namespace {
 
-// Of several writes to one input with nothing that can fail between them, only the last shows.
+// Keeps only the last write to each input. Nothing between these writes can fail, so no caller
+// could observe an earlier one.
 std::vector<Exit> last_of_each_input(std::span<const Exit> mutations) {
   std::map<int, Exit> last;
   for (const Exit& mutation : mutations) last[mutation.input] = mutation;
@@ -38,9 +39,11 @@ Strided Lowering::input_memory(int input) const {
   return {input, at_start(graph_.inputs()[input].value->type())};
 }
 
+// Before a node that can fail, emits the pending writes whose values are ready.
 void Lowering::before_node(const Node& node) {
   if (!fallible_nodes_.contains(&node)) return;
-  // Another input over the same storage must go on showing the old value until the phase ends.
+  // A write to an input that shares its storage with another waits until the end of the phase,
+  // since the graph reads the old values through that other input.
   const auto waits = [&](const Exit& mutation) {
     return !is_lowered(mutation.value) ||
            std::ranges::any_of(graph_.inputs(), [&](const Input& input) {
@@ -54,7 +57,8 @@ void Lowering::before_node(const Node& node) {
   if (mutations.empty()) return;
 
   node_ = nullptr;
-  // Later nodes may still read an old value. Fusion drops the copy of one that none does.
+  // Later nodes may still read an input's old values, so those are copied aside. Fusion drops the
+  // copy if nothing reads it.
   std::map<int, int> old_values;
   for (const Exit& mutation : mutations) {
     const Strided input = input_memory(mutation.input);
@@ -62,7 +66,7 @@ void Lowering::before_node(const Node& node) {
     if (is_native(input.type.dtype)) {
       store(aside, [&](const Index& index) { return load(input, index); });
     } else {
-      call({.routine = "copy", .reads = {input}, .writes = {aside}});
+      call({Routines::Copy{.source = input, .destination = aside}});
     }
     old_values[mutation.input] = aside.buffer;
   }
@@ -86,7 +90,8 @@ void Lowering::after_node(const Node& node, size_t first_step) {
     if (result != nullptr) state(result).is_lowered = true;
   }
   if (pending_writes_.empty() || node.is_view()) return;
-  // A check runs now, and not inside a consumer that may come after a write.
+  // A result that can fail is realized now. Inlined into a consumer, it could fail after a later
+  // write.
   for (const Value* result : node.results()) {
     if (result != nullptr && result->is_used() && !state(result).memory &&
         can_fail(element(result)))
@@ -97,8 +102,9 @@ void Lowering::after_node(const Node& node, size_t first_step) {
     found_fallible_.insert(&node);
 }
 
-// Every new value is a function of the old ones, so one that reads anything but its own old
-// element is computed before any input is written.
+// Each new value is defined in terms of the inputs' old values. One that reads any mutated element
+// other than the one that it replaces is therefore staged in a temporary, before any input is
+// written.
 void Lowering::write(const std::vector<Exit>& mutations) {
   std::vector<std::pair<Strided, Body>> writes;
   for (const Exit& mutation : last_of_each_input(mutations)) {
@@ -124,9 +130,8 @@ void Lowering::write(const std::vector<Exit>& mutations) {
       store(input, body);
     } else {
       const Shape& sizes = input.type.sizes;
-      call({.routine = "copy",
-            .reads = {as_strided_load(body(axes(sizes)), sizes)},
-            .writes = {input}});
+      call({Routines::Copy{.source = as_strided_load(body(axes(sizes)), sizes),
+                           .destination = input}});
     }
   }
 }

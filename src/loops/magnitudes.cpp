@@ -15,11 +15,11 @@ constexpr int kMostOperations = 64;
 // of the number of elements.
 constexpr int kDeepestUnboundedDivision = 2;
 
-// Of the part of an expression that depends on loop variables.
+// Measures only the part of an expression that depends on loop variables.
 struct Intricacy {
-  int operations = 0;  // variables, and the quotients, minima and maxima of them
-  int divisions = 0;   // inside one another
-  bool is_plain = true;
+  int operations = 0;    // variables, and the quotients, minima and maxima of them
+  int divisions = 0;     // the deepest nesting of quotients
+  bool is_plain = true;  // whether it is a polynomial in the variables
 
   void add(const Intricacy& other) {
     operations += other.operations;
@@ -68,7 +68,7 @@ bool may_overflow(const ExprNode& node, int divisions) try {
   for (const Sym& bound : magnitudes.all) static_cast<void>(bound.example());
   return divisions > kDeepestUnboundedDivision && !magnitudes.all.empty();
 } catch (const InputError&) {
-  return true;  // It does so even at the example sizes.
+  return true;  // A bound overflows even at the example sizes.
 }
 
 }  // namespace
@@ -108,7 +108,7 @@ Sym Magnitudes::of_atom(const AtomRef& atom) {
   const Sym left = of(atom->lhs);
   const Sym right = of(atom->rhs);
   if (atom->kind != Atom::Kind::FloorDiv) return left + right;
-  // Nothing is read through a quotient whose divisor is 0.
+  // A divisor that may be 0 is harmless: no element is read at sizes where it is.
   const bool shrinks = !has_variables(atom->rhs) && always(less_equal(0, atom->rhs));
   return shrinks ? floordiv(left, atom->rhs) + 1 : left;
 }

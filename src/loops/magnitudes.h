@@ -13,11 +13,12 @@ class Magnitudes {
  public:
   Sym of(const Sym& value);
   void add(const Condition& condition);
-  // Sums and products may wrap around and still give the right address, but what is divided or
-  // compared may not. This adds those of the node's that could leave 64 bits at some sizes.
+  // A sum or a product may wrap around and still give the right address, but an operand of a
+  // division or a comparison may not. This adds a bound for each such operand in `node` that could
+  // leave 64 bits at some sizes.
   void add_unbounded_operands(const ExprNode& node);
 
-  std::set<Sym> all;
+  std::set<Sym> all;  // every bound that has been computed or added
 
  private:
   Sym of_atom(const AtomRef& atom);

@@ -96,36 +96,48 @@ std::optional<Strided> broadcast_mask(Lowering& lowering, const Call& call) {
   return mask;
 }
 
-// The schemas list their tensors in the routines' order, but for the optional two, which follow the
-// value.
-void lower_attention(Lowering& lowering, const Node& node) {
-  const Call call = node.call();
+// `Routine` is Routines::Attention or Routines::AttentionGradient.
+template <class Routine>
+void describe_scores(Routine& routine, Lowering& lowering, const Call& call) {
+  routine.query = lowering.operand(call.value("query"), Layout::InnerUnit);
+  routine.key = lowering.operand(call.value("key"), Layout::InnerUnit);
+  routine.value = lowering.operand(call.value("value"), Layout::InnerUnit);
+  routine.mask = broadcast_mask(lowering, call);
+  if (call.has("seed")) routine.seed = lowering.operand(call.value("seed"), Layout::Contiguous);
   const Real depth(call.type("query").sizes[3]);
-  RoutineCall routine{
-      .routine = call.has("grad_out") ? "attention_gradient" : "attention",
-      .integers = {call.flag("is_causal") ? 1 : 0, call.flag("mask_fills") ? 1 : 0,
-                   call.has("is_safe") && !call.flag("is_safe") ? 1 : 0},
-      .reals = {call.has("scale") ? call.real("scale") : 1.0 / Real(Real::Kind::Sqrt, {depth}),
-                call.real("dropout_p")}};
-  for (const Parameter& parameter : node.op().schema.parameters) {
-    if (parameter.type != "Tensor" || parameter.is_optional) continue;
-    const Layout layout = parameter.name == "logsumexp" ? Layout::Any : Layout::InnerUnit;
-    routine.reads.emplace_back(lowering.operand(call.value(parameter.name), layout));
-    if (parameter.name != "value") continue;
-    routine.reads.push_back(broadcast_mask(lowering, call));
-    routine.reads.emplace_back();
-    if (call.has("seed"))
-      routine.reads.back() = lowering.operand(call.value("seed"), Layout::Contiguous);
-  }
-  for (const Value* result : node.results()) {
-    const bool is_logsumexp = !call.has("grad_out") && result->index() == 1;
-    routine.writes.emplace_back(
-        lowering.allocate(result, is_logsumexp ? row_major(result->type().rank()) : by_position()));
-  }
-  // Forward has two products, and backward five.
-  routine.flops =
-      (call.has("grad_out") ? 10 : 4) * call.type("query").numel() * call.type("key").sizes[2];
-  lowering.call(std::move(routine));
+  routine.scoring = {
+      .scale = call.has("scale") ? call.real("scale") : 1.0 / Real(Real::Kind::Sqrt, {depth}),
+      .dropout_probability = call.real("dropout_p"),
+      .is_causal = call.flag("is_causal"),
+      .mask_fills = call.flag("mask_fills"),
+      .hidden_rows_are_nan = call.has("is_safe") && !call.flag("is_safe")};
+}
+
+// Of one product such as that of the queries and the keys.
+Sym product_flops(const Call& call) {
+  return 2 * call.type("query").numel() * call.type("key").sizes[2];
+}
+
+void lower_attention(Lowering& lowering, const Node& node) {
+  Routines::Attention attention;
+  describe_scores(attention, lowering, node.call());
+  const Value* logsumexp = node.results()[1];
+  attention.out = lowering.allocate(node.results()[0], by_position());
+  attention.logsumexp = lowering.allocate(logsumexp, row_major(logsumexp->type().rank()));
+  lowering.call({.description = std::move(attention), .flops = 2 * product_flops(node.call())});
+}
+
+void lower_attention_backward(Lowering& lowering, const Node& node) {
+  const Call call = node.call();
+  Routines::AttentionGradient gradient;
+  gradient.grad_out = lowering.operand(call.value("grad_out"), Layout::InnerUnit);
+  describe_scores(gradient, lowering, call);
+  gradient.out = lowering.operand(call.value("out"), Layout::InnerUnit);
+  gradient.logsumexp = lowering.operand(call.value("logsumexp"), Layout::Any);
+  gradient.grad_query = lowering.allocate(node.results()[0], by_position());
+  gradient.grad_key = lowering.allocate(node.results()[1], by_position());
+  gradient.grad_value = lowering.allocate(node.results()[2], by_position());
+  lowering.call({.description = std::move(gradient), .flops = 5 * product_flops(call)});
 }
 
 // The operands and steps that the expansions of ATen's fused attention and of its gradient share.
@@ -202,15 +214,16 @@ void define_attention(OpTable& table) {
           "Tensor logsumexp)"},
          expanding({.infer = infer_attention, .covers = is_plain, .lower = lower_attention},
                    expand_attention));
-  define(
-      table,
-      {"_scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query, "
-       "Tensor key, Tensor value, "
-       "Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, *, Tensor? "
-       "attn_mask=None, float? scale=None) -> "
-       "(Tensor grad_query, Tensor grad_key, Tensor grad_value)"},
-      expanding({.infer = infer_attention_backward, .covers = is_plain, .lower = lower_attention},
-                expand_attention_backward));
+  define(table,
+         {"_scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query, "
+          "Tensor key, Tensor value, "
+          "Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, *, Tensor? "
+          "attn_mask=None, float? scale=None) -> "
+          "(Tensor grad_query, Tensor grad_key, Tensor grad_value)"},
+         expanding({.infer = infer_attention_backward,
+                    .covers = is_plain,
+                    .lower = lower_attention_backward},
+                   expand_attention_backward));
 
   // What a written-out attention becomes. `is_safe` is as in _safe_softmax. With `mask_fills`, the
   // mask's nonzero entries replace the logits.
@@ -222,11 +235,12 @@ void define_attention(OpTable& table) {
              "graphopt::attention(Tensor query, Tensor key, Tensor value, {}) -> (Tensor, Tensor)",
              kSettings)},
          {.infer = infer_attention, .covers = is_plain, .lower = lower_attention});
-  define(table,
-         {fmt::format("graphopt::attention_backward(Tensor grad_out, Tensor query, Tensor key, "
-                      "Tensor value, Tensor out, Tensor logsumexp, {}) -> (Tensor, Tensor, Tensor)",
-                      kSettings)},
-         {.infer = infer_attention_backward, .covers = is_plain, .lower = lower_attention});
+  define(
+      table,
+      {fmt::format("graphopt::attention_backward(Tensor grad_out, Tensor query, Tensor key, "
+                   "Tensor value, Tensor out, Tensor logsumexp, {}) -> (Tensor, Tensor, Tensor)",
+                   kSettings)},
+      {.infer = infer_attention_backward, .covers = is_plain, .lower = lower_attention_backward});
 }
 
 }  // namespace graphopt::ops

@@ -75,18 +75,31 @@ Types infer_while_loop(const Call& call) {
   return types;
 }
 
-void lower_control_flow(Lowering& lowering, const Node& node) {
-  const Call call = node.call();
-  RoutineCall routine{.routine = call.has("pred") ? "cond" : "while_loop"};
-  for (const Arg& arg : node.args()) {
-    if (arg.is<std::string>())
-      routine.integers.emplace_back(lowering.add_subgraph(arg.as<std::string>()));
-  }
-  for (Value* operand : node.operands())
-    routine.reads.emplace_back(lowering.operand(operand, Layout::Contiguous));
+// `Routine` is Routines::Cond or Routines::WhileLoop.
+template <class Routine>
+void call_subgraphs(Routine routine, Lowering& lowering, const Node& node) {
+  for (Value* operand : operands_of(node.call()))
+    routine.operands.emplace_back(lowering.operand(operand, Layout::Contiguous));
   for (const Value* result : node.results())
-    routine.writes.emplace_back(lowering.allocate(result, row_major(result->type().rank())));
-  lowering.call(std::move(routine));
+    routine.results.emplace_back(lowering.allocate(result, row_major(result->type().rank())));
+  lowering.call({std::move(routine)});
+}
+
+void lower_cond(Lowering& lowering, const Node& node) {
+  const Call call = node.call();
+  const Routines::Cond cond{
+      .predicate = lowering.operand(call.value("pred"), Layout::Contiguous),
+      .if_true = lowering.add_subgraph(call.arg("true_graph").as<std::string>()),
+      .if_false = lowering.add_subgraph(call.arg("false_graph").as<std::string>())};
+  call_subgraphs(cond, lowering, node);
+}
+
+void lower_while_loop(Lowering& lowering, const Node& node) {
+  const Call call = node.call();
+  const Routines::WhileLoop loop{
+      .condition = lowering.add_subgraph(call.arg("cond_graph").as<std::string>()),
+      .body = lowering.add_subgraph(call.arg("body_graph").as<std::string>())};
+  call_subgraphs(loop, lowering, node);
 }
 
 Types infer_bind_size(const Call& call) {
@@ -100,11 +113,10 @@ Types infer_bind_size(const Call& call) {
 
 void lower_bind_size(Lowering& lowering, const Node& node) {
   const Call call = node.call();
-  RoutineCall routine{.routine = std::string(kBindSize),
-                      .reads = {lowering.operand(call.value("value"), Layout::Any)},
-                      .integers = {call.sym("size")}};
-  if (call.has("limit")) routine.integers.push_back(call.sym("limit"));
-  lowering.call(std::move(routine));
+  BindSize binding{.value = lowering.operand(call.value("value"), Layout::Any),
+                   .symbol = call.sym("size")};
+  if (call.has("limit")) binding.limit = call.sym("limit");
+  lowering.call({std::move(binding)});
 }
 
 }  // namespace
@@ -113,11 +125,11 @@ void define_control_flow(OpTable& table) {
   define(table,
          {"higher_order::cond(Tensor pred, str true_graph, str false_graph, Tensor[] operands) -> "
           "Tensor[]"},
-         {.infer = infer_cond, .lower = lower_control_flow});
+         {.infer = infer_cond, .lower = lower_cond});
   define(table,
          {"higher_order::while_loop(str cond_graph, str body_graph, Tensor[] carried, Tensor[] "
           "additional) -> Tensor[]"},
-         {.infer = infer_while_loop, .lower = lower_control_flow});
+         {.infer = infer_while_loop, .lower = lower_while_loop});
   // See frontend/late_sizes.h.
   define(table, {"graphopt::bind_size(Tensor value, SymInt size, SymInt? limit=None) -> ()"},
          {.traits = {.effectful = true}, .infer = infer_bind_size, .lower = lower_bind_size});

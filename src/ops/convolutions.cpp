@@ -49,9 +49,12 @@ struct Geometry {
   [[nodiscard]] std::vector<Arg> after_args(std::vector<Arg> operands) const {
     return joined(std::move(operands), {groups, transposed, stride, dilation, before, after});
   }
-  [[nodiscard]] Shape integers() const {
-    return joined(joined(joined(joined({groups, transposed ? 1 : 0}, stride), dilation), before),
-                  after);
+  [[nodiscard]] Routines::Window window() const {
+    return {.groups = groups,
+            .is_transposed = transposed,
+            .stride = stride,
+            .dilation = dilation,
+            .padding_before = before};
   }
 };
 
@@ -178,32 +181,48 @@ Values decompose_convolution_backward(Builder& builder, const Call& call) {
   return results;
 }
 
-// `operands` are named in the routine's order.
-Op routine(const char* name, std::vector<const char*> operands,
-           std::function<Types(const Call&)> infer) {
-  const auto lower = [name, operands = std::move(operands)](Lowering& lowering, const Node& node) {
-    const Call call = node.call();
-    const TensorType& result = node.result()->type();
-    RoutineCall routine{.routine = name,
-                        .integers = Geometry::of(call, result.rank() - 2).integers()};
-    for (const std::string_view operand : operands) {
-      Layout layout = Layout::ChannelsLast;
-      if (operand == "weight") layout = Layout::Any;
-      if (operand == "bias") layout = Layout::Contiguous;
-      routine.reads.push_back(call.has(operand)
-                                  ? std::optional(lowering.operand(call.value(operand), layout))
-                                  : std::nullopt);
-    }
-    routine.writes = {lowering.allocate(node.result())};
-    // Each weight meets each pixel of the output; if transposed, each pixel of the input.
-    const auto operand_or_result = [&](const char* name) {
-      return call.has(name) ? call.type(name) : result;
-    };
-    const Shape pixels = operand_or_result(call.flag("transposed") ? "input" : "grad_output").sizes;
-    routine.flops = 2 * operand_or_result("weight").numel() * product(replaced<Sym>(pixels, 1, 1));
-    lowering.call(std::move(routine));
+// `Routine` is Routines::Convolution or one of its gradients, with its tensors filled in.
+template <class Routine>
+void call_routine(Routine routine, Lowering& lowering, const Node& node) {
+  const Call call = node.call();
+  const TensorType& result = node.result()->type();
+  routine.window = Geometry::of(call, result.rank() - 2).window();
+  // Each weight meets each pixel of the output; if transposed, each pixel of the input.
+  const auto operand_or_result = [&](const char* name) {
+    return call.has(name) ? call.type(name) : result;
   };
-  return {.infer = std::move(infer), .covers = first_is_float, .lower = lower};
+  const Shape pixels = operand_or_result(call.flag("transposed") ? "input" : "grad_output").sizes;
+  lowering.call(
+      {.description = std::move(routine),
+       .flops = 2 * operand_or_result("weight").numel() * product(replaced<Sym>(pixels, 1, 1))});
+}
+
+void lower_convolution(Lowering& lowering, const Node& node) {
+  const Call call = node.call();
+  Routines::Convolution routine{
+      .input = lowering.operand(call.value("input"), Layout::ChannelsLast),
+      .weight = lowering.operand(call.value("weight"), Layout::Any)};
+  if (call.has("bias")) routine.bias = lowering.operand(call.value("bias"), Layout::Contiguous);
+  routine.out = lowering.allocate(node.result());
+  call_routine(std::move(routine), lowering, node);
+}
+
+void lower_input_gradient(Lowering& lowering, const Node& node) {
+  const Call call = node.call();
+  const Routines::ConvolutionInputGradient routine{
+      .grad_out = lowering.operand(call.value("grad_output"), Layout::ChannelsLast),
+      .weight = lowering.operand(call.value("weight"), Layout::Any),
+      .grad_input = lowering.allocate(node.result())};
+  call_routine(routine, lowering, node);
+}
+
+void lower_weight_gradient(Lowering& lowering, const Node& node) {
+  const Call call = node.call();
+  const Routines::ConvolutionWeightGradient routine{
+      .grad_out = lowering.operand(call.value("grad_output"), Layout::ChannelsLast),
+      .input = lowering.operand(call.value("input"), Layout::ChannelsLast),
+      .grad_weight = lowering.allocate(node.result())};
+  call_routine(routine, lowering, node);
 }
 
 // A gradient's sizes are an argument, since strides can hide a convolution's last rows.
@@ -259,17 +278,17 @@ void define_convolutions(OpTable& table) {
   define(table,
          {fmt::format("graphopt::convolution(Tensor input, Tensor weight, Tensor? bias, {})",
                       kGeometry)},
-         routine("convolution", {"input", "weight", "bias"}, infer_convolution));
+         {.infer = infer_convolution, .covers = first_is_float, .lower = lower_convolution});
   define(table,
          {fmt::format("graphopt::convolution_input_gradient(Tensor grad_output, Tensor weight, "
                       "SymInt[] size, {})",
                       kGeometry)},
-         routine("convolution_input_gradient", {"grad_output", "weight"}, infer_gradient));
+         {.infer = infer_gradient, .covers = first_is_float, .lower = lower_input_gradient});
   define(table,
          {fmt::format("graphopt::convolution_weight_gradient(Tensor grad_output, Tensor input, "
                       "SymInt[] size, {})",
                       kGeometry)},
-         routine("convolution_weight_gradient", {"grad_output", "input"}, infer_gradient));
+         {.infer = infer_gradient, .covers = first_is_float, .lower = lower_weight_gradient});
   restrict_to_valid_calls(table, requirements());
 }
 

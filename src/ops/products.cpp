@@ -94,13 +94,13 @@ Types infer_matmul(const Call& call) {
 
 void lower_matmul(Lowering& lowering, const Node& node) {
   const Call call = node.call();
-  RoutineCall matmul{.routine = "matmul",
-                     .reads = {lowering.operand(call.value("a"), Layout::Matrix),
-                               lowering.operand(call.value("b"), Layout::Matrix), std::nullopt}};
-  if (call.has("addend")) matmul.reads[2] = lowering.operand(call.value("addend"), Layout::Any);
-  matmul.writes = {lowering.allocate(node.result(), row_major(node.result()->type().rank()))};
-  matmul.flops = 2 * node.result()->type().numel() * call.type("a").sizes.back();
-  lowering.call(std::move(matmul));
+  const TensorType& result = node.result()->type();
+  Routines::Matmul matmul{.a = lowering.operand(call.value("a"), Layout::Matrix),
+                          .b = lowering.operand(call.value("b"), Layout::Matrix)};
+  if (call.has("addend")) matmul.addend = lowering.operand(call.value("addend"), Layout::Any);
+  matmul.out = lowering.allocate(node.result(), row_major(result.rank()));
+  lowering.call({.description = std::move(matmul),
+                 .flops = 2 * result.numel() * call.type("a").sizes.back()});
 }
 
 Value* expand_matmul(Builder& builder, const Call& call) {

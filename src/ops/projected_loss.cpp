@@ -56,23 +56,26 @@ std::vector<Value*> decompose_loss(Builder& builder, const Call& call) {
 
 void lower_row_losses(Lowering& lowering, const Node& node) {
   const Call call = node.call();
-  RoutineCall routine{.routine = "projected_loss"};
-  for (const Parameter& parameter : node.op().schema.parameters) {
-    std::optional<Strided>& operand = routine.reads.emplace_back();
-    if (!call.has(parameter.name)) continue;
-    Value* value = call.value(parameter.name);
-    operand =
-        lowering.operand(value, value->type().rank() == 2 ? Layout::Matrix : Layout::Contiguous);
-  }
-  for (const Value* result : node.results()) {
-    std::optional<Strided>& memory = routine.writes.emplace_back();
-    if (result->index() > 0 && !result->is_used()) continue;
-    memory = lowering.allocate(result);
-    if (result->index() < 3)
-      routine.flops =
-          routine.flops + 2 * call.type("input").numel() * call.type("projection").sizes[1];
-  }
-  lowering.call(std::move(routine));
+  const auto operand = [&](std::string_view name, Layout layout) {
+    return call.has(name) ? std::optional(lowering.operand(call.value(name), layout))
+                          : std::nullopt;
+  };
+  const auto gradient = [&](const Value* result) {
+    return result->is_used() ? std::optional(lowering.allocate(result)) : std::nullopt;
+  };
+  const Routines::ProjectedLoss loss{.input = operand("input", Layout::Matrix),
+                                     .projection = operand("projection", Layout::Matrix),
+                                     .bias = operand("bias", Layout::Contiguous),
+                                     .target = operand("target", Layout::Contiguous),
+                                     .row_weights = operand("row_weights", Layout::Contiguous),
+                                     .losses = lowering.allocate(node.results()[0]),
+                                     .grad_input = gradient(node.results()[1]),
+                                     .grad_projection = gradient(node.results()[2]),
+                                     .grad_bias = gradient(node.results()[3])};
+  const int products = 1 + (loss.grad_input ? 1 : 0) + (loss.grad_projection ? 1 : 0);
+  lowering.call(
+      {.description = loss,
+       .flops = 2 * products * call.type("input").numel() * call.type("projection").sizes[1]});
 }
 
 }  // namespace

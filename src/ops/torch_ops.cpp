@@ -182,29 +182,29 @@ void lower_in_torch(Lowering& lowering, const Node& node) {
       if (std::ranges::count(updated, operand) == 0) lowering.separate_from_inputs(operand);
     }
   }
-  RoutineCall routine{
-      .routine = "torch_call", .integers = call.integers, .reals = call.reals, .text = call.text};
+  Routines::TorchCall routine{.text = call.text, .integers = call.integers, .reals = call.reals};
+  std::vector<int> updates;
   const std::vector<Strided> written = place_written_operands(lowering, node);
   for (size_t i = 0; i < node.args().size(); ++i) {
     node.args()[i].for_each_value([&](Value* value) {
       const bool is_written = node.op().schema.parameters[i].is_written;
-      routine.reads.emplace_back(is_written ? written[routine.updates.size()]
-                                            : lowering.operand(value, Layout::Declared));
-      if (is_written) routine.updates.push_back(routine.reads.back()->buffer);
+      routine.arguments.emplace_back(is_written ? written[updates.size()]
+                                                : lowering.operand(value, Layout::Declared));
+      if (is_written) updates.push_back(routine.arguments.back()->buffer);
     });
   }
   for (const Value* result :
        std::span(node.results()).first(node.results().size() - written.size())) {
     const bool is_wanted = result != nullptr && result->is_used();
-    routine.writes.push_back(is_wanted ? std::optional(lowering.allocate(result)) : std::nullopt);
+    routine.results.push_back(is_wanted ? std::optional(lowering.allocate(result)) : std::nullopt);
   }
   // libtorch also returns the arguments that the schema names as results.
   const std::vector<Parameter>& declared = node.op().schema.results;
-  for (size_t i = 0; i < declared.size() && i <= routine.writes.size(); ++i) {
+  for (size_t i = 0; i < declared.size() && i <= routine.results.size(); ++i) {
     if (declared[i].is_written)
-      routine.writes.emplace(routine.writes.begin() + static_cast<std::ptrdiff_t>(i));
+      routine.results.emplace(routine.results.begin() + static_cast<std::ptrdiff_t>(i));
   }
-  lowering.call(std::move(routine));
+  lowering.call({.description = std::move(routine), .updates = std::move(updates)});
 }
 
 std::vector<std::string> run_in_torch(const Node& node,

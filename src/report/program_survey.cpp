@@ -6,8 +6,7 @@ void survey_program(const std::vector<Launch>& launches, const MemoryPlan& memor
                     const Source& source, Report& report) {
   for (const Launch& launch : launches) {
     if (const auto* call = std::get_if<RoutineCall>(&launch.work)) {
-      if (call->routine != "torch_call" && call->routine != kBindSize)
-        ++report.routines[call->routine];
+      if (!call->is<Routines::TorchCall, BindSize>()) ++report.routines[std::string(call->name())];
     } else {
       ++(launch.phase == Phase::Forward ? report.forward_kernels : report.backward_kernels);
     }

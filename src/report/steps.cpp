@@ -48,7 +48,7 @@ void add_steps(Details& details, const LoopProgram& program, const std::vector<L
           roots.push_back(writer->second);
       }
     } else {
-      view.name = std::get<RoutineCall>(launch.work).routine;
+      view.name = std::get<RoutineCall>(launch.work).name();
     }
     view.nodes = with_inlined(std::move(roots), stored);
     const LaunchCost cost = cost_of(launch, program.buffers);

@@ -14,18 +14,21 @@ size_t bytes_of(const Operand& operand) {
   return bytes;
 }
 
+std::vector<void*> addresses_of(const std::vector<Operand>& operands, void* const* data) {
+  std::vector<void*> addresses;
+  addresses.reserve(operands.size());
+  for (const Operand& operand : operands) addresses.push_back(operand.in(data));
+  return addresses;
+}
+
 class Subprogram {
  public:
-  Subprogram(const RoutineSpec& spec, size_t number)
-      : program_(*spec.subprograms[spec.integers.at(number)]),
-        threads_(spec.threads),
-        plans_(program_) {}
-
-  [[nodiscard]] size_t input_count() const { return program_.inputs.count; }
+  Subprogram(const RoutineSpec& spec, int number)
+      : program_(*spec.subprograms[number]), threads_(spec.threads), plans_(program_) {}
 
   void run(std::span<const Operand> types, void* const* inputs, void* const* outputs) const {
     std::vector<DLTensor> given;
-    for (const Operand& type : types.first(input_count())) {
+    for (const Operand& type : types) {
       given.push_back({inputs[given.size()],
                        {kDLCPU, 0},
                        static_cast<int32_t>(type.sizes.size()),
@@ -51,15 +54,18 @@ class Subprogram {
 class Cond final : public Routine {
  public:
   explicit Cond(const RoutineSpec& spec)
-      : operands_(spec.operands), if_true_(spec, 0), if_false_(spec, 1) {}
+      : cond_(spec.read<Routines::Cond>()),
+        if_true_(spec, cond_.if_true),
+        if_false_(spec, cond_.if_false) {}
 
   void run(void* const* data, std::byte* /*scratch*/) const override {
-    const Subprogram& branch = *static_cast<const uint8_t*>(data[0]) != 0 ? if_true_ : if_false_;
-    branch.run(std::span(operands_).subspan(1), data + 1, data + 1 + branch.input_count());
+    const Subprogram& branch = *cond_.predicate.in<const uint8_t>(data) != 0 ? if_true_ : if_false_;
+    branch.run(cond_.operands, addresses_of(cond_.operands, data).data(),
+               addresses_of(cond_.results, data).data());
   }
 
  private:
-  std::vector<Operand> operands_;
+  Routines::Cond cond_;
   Subprogram if_true_;
   Subprogram if_false_;
 };
@@ -67,28 +73,31 @@ class Cond final : public Routine {
 class WhileLoop final : public Routine {
  public:
   explicit WhileLoop(const RoutineSpec& spec)
-      : operands_(spec.operands), condition_(spec, 0), body_(spec, 1) {
-    for (const Operand& carried : std::span(operands_).subspan(body_.input_count()))
+      : loop_(spec.read<Routines::WhileLoop>()),
+        condition_(spec, loop_.condition),
+        body_(spec, loop_.body) {
+    for (const Operand& carried : loop_.results)
       spares_.push_back(scratch_.reserve<std::byte>(static_cast<int64_t>(bytes_of(carried))));
   }
 
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
 
-  // The body writes to the results and to the spares in turn.
+  // The body cannot overwrite its own inputs, so it writes to the results and to spare buffers in
+  // alternate iterations.
   void run(void* const* data, std::byte* scratch) const override {
-    void* const* results = data + body_.input_count();
-    std::vector<void*> current(data, results);
-    std::vector<void*> next(results, results + spares_.size());
+    const std::vector<void*> results = addresses_of(loop_.results, data);
+    std::vector<void*> current = addresses_of(loop_.operands, data);
+    std::vector<void*> next = results;
     while (holds(current)) {
-      body_.run(operands_, current.data(), next.data());
+      body_.run(loop_.operands, current.data(), next.data());
       for (size_t i = 0; i < next.size(); ++i) {
         current[i] = next[i];
         next[i] = next[i] == results[i] ? spares_[i].in(scratch) : results[i];
       }
     }
-    for (size_t i = 0; i < spares_.size(); ++i) {
-      if (current[i] != results[i] && bytes_of(operands_[i]) > 0)
-        std::memcpy(results[i], current[i], bytes_of(operands_[i]));
+    for (size_t i = 0; i < results.size(); ++i) {
+      const size_t bytes = bytes_of(loop_.operands[i]);
+      if (current[i] != results[i] && bytes > 0) std::memcpy(results[i], current[i], bytes);
     }
   }
 
@@ -96,11 +105,11 @@ class WhileLoop final : public Routine {
   [[nodiscard]] bool holds(const std::vector<void*>& inputs) const {
     uint8_t truth = 0;
     void* const output = &truth;
-    condition_.run(operands_, inputs.data(), &output);
+    condition_.run(loop_.operands, inputs.data(), &output);
     return truth != 0;
   }
 
-  std::vector<Operand> operands_;
+  Routines::WhileLoop loop_;
   Subprogram condition_;
   Subprogram body_;
   ScratchLayout scratch_;

@@ -8,10 +8,10 @@ namespace {
 // For the dtypes that kernels do not know, so it is general rather than fast.
 class Copy final : public Routine {
  public:
-  explicit Copy(const RoutineSpec& spec) : from_(spec.operands.at(0)), to_(spec.operands.at(1)) {}
+  explicit Copy(const Routines::Copy& copy) : from_(copy.source), to_(copy.destination) {}
 
   void run(void* const* data, std::byte* /*scratch*/) const override {
-    copy_from_dim(0, static_cast<const char*>(data[0]), static_cast<char*>(data[1]));
+    copy_from_dim(0, from_.in<const char>(data), to_.in<char>(data));
   }
 
  private:
@@ -33,6 +33,8 @@ class Copy final : public Routine {
 
 }  // namespace
 
-RoutinePointer make_copy(const RoutineSpec& spec) { return std::make_unique<Copy>(spec); }
+RoutinePointer make_copy(const RoutineSpec& spec) {
+  return std::make_unique<Copy>(spec.read<Routines::Copy>());
+}
 
 }  // namespace graphopt::runtime

@@ -57,27 +57,25 @@ class Cpu final : public Device {
 };
 
 class CpuKernel final : public Routine {
-  // The first integers. The kernel's own follow.
-  enum : uint8_t { kRows, kRowsPerPart, kWork, kScratchBytes, kSettings };
-
  public:
   explicit CpuKernel(const RoutineSpec& spec)
-      : kernel_(spec.step->kernel.on_host),
-        integers_(spec.integers),
-        reals_(spec.reals),
-        threads_(useful_threads(static_cast<double>(integers_[kWork]), spec.threads)) {
-    if (i64 bytes = 0; __builtin_mul_overflow(integers_[kScratchBytes], threads_, &bytes))
+      : kernel_(spec.step->kernel.on_host), reals_(spec.description.reals) {
+    DescriptionDecoder<Operand> decoder(spec.description);
+    settings_ = decoder.take<Routines::CpuKernel>();
+    integers_ = decoder.remaining_integers();
+    threads_ = useful_threads(static_cast<double>(settings_.work), spec.threads);
+    Checked exact;
+    scratch_bytes_ = exact.multiply(settings_.scratch_bytes, threads_);
+    if (exact.overflowed)
       throw Failure(GRAPHOPT_BAD_ARGUMENT, "a kernel's scratch memory overflows 64 bits");
   }
 
-  [[nodiscard]] size_t scratch_bytes() const override {
-    return integers_[kScratchBytes] * threads_;
-  }
+  [[nodiscard]] size_t scratch_bytes() const override { return scratch_bytes_; }
 
   void run(void* const* data, std::byte* scratch) const override {
-    const KernelCall call{data, integers_.data() + kSettings, reals_.data(), running_seed};
-    const i64 rows = integers_[kRows];
-    const i64 rows_per_part = integers_[kRowsPerPart];
+    const KernelCall call{data, integers_.data(), reals_.data(), running_seed};
+    const i64 rows = settings_.rows;
+    const i64 rows_per_part = settings_.rows_per_part;
     const i64 parts =
         rows_per_part > 0 ? ceil_div(rows, rows_per_part) : std::min<i64>(rows, threads_);
     std::mutex mutex;
@@ -87,7 +85,7 @@ class CpuKernel final : public Routine {
       const Interval own = rows_per_part > 0
                                ? block_at(part * rows_per_part, rows_per_part, {0, rows})
                                : share(rows, part, parts);
-      char* own_scratch = reinterpret_cast<char*>(scratch) + (worker * integers_[kScratchBytes]);
+      char* own_scratch = reinterpret_cast<char*>(scratch) + (worker * settings_.scratch_bytes);
       Fault fault{};
       if (kernel_(call, own.begin, own.end, part, own_scratch, &fault)) return;
       const std::scoped_lock lock(mutex);
@@ -100,9 +98,11 @@ class CpuKernel final : public Routine {
 
  private:
   KernelFunction* kernel_;
+  Routines::CpuKernel settings_;
   std::vector<int64_t> integers_;
   std::vector<double> reals_;
   int threads_;
+  size_t scratch_bytes_;
 };
 
 }  // namespace

@@ -157,16 +157,16 @@ RoutinePointer Plan::make_routine(const StepEntry& entry) const {
   const auto integers =
       std::span(sizes_.integers).subspan(entry.integers.first, entry.integers.count);
   const auto reals = std::span(sizes_.reals).subspan(entry.reals.first, entry.reals.count);
-  RoutineSpec spec{.integers = {integers.begin(), integers.end()},
-                   .reals = {reals.begin(), reals.end()},
-                   .text = entry.text,
+  RoutineSpec spec{.description = {.integers = {integers.begin(), integers.end()},
+                                   .reals = {reals.begin(), reals.end()},
+                                   .text = entry.text},
                    .threads = device_.is_host() ? context_ : 1,
                    .subprograms = program_.subprograms.data,
                    .device = device_.place_of(context_),
                    .step = &entry};
   for (int i = 0; i < entry.tensors.count; ++i) {
     const TensorEntry& tensor = program_.tensors[entry.tensors.first + i];
-    Operand& operand = spec.operands.emplace_back();
+    Operand& operand = spec.description.tensors.emplace_back();
     if (tensor.type.count == 0) continue;
     const ConcreteType type = sizes_.of(tensor);
     operand = {true,

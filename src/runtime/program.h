@@ -73,6 +73,7 @@ union KernelEntry {
 struct StepEntry {
   KernelEntry kernel;            // for the routine that runs generated kernels
   RoutineFactory* make_routine;  // null if the step reads a late symbol
+  // These four are the routine's description, as description_encoding.h flattens it.
   Range tensors;
   Range integers;
   Range reals;

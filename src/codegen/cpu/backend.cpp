@@ -48,7 +48,9 @@ class CpuBackend final : public Backend {
                                   const std::vector<Buffer>& /*buffers*/) const override {
     return emit_kernel(kernel);
   }
-  [[nodiscard]] std::string factory(const RoutineCall& call) const override { return call.routine; }
+  [[nodiscard]] std::string factory(const RoutineCall& call) const override {
+    return std::string(call.name());
+  }
   [[nodiscard]] std::string kernel_type() const override { return "KernelFunction"; }
 
   [[nodiscard]] std::string definition(const KernelText& kernel) const override {
@@ -102,7 +104,7 @@ class CpuBackend final : public Backend {
             "-w"};
   }
 
-  // Its own account of what it would run has its version, and the features of "native".
+  // For the cache's keys. `g++ -###` prints its version, and what "native" means on this CPU.
   [[nodiscard]] std::string describe_compiler(const Workshop& workshop) const {
     Command command = compile_command("-O2");
     command.insert(command.end(), {"-###", "-fsyntax-only", "unit.cpp"});

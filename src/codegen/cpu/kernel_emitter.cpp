@@ -16,11 +16,16 @@ namespace {
 
 using Kind = Computation::Kind;
 
-// A sum longer than this is flushed to a double now and then.
+// An f32 sum of more terms than this is regularly flushed into a double, to bound its rounding
+// error.
 constexpr int64_t kLongSum = 1 << 13;
+// Rows that are transposed together. 16 floats are a cache line, so each line is read only once.
 constexpr int64_t kBandRows = 16;
+// Each segment of a row repeats the loop's code, so their number is limited.
 constexpr size_t kMostSegments = 8;
-constexpr int64_t kLargeKernel = 1 << 17;  // in elements
+// In elements: 512 KiB of f32, about a second-level cache. A smaller kernel needs no prefetch, and
+// a longer row would be evicted before its turn.
+constexpr int64_t kLargeKernel = 1 << 17;
 
 // Adds the values of `axis` at which a condition changes, as that of a concatenation does.
 void add_turning_points(const Condition& condition, const Atom& axis, Shape& points) {
@@ -41,7 +46,8 @@ class KernelEmitter {
       : kernel_(std::move(kernel)), axes_(axes(kernel_.extents)), split_(kernel_.split.value()) {}
 
   KernelSource run() {
-    Shape settings = {kernel_.rows(), rows_per_part(kernel_), work(kernel_)};
+    Routines::CpuKernel settings{
+        .rows = kernel_.rows(), .rows_per_part = rows_per_part(kernel_), .work = work(kernel_)};
     keep_rows_in_scratch();
     const std::optional<int> widest = widest_lane();
     is_vectorized_ = widest.has_value();
@@ -58,8 +64,8 @@ class KernelEmitter {
     const std::string row = out_.close_scope();
     out_.statement(fmt::format("for (i64 row = begin; row < end; ++row) {{\n{}}}\nreturn true;",
                                indented(row)));
-    settings.push_back(scratch_bytes_);
-    return out_.finish(std::move(settings));
+    settings.scratch_bytes = scratch_bytes_;
+    return out_.finish(EncodedRoutine::of(settings).integers);
   }
 
  private:
@@ -76,8 +82,8 @@ class KernelEmitter {
     return name;
   }
 
-  // A band of rows of each operand that lies across them is transposed into scratch memory. Bands
-  // are numbered as buffers, from -1 down.
+  // An operand that is contiguous across the rows, and not along them, is transposed into scratch
+  // memory, a band of rows at a time. Loads refer to the bands as buffers -1, -2 and so on.
   void transpose_bands() {
     const Kernel original = kernel_;
     const Sym& row = axes_[split_ - 1];
@@ -286,7 +292,7 @@ class KernelEmitter {
       emit_element(*member, computation);
     }
     const std::string body = indented(out_.close_scope());
-    // Where a row is cut is an offset, which moves from step to step of an unrolled loop.
+    // A cut is not specialized, so the steps of an unrolled loop can share one function.
     const std::string end =
         length == kernel_.extents.back() ? out_.size(length) : out_.index(length);
     if (!is_vectorized_)
@@ -302,7 +308,8 @@ class KernelEmitter {
                     name, end, body));
   }
 
-  // Only one stage of a row touches each operand's memory, so the bus would idle during the others.
+  // Only one stage of a row reads each operand from memory. Prefetching the next row keeps the
+  // memory busy during the other stages.
   void prefetch_next_row(const std::vector<Sym>& position) {
     if (split_ == 0 || product(kernel_.extents).example() < kLargeKernel ||
         kernel_.row_length().example() > kLargeKernel)

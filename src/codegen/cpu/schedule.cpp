@@ -8,12 +8,17 @@
 namespace graphopt::cpu {
 namespace {
 
+// Starting a row costs divisions to find its coordinates, so shorter rows are merged.
 constexpr int64_t kGoodRowLength = 512;
+// Threads share out whole rows, so fewer rows than this are cut into tiles.
 constexpr int64_t kGoodRowCount = 16;
+// The length of such a tile: 8 KiB of f32, which dwarfs the cost of starting a row.
 constexpr int64_t kTile = 2048;
+// The tile of a kernel that transposes: a band of 16 such rows of f32 fits the first-level cache.
 constexpr int64_t kBandLength = 256;
 
-// Splits the last axis into tiles, which an axis at `position` counts. All but the last count rows.
+// Splits the last axis into tiles, and inserts an axis over the tiles at `position`. Each tile is
+// then a row.
 void tile_last_axis(Kernel& kernel, int64_t tile, size_t position) {
   const auto at = static_cast<std::ptrdiff_t>(position);
   const Sym length = kernel.extents.back();
@@ -53,10 +58,10 @@ std::optional<RoutineCall> accumulate_in_parts(const Kernel& kernel, Member& mem
   const int result = member.buffer();
   const DType dtype = buffers[result].dtype;
   reduce_in_parts(kernel, member, parts, buffers);
-  return RoutineCall{.routine = "combine",
-                     .reads = {Strided{member.buffer(), contiguous_type(dtype, {parts, length})}},
-                     .writes = {Strided{result, contiguous_type(dtype, {length})}},
-                     .integers = {static_cast<int64_t>(member.computation.combiner.value())}};
+  return RoutineCall{Routines::Combine{
+      .partials = Strided{member.buffer(), contiguous_type(dtype, {parts, length})},
+      .out = Strided{result, contiguous_type(dtype, {length})},
+      .combiner = member.computation.combiner.value()}};
 }
 
 }  // namespace
@@ -97,7 +102,7 @@ Sym rows_per_part(const Kernel& kernel) {
 }
 
 Sym work(const Kernel& kernel) {
-  constexpr int64_t kMove = 8;
+  constexpr int64_t kMove = 8;  // the runtime's move_cost
   int64_t per_element = 0;
   for (const Member& member : kernel.members) {
     if (member.is_per_row) continue;

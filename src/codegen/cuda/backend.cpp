@@ -12,14 +12,26 @@ namespace graphopt::cuda {
 namespace {
 
 void refuse_host_decisions(const Step& step, const RoutineCall& call) {
-  const std::string place = step.node != nullptr ? describe(*step.node) : call.routine;
-  if (call.routine == "projected_loss") {
+  const std::string place = step.node != nullptr ? describe(*step.node) : std::string(call.name());
+  if (call.is<Routines::ProjectedLoss>()) {
     fail<UnsupportedError>(
         "{} was lowered for the CPU\n  help: compile the graph as it was captured", place);
   }
-  if (call.routine != kBindSize && call.routine != "cond" && call.routine != "while_loop") return;
+  if (!call.is<BindSize, Routines::Cond, Routines::WhileLoop>()) return;
   fail<UnsupportedError>(
       "{} takes a size or a branch from the data, which the CUDA target does not support", place);
+}
+
+void choose_precision(RoutineCall& call, const Options& options) {
+  std::visit(
+      [&](auto& routine) {
+        if constexpr (requires { routine.window; }) {
+          routine.window.allows_tf32 = options.tf32_convolutions;
+        } else if constexpr (requires { routine.allows_tf32; }) {
+          routine.allows_tf32 = options.tf32_products;
+        }
+      },
+      call.description);
 }
 
 class CudaBackend final : public Backend {
@@ -61,9 +73,7 @@ class CudaBackend final : public Backend {
       auto* call = std::get_if<RoutineCall>(&step.work);
       if (call == nullptr) continue;
       refuse_host_decisions(step, *call);
-      if (call->routine == "matmul") call->integers.emplace_back(options_.tf32_products ? 1 : 0);
-      if (call->routine.starts_with("convolution"))
-        call->integers.emplace_back(options_.tf32_convolutions ? 1 : 0);
+      choose_precision(*call, options_);
     }
     return cuda::schedule(program);
   }
@@ -73,9 +83,14 @@ class CudaBackend final : public Backend {
     return emit_kernel(kernel, buffers);
   }
 
+  // Attention has a factory for each dtype, so that nvcc compiles only the kernels that are used.
   [[nodiscard]] std::string factory(const RoutineCall& call) const override {
-    if (!call.routine.starts_with("attention")) return "cuda_" + call.routine;
-    return fmt::format("cuda_{}_{}", call.routine, call.reads.at(0).value().type.dtype);
+    const auto suffix = [](const auto& routine) -> std::string {
+      if constexpr (requires { routine.query; })
+        return fmt::format("_{}", routine.query.value().type.dtype);
+      return "";
+    };
+    return fmt::format("cuda_{}{}", call.name(), std::visit(suffix, call.description));
   }
 
   [[nodiscard]] std::string kernel_type() const override { return "LaunchFunction"; }

@@ -37,7 +37,8 @@ class KernelEmitter {
     Sym unsuitable = is_narrow ? excess : 0;
     for (const Sym& rest : std::set(out_.remainders.begin(), out_.remainders.end()))
       unsuitable = unsuitable + rest;
-    KernelSource source = out_.finish({grid_.spans * grid_.parts, unsuitable});
+    const Routines::CudaKernel settings{.blocks = grid_.spans * grid_.parts, .misfit = unsuitable};
+    KernelSource source = out_.finish(EncodedRoutine::of(settings).integers);
     source.enclose = [threads = grid_.threads,
                       launch = launcher(buffers, is_narrow, unsuitable != 0)](
                          const std::string& statements, const KernelArguments& arguments) {
@@ -139,7 +140,7 @@ class KernelEmitter {
     });
   }
 
-  // Unrolled, an array by `step` is registers. The plain form has too many steps for that.
+  // Unrolling lets arrays indexed by `step` live in registers. The plain form has too many steps.
   [[nodiscard]] std::string step_loop() const {
     return fmt::format(
         "#pragma unroll(V == {} ? kSteps : 1)\nfor (int step = 0; step < kSteps; ++step)",
@@ -197,7 +198,7 @@ class KernelEmitter {
 
   // Threads read an operand that lies across the rows along its own lines, into shared memory.
   void emit_square() {
-    constexpr size_t kMostTiles = 4;
+    constexpr size_t kMostTiles = 4;  // Even of f64, they fit a block's 48 KiB of shared memory.
     const size_t down = kernel_.extents.size() - 2;
     Shape squares = kernel_.extents;
     for (Sym& extent : std::span(squares).last(2)) extent = ceildiv(extent, kTransposeTile);
@@ -219,7 +220,7 @@ class KernelEmitter {
             });
     };
 
-    // Tiles are numbered as buffers, from -1 down.
+    // Loads refer to the tiles as buffers -1, -2 and so on.
     const Kernel original = kernel_;
     std::vector<Expr> loads;
     const auto redirect = [&](ExprNode& node) {

@@ -7,6 +7,7 @@
 #include "codegen/cuda/long_rows.h"
 #include "codegen/fusion.h"
 #include "codegen/transposes.h"
+#include "support/size_arithmetic.h"
 
 namespace graphopt::cuda {
 namespace {
@@ -14,24 +15,28 @@ namespace {
 using Kind = Computation::Kind;
 
 constexpr int kWarp = 32;
+// Threads in a block: 8 warps, of which a multiprocessor holds several blocks at once.
 constexpr int kBlock = 256;
+// Threads on one row: half of CUDA's limit for a block, which leaves each 128 registers.
 constexpr int kMostLanes = 512;
 // A few for each multiprocessor of a large GPU.
 constexpr int64_t kEnoughBlocks = 512;
+// With this many rows the GPU is busy anyway, so fewer threads can share each row.
 constexpr int64_t kManyRows = 2048;
-// A thread holds its share of such a row in registers.
+// For a kernel that reduces both rows and columns, whose threads hold the row in registers.
 constexpr int64_t kLongestMixedRow = 4096;
+// A thread's loop over a row is unrolled up to this many steps, each of which costs registers.
 constexpr int64_t kMostSteps = 4;
+// The 32-bit registers in which a thread may hold values between stages, without risking spills.
 constexpr int64_t kMostKeptWords = 32;
-
-int64_t divided(int64_t count, int64_t divisor) { return (count + divisor - 1) / divisor; }
 
 int power_of_two(int64_t least, int limit) {
   return static_cast<int>(
       std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(least, 1, limit))));
 }
 
-// Wide accesses must be the rule, since they leave gaps between the threads' narrow ones.
+// How many adjacent elements each thread takes. More than one pays only if at least half of the
+// accesses can be wide, since the remaining narrow ones are then no longer coalesced.
 int choose_width(const Kernel& kernel) {
   const Sym last = axes(kernel.extents).back();
   if (last.atom() == nullptr) return 1;
@@ -95,8 +100,8 @@ Sym column_parts(const Kernel& kernel, const Grid& grid, int64_t rows_per_group)
 
 // Nothing needs a whole row, so blocks share the columns as well as the rows.
 Grid column_grid(const Kernel& kernel) {
-  constexpr int kFewestLanes = 8;
-  constexpr int64_t kRowsPerGroup = 16;
+  constexpr int kFewestLanes = 8;        // With 16 bytes each, they read a whole cache line.
+  constexpr int64_t kRowsPerGroup = 16;  // enough to dwarf the writing of the partial results
   Grid grid{.form = Grid::Form::Rows, .width = choose_width(kernel)};
   const int64_t packs = kernel.row_length().example() / grid.width;
   const int lanes = std::max(power_of_two(packs / kWarp, kWarp), kFewestLanes);
@@ -113,8 +118,8 @@ void place_values_between_stages(Kernel& kernel, Grid& grid) {
   int64_t words = 0;
   for (Member& member : kernel.members) {
     if (member.needs_whole_rows() || !is_needed_later(kernel, member)) continue;
-    words +=
-        grid.span.value_or(0) / grid.lanes * divided(byte_size(member.computation.value->dtype), 4);
+    words += grid.span.value_or(0) / grid.lanes *
+             ceil_div(byte_size(member.computation.value->dtype), 4);
     if (grid.span && words <= kMostKeptWords) {
       grid.kept.insert(member.buffer());
     } else {
@@ -132,9 +137,9 @@ Grid row_grid(Kernel& kernel) {
   const int64_t elements_each = kernel.rows().example() >= kManyRows && !is_mixed ? 16 : 8;
   const int64_t wanted_steps = std::min(elements_each / grid.width, kMostSteps);
   grid.lanes =
-      std::max(power_of_two(divided(packs, wanted_steps), kMostLanes), power_of_two(packs, kWarp));
+      std::max(power_of_two(ceil_div(packs, wanted_steps), kMostLanes), power_of_two(packs, kWarp));
   grid.threads = std::max(grid.lanes, is_mixed ? kBlock : kBlock / 2);
-  const int64_t steps = std::max<int64_t>(divided(packs, grid.lanes), 1);
+  const int64_t steps = std::max<int64_t>(ceil_div(packs, grid.lanes), 1);
   if (is_mixed || (length.is_constant() && steps <= kMostSteps))
     grid.span = steps * grid.lanes * grid.width;
   grid.parts = is_mixed ? column_parts(kernel, grid, kMixedRowsPerGroup)

@@ -8,6 +8,7 @@
 
 #include "codegen/building.h"
 #include "support/format.h"
+#include "support/stable_hash.h"
 
 namespace graphopt::cuda {
 namespace {
@@ -40,6 +41,7 @@ fs::path find_nvcc() {
 
 // Asks the driver, which is loaded only for this.
 std::string arch_of_first_gpu() {
+  // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR, without including cuda.h.
   constexpr int kMajorVersion = 75;
   constexpr int kMinorVersion = 76;
   int major = 0;
@@ -67,7 +69,7 @@ std::string including(std::string_view file) {
   return fmt::format("#include \"runtime/cuda/{}\"\n", file);
 }
 
-// `routine` is such as cuda_attention_gradient_bf16.
+// Defines the factory with this name, such as cuda_attention_gradient_bf16.
 std::string attention_unit(const std::string& routine) {
   std::string type = routine.substr(routine.rfind('_') + 1);
   std::ranges::transform(type, type.begin(),
@@ -98,11 +100,11 @@ std::vector<std::string> runtime_units(const Source& source) {
   return units;
 }
 
-// Stands for the runtime's sources in the cache's keys.
-size_t hash_of_files(const fs::path& folder) {
-  size_t sum = 0;
+// Stands for the runtime's sources in the cache's keys. A sum does not depend on the files' order.
+uint64_t hash_of_files(const fs::path& folder) {
+  uint64_t sum = 0;
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
-    if (entry.is_regular_file()) sum += std::hash<std::string>()(read_file(entry.path()));
+    if (entry.is_regular_file()) sum += stable_hash(read_file(entry.path()));
   }
   return sum;
 }

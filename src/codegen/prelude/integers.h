@@ -1,17 +1,12 @@
-// The arithmetic of sizes and indices in generated code, on 32 or 64 bits.
+// What generated code needs for its 32-bit and 64-bit indices, beside support/size_arithmetic.h.
 #pragma once
 
 #include "runtime/kernel_call.h"
-
-#ifdef __CUDACC__
-#define GRAPHOPT_INLINE __host__ __device__ __forceinline__
-#else
-#define GRAPHOPT_INLINE [[gnu::always_inline]] inline
-#endif
+#include "support/size_arithmetic.h"
 
 namespace graphopt::generated {
 
-// For a >= 0 and b > 0.
+// For a >= 0 and b > 0, where unsigned division gives the floor with fewer instructions.
 template <class A, class B>
 GRAPHOPT_INLINE auto quotient(A a, B b) {
   if constexpr (sizeof(decltype(a + b)) == sizeof(i32)) {
@@ -19,13 +14,6 @@ GRAPHOPT_INLINE auto quotient(A a, B b) {
   } else {
     return static_cast<i64>(static_cast<u64>(a) / static_cast<u64>(b));
   }
-}
-
-// Never traps: indices are also computed for elements that are then not touched.
-template <class A, class B>
-GRAPHOPT_INLINE auto floor_quotient(A a, B b) {
-  if (b == 0 || b == -1) return a * b;
-  return (a / b) - static_cast<int>(a % b != 0 && (a < 0) != (b < 0));
 }
 
 template <class A, class B>

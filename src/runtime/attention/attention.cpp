@@ -9,22 +9,19 @@
 namespace graphopt::runtime {
 namespace {
 
-enum : uint8_t { Query, Key, Value, Mask, Seed, Out, Logsumexp };
-
 template <typename T>
 class Attention final : public Routine {
   using Tiling = AttentionTiling<T, 4 * tile_height>;
 
  public:
-  explicit Attention(const RoutineSpec& spec)
-      : tiling_(spec, spec.operands.at(Query), spec.operands.at(Key), spec.operands.at(Value),
-                spec.operands.at(Logsumexp)),
-        query_(spec, Query),
-        key_(spec, Key),
-        value_(spec, Value),
-        mask_(spec, Mask),
-        out_(spec, Out),
-        logsumexp_(spec, Logsumexp),
+  Attention(const Routines::Attention& attention, int threads)
+      : tiling_(attention, threads),
+        query_(attention.query),
+        key_(attention.key),
+        value_(attention.value),
+        mask_(attention.mask),
+        out_(attention.out),
+        logsumexp_(attention.logsumexp),
         task_queries_(choose_task_queries()),
         keys_(reserve(packed_size(tiling_.matrices, tiling_.depth, tiling_.tile_keys))),
         values_(reserve(packed_size(tiling_.matrices, tiling_.tile_keys, tiling_.value_depth))),
@@ -57,6 +54,7 @@ class Attention final : public Routine {
 
   // Each task packs the keys and values again, so heads are divided only as far as needed.
   [[nodiscard]] int64_t choose_task_queries() const {
+    // Packing is negligible beside this many tiles of queries, so a longer task would gain nothing.
     constexpr int64_t limit = 32 * Tiling::tile_queries;
     const int64_t heads = tiling_.batch * tiling_.heads;
     const int64_t parts =
@@ -73,7 +71,7 @@ class Attention final : public Routine {
     const Matrix<const T> value = value_.of(data, key_head);
     const Matrix<const T> mask = mask_.of(data, head);
     const Matrix<T> out = out_.of(data, head);
-    const Dropout<T> dropout = t.dropout(data[Seed], head);
+    const Dropout<T> dropout = t.dropout(data, head);
     T* tile = scores_.in(scratch, worker);
     T* maxima = maxima_.in(scratch, worker);
     T* sums = sums_.in(scratch, worker);
@@ -138,14 +136,15 @@ class Attention final : public Routine {
 };
 
 template <typename T>
-RoutinePointer make_in(const RoutineSpec& spec) {
-  return std::make_unique<Attention<T>>(spec);
+RoutinePointer make_in(const Routines::Attention& attention, int threads) {
+  return std::make_unique<Attention<T>>(attention, threads);
 }
 
 }  // namespace
 
 RoutinePointer make_attention(const RoutineSpec& spec) {
-  return make_widened(spec, 2, make_in<float>, make_in<double>);
+  return make_widened(spec.read<Routines::Attention>(), spec.threads, make_in<float>,
+                      make_in<double>);
 }
 
 }  // namespace graphopt::runtime

@@ -10,21 +10,8 @@
 namespace graphopt::runtime {
 namespace {
 
-enum : uint8_t {
-  GradOut,
-  Query,
-  Key,
-  Value,
-  Mask,
-  Seed,
-  Out,
-  Logsumexp,
-  GradQuery,
-  GradKey,
-  GradValue
-};
-
-// A task alone writes the gradients of its queries, of its keys and values, or of both.
+// A task computes the gradients of its queries, of its keys and values, or of both. No other task
+// writes those.
 struct Task {
   Interval queries;
   Interval keys;
@@ -34,26 +21,25 @@ struct Task {
 
 template <typename T>
 class AttentionGradient final : public Routine {
-  // Two of the products sum over a tile's queries, so it is higher than in the forward pass.
+  // Two of the products sum over a tile's queries, so a tile has twice as many as in forward.
   using Tiling = AttentionTiling<T, 8 * tile_height>;
 
  public:
-  AttentionGradient(const RoutineSpec& spec, bool is_out_rounded)
-      : tiling_(spec, spec.operands.at(Query), spec.operands.at(Key), spec.operands.at(Value),
-                spec.operands.at(Logsumexp)),
+  AttentionGradient(const Routines::AttentionGradient& attention, int threads, bool is_out_rounded)
+      : tiling_(attention, threads),
         corrects_mean_(is_out_rounded && tiling_.keys <= tiling_.tile_keys &&
                        tiling_.dropout_probability == 0),
         tasks_(divide_key_head()),
-        grad_out_(spec, GradOut),
-        query_(spec, Query),
-        key_(spec, Key),
-        value_(spec, Value),
-        mask_(spec, Mask),
-        out_(spec, Out),
-        logsumexp_(spec, Logsumexp),
-        grad_query_(spec, GradQuery),
-        grad_key_(spec, GradKey),
-        grad_value_(spec, GradValue),
+        grad_out_(attention.grad_out),
+        query_(attention.query),
+        key_(attention.key),
+        value_(attention.value),
+        mask_(attention.mask),
+        out_(attention.out),
+        logsumexp_(attention.logsumexp),
+        grad_query_(attention.grad_query),
+        grad_key_(attention.grad_key),
+        grad_value_(attention.grad_value),
         key_columns_(reserve_panels(tiling_.depth, tiling_.tile_keys)),
         value_columns_(reserve_panels(tiling_.value_depth, tiling_.tile_keys)),
         key_rows_(reserve_panels(tiling_.tile_keys, tiling_.depth)),
@@ -217,7 +203,7 @@ class AttentionGradient final : public Routine {
     t.multiply_by_keys(grad_out, rows, t.value_depth, block.value_columns, first_key, visible,
                        gradients);
     Scores<T> scores = t.scores(probabilities, rows, visible, mask_.of(c.data, head),
-                                c.memory(mask_tile_), t.dropout(c.data[Seed], head));
+                                c.memory(mask_tile_), t.dropout(c.data, head));
     scores.corrects_mean = corrects_mean_;
     t.kernels.softmax_gradient(scores, maximum.data(), log_sum.data(), out_dot_grad.data(),
                                {gradients, t.tile_stride()});
@@ -252,15 +238,17 @@ class AttentionGradient final : public Routine {
 };
 
 template <typename T, bool IsOutRounded = false>
-RoutinePointer make_in(const RoutineSpec& spec) {
-  return std::make_unique<AttentionGradient<T>>(spec, IsOutRounded);
+RoutinePointer make_in(const Routines::AttentionGradient& attention, int threads) {
+  return std::make_unique<AttentionGradient<T>>(attention, threads, IsOutRounded);
 }
 
 }  // namespace
 
 RoutinePointer make_attention_gradient(const RoutineSpec& spec) {
-  const bool is_half = spec.operands.at(Out).dtype.bits == 16;
-  return make_widened(spec, 3, is_half ? make_in<float, true> : make_in<float>, make_in<double>);
+  const auto attention = spec.read<Routines::AttentionGradient>();
+  const bool is_half = attention.out.dtype.bits == 16;
+  return make_widened(attention, spec.threads, is_half ? &make_in<float, true> : &make_in<float>,
+                      make_in<double>);
 }
 
 }  // namespace graphopt::runtime

@@ -24,9 +24,7 @@ struct Head {
 template <typename T>
 class HeadMatrices {
  public:
-  HeadMatrices(const RoutineSpec& spec, size_t index)
-      : index_(index), present_(spec.operands.at(index).present) {
-    const Operand& operand = spec.operands[index];
+  explicit HeadMatrices(const Operand& operand) : slot_(operand.slot), present_(operand.present) {
     for (size_t dim = 0; present_ && dim < operand.sizes.size(); ++dim) {
       if (operand.sizes[dim] > 1) strides_.at(dim) = operand.strides[dim];
     }
@@ -35,12 +33,12 @@ class HeadMatrices {
   // Null for an absent operand.
   Matrix<T> of(void* const* data, Head head) const {
     if (!present_) return {};
-    return {static_cast<T*>(data[index_]) + (head.batch * strides_[0]) + (head.index * strides_[1]),
+    return {static_cast<T*>(data[slot_]) + (head.batch * strides_[0]) + (head.index * strides_[1]),
             strides_[2], strides_[3]};
   }
 
  private:
-  size_t index_;
+  size_t slot_;
   bool present_;
   std::array<int64_t, 4> strides_{0, 0, 0, 1};
 };
@@ -50,27 +48,31 @@ struct AttentionTiling {
   static constexpr int64_t tile_queries = TileQueries;
   // A block of keys and values, in all its packed forms, about fits the second-level cache.
   static constexpr int64_t max_tile_keys = 2048 / sizeof(T);
+  // Roughly what the softmax spends on each score, in multiply-adds.
+  static constexpr int64_t softmax_cost = 32;
   static constexpr T infinity = std::numeric_limits<T>::infinity();
 
-  AttentionTiling(const RoutineSpec& spec, const Operand& query, const Operand& key,
-                  const Operand& value, const Operand& logsumexp)
-      : batch(query.sizes.at(0)),
-        heads(query.sizes.at(1)),
-        key_heads(key.sizes.at(1)),
-        queries(query.sizes.at(2)),
-        keys(key.sizes.at(2)),
-        depth(query.sizes.at(3)),
-        value_depth(value.sizes.at(3)),
-        is_causal(spec.integers.at(0) != 0),
-        mask_fills(spec.integers.at(1) != 0),
-        hidden_rows_are_nan(spec.integers.at(2) != 0 && keys > 0),
-        splits_logsumexp(logsumexp.sizes.size() == 4),
-        scale(static_cast<T>(spec.reals.at(0))),
-        dropout_probability(spec.reals.at(1)),
+  // `Description` is Routines::Attention or Routines::AttentionGradient.
+  template <class Description>
+  AttentionTiling(const Description& attention, int most_threads)
+      : batch(attention.query.sizes.at(0)),
+        heads(attention.query.sizes.at(1)),
+        key_heads(attention.key.sizes.at(1)),
+        queries(attention.query.sizes.at(2)),
+        keys(attention.key.sizes.at(2)),
+        depth(attention.query.sizes.at(3)),
+        value_depth(attention.value.sizes.at(3)),
+        is_causal(attention.scoring.is_causal),
+        mask_fills(attention.scoring.mask_fills),
+        hidden_rows_are_nan(attention.scoring.hidden_rows_are_nan && keys > 0),
+        splits_logsumexp(attention.logsumexp.sizes.size() == 4),
+        scale(static_cast<T>(attention.scoring.scale)),
+        dropout_probability(attention.scoring.dropout_probability),
+        seed(attention.seed),
         tile_keys(even_block(keys, max_tile_keys, matrices.panel_width)),
         threads(useful_threads(static_cast<double>(batch * heads * queries) *
-                                   static_cast<double>(keys * (depth + value_depth + 32)),
-                               spec.threads)) {}
+                                   static_cast<double>(keys * (depth + value_depth + softmax_cost)),
+                               most_threads)) {}
 
   // Not a power of two, so that a column of the tile falls into different cache sets.
   [[nodiscard]] int64_t tile_stride() const { return tile_keys + matrices.lanes; }
@@ -131,10 +133,10 @@ struct AttentionTiling {
   }
 
   // For a tile at the head's first query and key.
-  [[nodiscard]] Dropout<T> dropout(const void* seed, Head head) const {
+  [[nodiscard]] Dropout<T> dropout(void* const* data, Head head) const {
     if (dropout_probability == 0) return {};
     uint64_t key = 0;
-    std::memcpy(&key, seed, sizeof key);
+    std::memcpy(&key, seed.in(data), sizeof key);
     return {static_cast<T>(dropout_probability), static_cast<float>(1 - dropout_probability), key,
             ((head.batch * heads) + head.index) * queries * keys, keys};
   }
@@ -175,6 +177,7 @@ struct AttentionTiling {
   bool splits_logsumexp;
   T scale;
   double dropout_probability;
+  Operand seed;
   int64_t tile_keys;
   int threads;
 };

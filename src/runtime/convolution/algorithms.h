@@ -2,20 +2,50 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 
 #include "runtime/convolution/geometry.h"
 #include "runtime/routine.h"
 
 namespace graphopt::runtime {
 
-// The order in which an algorithm's `run` takes its operands. An absent bias is null. Those
-// that can pack the weight offer to, whether it is frozen or not.
+// The slots in which the algorithms take their operands. An absent bias is null.
 namespace convolving {
 enum : uint8_t { Source, Weight, Bias, Target };
 }
-namespace correlating {  // for a weight gradient
-enum : uint8_t { Features, Image, GradWeight = 3 };
+namespace correlating {
+enum : uint8_t { Features, Image, GradWeight };
 }
+
+// A convolution or an input gradient, plain or transposed. Its operands have the slots of
+// `convolving`.
+struct Convolving {
+  Operand source, weight, bias, target;
+  Routines::Window window;
+  Direction direction;
+
+  static auto reads(auto& d) { return std::tie(d.source, d.weight, d.bias); }
+  static auto writes(auto& d) { return std::tie(d.target); }
+
+  [[nodiscard]] Geometry geometry() const {
+    return direction == Direction::ToFeatures ? Geometry(window, source, weight, target)
+                                              : Geometry(window, target, weight, source);
+  }
+};
+
+// A weight gradient, plain or transposed. Its operands have the slots of `correlating`.
+struct Correlating {
+  Operand features, image, grad_weight;
+  Routines::Window window;
+
+  static auto reads(auto& d) { return std::tie(d.features, d.image); }
+  static auto writes(auto& d) { return std::tie(d.grad_weight); }
+
+  [[nodiscard]] Geometry geometry() const { return {window, image, grad_weight, features}; }
+};
+
+// An algorithm that can pack the weight always offers to. convolution.cpp accepts only if the
+// weight is frozen.
 
 template <typename T>
 RoutinePointer make_dense_convolution(const Geometry& geometry, Direction direction, int threads);

@@ -13,10 +13,11 @@
 namespace graphopt::runtime {
 namespace {
 
-// Which of a routine's operands an algorithm takes in each place.
+// For each slot of an algorithm, the routine's slot that holds that operand.
 using Binding = std::array<int, 4>;
 constexpr int unbound = -1;
 
+// Hands a routine's operands to an algorithm, in the algorithm's slots.
 class Bound final : public Routine {
  public:
   Bound(RoutinePointer algorithm, Binding binding, bool has_frozen_weight)
@@ -57,145 +58,142 @@ class Bound final : public Routine {
   bool has_frozen_weight_;
 };
 
-bool is_transposed(const RoutineSpec& spec) { return spec.integers.at(1) != 0; }
-
-// The operands are in the order of `convolving`.
-RoutineSpec as_product(const RoutineSpec& spec, const Geometry& geometry, Direction direction) {
+// A convolution with a single tap is a product of [pixels, channels] matrices.
+Routines::Matmul as_product(const Convolving& problem, const Geometry& geometry) {
   const int64_t m = geometry.feature_pixels();
-  const Channels k = geometry.source_channels(direction);
-  const Channels n = geometry.target_channels(direction);
-  const auto matrix = [&](size_t index, std::vector<int64_t> sizes, std::vector<int64_t> strides) {
-    const Operand& operand = spec.operands[index];
-    return Operand{operand.present, operand.dtype, std::move(sizes), std::move(strides),
-                   operand.is_frozen};
-  };
-  return {
-      .operands = {matrix(convolving::Source, {m, k.count}, {k.count, 1}),
-                   matrix(convolving::Weight, {k.count, n.count}, {k.weight_step, n.weight_step}),
-                   matrix(convolving::Bias, {m, n.count}, {0, 1}),
-                   matrix(convolving::Target, {m, n.count}, {n.count, 1})},
-      .threads = spec.threads};
+  const Channels k = geometry.source_channels(problem.direction);
+  const Channels n = geometry.target_channels(problem.direction);
+  return {.a = problem.source.viewed({m, k.count}, {k.count, 1}),
+          .b = problem.weight.viewed({k.count, n.count}, {k.weight_step, n.weight_step}),
+          .addend = problem.bias.viewed({m, n.count}, {0, 1}),
+          .out = problem.target.viewed({m, n.count}, {n.count, 1})};
 }
 
-// The operands are in the order of `correlating`.
-RoutineSpec gradient_as_product(const RoutineSpec& spec, const Geometry& geometry) {
+Routines::Matmul as_product(const Correlating& problem, const Geometry& geometry) {
   const Channels m = geometry.feature_channels;
   const Channels n = geometry.image_channels;
   const int64_t k = geometry.feature_pixels();
-  const DLDataType dtype = spec.operands[correlating::Features].dtype;
-  return {.operands = {{true, dtype, {m.count, k}, {1, m.count}},
-                       {true, dtype, {k, n.count}, {n.count, 1}},
-                       {},
-                       {true, dtype, {m.count, n.count}, {m.weight_step, n.weight_step}}},
-          .threads = spec.threads};
-}
-
-Geometry convolving_geometry(const RoutineSpec& spec, Direction direction) {
-  const Operand& source = spec.operands[convolving::Source];
-  const Operand& weight = spec.operands[convolving::Weight];
-  const Operand& target = spec.operands[convolving::Target];
-  return direction == Direction::ToFeatures ? Geometry(spec, source, weight, target)
-                                            : Geometry(spec, target, weight, source);
-}
-
-Geometry correlating_geometry(const RoutineSpec& spec) {
-  return {spec, spec.operands[correlating::Image], spec.operands[correlating::GradWeight],
-          spec.operands[correlating::Features]};
+  Routines::Matmul product{
+      .a = problem.features.viewed({m.count, k}, {1, m.count}),
+      .b = problem.image.viewed({k, n.count}, {n.count, 1}),
+      .out = problem.grad_weight.viewed({m.count, n.count}, {m.weight_step, n.weight_step})};
+  product.a.is_frozen = product.b.is_frozen = false;  // Only weights are kept packed.
+  return product;
 }
 
 // The dense algorithms put the `columns` channels in the lanes of a vector, so a narrow group would
 // leave most lanes idle.
-bool prefers_onednn(const RoutineSpec& spec, const Geometry& geometry, Channels columns) {
+bool prefers_onednn(DLDataType dtype, const Geometry& geometry, Channels columns) {
   if (geometry.work() < least_onednn_work) return false;
-  const DLDataType dtype = spec.operands[0].dtype;
   const bool is_narrow =
       !geometry.is_depthwise() && 2 * columns.count <= best_kernels<MatrixKernels<float>>().lanes;
   return has_half_instructions(dtype) || (is_f32(dtype) && is_narrow);
 }
 
-template <typename T, Direction Towards>
-RoutinePointer convolve_in(const RoutineSpec& spec) {
-  const Geometry geometry = convolving_geometry(spec, Towards);
-  if (std::is_same_v<T, float> && suits_winograd(geometry, Towards)) {
-    return make_winograd_convolution(geometry, Towards, spec.threads);
+template <typename T>
+RoutinePointer convolve_in(const Convolving& problem, int threads) {
+  const Geometry geometry = problem.geometry();
+  const Direction direction = problem.direction;
+  if (std::is_same_v<T, float> && suits_winograd(geometry, direction)) {
+    return make_winograd_convolution(geometry, direction, threads);
   }
-  return geometry.is_depthwise() ? make_depthwise_convolution<T>(geometry, Towards, spec.threads)
-                                 : make_dense_convolution<T>(geometry, Towards, spec.threads);
+  return geometry.is_depthwise() ? make_depthwise_convolution<T>(geometry, direction, threads)
+                                 : make_dense_convolution<T>(geometry, direction, threads);
 }
 
 template <typename T>
-RoutinePointer correlate_in(const RoutineSpec& spec) {
-  const Geometry geometry = correlating_geometry(spec);
+RoutinePointer correlate_in(const Correlating& problem, int threads) {
+  const Geometry geometry = problem.geometry();
   if (std::is_same_v<T, float> && suits_winograd(geometry, Direction::ToFeatures)) {
-    return make_winograd_weight_gradient(geometry, spec.threads);
+    return make_winograd_weight_gradient(geometry, threads);
   }
-  return geometry.is_depthwise() ? make_depthwise_weight_gradient<T>(geometry, spec.threads)
-                                 : make_dense_weight_gradient<T>(geometry, spec.threads);
+  return geometry.is_depthwise() ? make_depthwise_weight_gradient<T>(geometry, threads)
+                                 : make_dense_weight_gradient<T>(geometry, threads);
 }
 
-template <Direction Towards>
-RoutinePointer convolve(const RoutineSpec& spec) {
-  const Geometry geometry = convolving_geometry(spec, Towards);
-  if (geometry.is_pointwise()) return make_matmul(as_product(spec, geometry, Towards));
-  const MakeRoutine make_own = [](const RoutineSpec& own) {
-    return make_widened(own, 1, convolve_in<float, Towards>, convolve_in<double, Towards>);
+RoutinePointer choose_algorithm(const Convolving& problem, int threads) {
+  const Geometry geometry = problem.geometry();
+  if (geometry.is_pointwise()) return make_matmul(as_product(problem, geometry), threads);
+  const auto make_own = [=] {
+    return make_widened(problem, threads, convolve_in<float>, convolve_in<double>);
   };
-  // oneDNN takes a hundred times too long over these.
+  // oneDNN takes a hundred times too long over a strided depthwise input gradient.
   const bool spreads_depthwise =
-      Towards == Direction::ToImage && geometry.is_depthwise() &&
+      problem.direction == Direction::ToImage && geometry.is_depthwise() &&
       std::ranges::any_of(geometry.axes, [](const Axis& axis) { return axis.stride > 1; });
-  if (!spreads_depthwise && prefers_onednn(spec, geometry, geometry.target_channels(Towards))) {
-    if (RoutinePointer routine = try_onednn_convolution(spec, geometry, Towards)) {
-      return with_full_team(std::move(routine), spec, make_own);
-    }
+  if (!spreads_depthwise &&
+      prefers_onednn(problem.source.dtype, geometry, geometry.target_channels(problem.direction))) {
+    if (RoutinePointer routine = try_onednn_convolution(problem, threads))
+      return with_full_team(std::move(routine), make_own);
   }
-  return make_own(spec);
+  return make_own();
 }
 
-RoutinePointer correlate(const RoutineSpec& spec) {
-  const Geometry geometry = correlating_geometry(spec);
+RoutinePointer choose_algorithm(const Correlating& problem, int threads) {
+  const Geometry geometry = problem.geometry();
   if (geometry.is_pointwise() &&
       (geometry.image_channels.weight_step == 1 || geometry.feature_channels.weight_step == 1)) {
-    return make_matmul(gradient_as_product(spec, geometry));
+    return make_matmul(as_product(problem, geometry), threads);
   }
-  const MakeRoutine make_own = [](const RoutineSpec& own) {
-    return make_widened(own, 1, correlate_in<float>, correlate_in<double>);
+  const auto make_own = [=] {
+    return make_widened(problem, threads, correlate_in<float>, correlate_in<double>);
   };
-  if (prefers_onednn(spec, geometry, geometry.feature_channels)) {
-    if (RoutinePointer routine = try_onednn_weight_gradient(spec, geometry)) {
-      return with_full_team(std::move(routine), spec, make_own);
-    }
+  if (prefers_onednn(problem.features.dtype, geometry, geometry.feature_channels)) {
+    if (RoutinePointer routine = try_onednn_weight_gradient(problem, threads))
+      return with_full_team(std::move(routine), make_own);
   }
-  return make_own(spec);
+  return make_own();
 }
 
-RoutinePointer make_bound(const RoutineSpec& spec, Binding binding, MakeRoutine make) {
-  RoutineSpec bound = spec;
-  bound.operands.clear();
-  for (const int index : binding) {
-    bound.operands.push_back(index == unbound ? Operand{} : spec.operands.at(index));
-  }
-  return std::make_unique<Bound>(make(bound), binding,
-                                 bound.operands[convolving::Weight].is_frozen);
+// `problem` still has the routine's slots. Its operands get the algorithms' here, which follow the
+// order in which it lists them.
+template <class Problem>
+RoutinePointer make_bound(Problem problem, int threads, bool has_frozen_weight) {
+  Binding binding;
+  binding.fill(unbound);
+  size_t next = 0;
+  const auto bind = [&](Operand& operand) {
+    if (operand.present) binding.at(next) = static_cast<int>(operand.slot);
+    operand.slot = next++;
+  };
+  for_each_read(problem, bind);
+  for_each_written(problem, bind);
+  return std::make_unique<Bound>(choose_algorithm(problem, threads), binding, has_frozen_weight);
 }
 
 }  // namespace
 
 RoutinePointer make_convolution(const RoutineSpec& spec) {
-  return make_bound(
-      spec, {0, 1, spec.operands.at(2).present ? 2 : unbound, 3},
-      is_transposed(spec) ? convolve<Direction::ToImage> : convolve<Direction::ToFeatures>);
+  const auto convolution = spec.read<Routines::Convolution>();
+  const Convolving problem{
+      .source = convolution.input,
+      .weight = convolution.weight,
+      .bias = convolution.bias,
+      .target = convolution.out,
+      .window = convolution.window,
+      .direction = convolution.window.is_transposed ? Direction::ToImage : Direction::ToFeatures};
+  return make_bound(problem, spec.threads, convolution.weight.is_frozen);
 }
 
 RoutinePointer make_convolution_input_gradient(const RoutineSpec& spec) {
-  return make_bound(
-      spec, {0, 1, unbound, 2},
-      is_transposed(spec) ? convolve<Direction::ToFeatures> : convolve<Direction::ToImage>);
+  const auto gradient = spec.read<Routines::ConvolutionInputGradient>();
+  const Convolving problem{
+      .source = gradient.grad_out,
+      .weight = gradient.weight,
+      .target = gradient.grad_input,
+      .window = gradient.window,
+      .direction = gradient.window.is_transposed ? Direction::ToFeatures : Direction::ToImage};
+  return make_bound(problem, spec.threads, gradient.weight.is_frozen);
 }
 
 RoutinePointer make_convolution_weight_gradient(const RoutineSpec& spec) {
-  return make_bound(
-      spec, is_transposed(spec) ? Binding{1, 0, unbound, 2} : Binding{0, 1, unbound, 2}, correlate);
+  const auto gradient = spec.read<Routines::ConvolutionWeightGradient>();
+  Correlating problem{.features = gradient.grad_out,
+                      .image = gradient.input,
+                      .grad_weight = gradient.grad_weight,
+                      .window = gradient.window};
+  if (gradient.window.is_transposed) std::swap(problem.features, problem.image);
+  return make_bound(problem, spec.threads, /*has_frozen_weight=*/false);
 }
 
 }  // namespace graphopt::runtime

@@ -108,21 +108,20 @@ std::vector<Tap> combine_taps(const std::vector<Tap>& earlier, const std::vector
 
 Interval Axis::inside(int64_t tap) const { return within(reach(tap), stride, features, image); }
 
-Geometry::Geometry(const RoutineSpec& spec, const Operand& image, const Operand& weight,
+Geometry::Geometry(const Routines::Window& window, const Operand& image, const Operand& weight,
                    const Operand& features)
     : batch(image.sizes.at(0)),
-      groups(spec.integers.at(0)),
+      groups(window.groups),
       image_channels{image.sizes.at(1) / groups, weight.strides.at(1)},
       feature_channels{features.sizes.at(1) / groups, weight.strides.at(0)},
       rank(std::ssize(image.sizes) - 2) {
   for (int64_t dim = 0; dim < rank; ++dim) {
-    const auto setting = [&](int64_t which) { return spec.integers.at(2 + (which * rank) + dim); };
     axes.at(3 - rank + dim) = {.image = image.sizes[2 + dim],
                                .features = features.sizes.at(2 + dim),
                                .taps = weight.sizes.at(2 + dim),
-                               .stride = setting(0),
-                               .dilation = setting(1),
-                               .padding = setting(2),
+                               .stride = window.stride.at(dim),
+                               .dilation = window.dilation.at(dim),
+                               .padding = window.padding_before.at(dim),
                                .weight_step = weight.strides.at(2 + dim)};
   }
   int64_t image_step = image.sizes[1];

@@ -40,7 +40,7 @@ struct Channels {
 };
 
 struct Geometry {
-  Geometry(const RoutineSpec& spec, const Operand& image, const Operand& weight,
+  Geometry(const Routines::Window& window, const Operand& image, const Operand& weight,
            const Operand& features);
 
   int64_t batch;

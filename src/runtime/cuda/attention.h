@@ -28,42 +28,44 @@ __global__ void __launch_bounds__(kTileThreads, 1) attention(const AttentionCall
 template <Float kType, bool kIsGradient>
 class AttentionRoutine final : public Routine {
   using Call = AttentionCall;
-
-  static constexpr size_t kQuery = kIsGradient ? 1 : 0;
-  enum : uint8_t { Key = kQuery + 1, Value, Mask, Seed, Out, Logsumexp };
+  using Description =
+      std::conditional_t<kIsGradient, Routines::AttentionGradient, Routines::Attention>;
 
  public:
-  explicit AttentionRoutine(const RoutineSpec& spec) : has_seed_(spec.operands.at(Seed).present) {
-    tensors_ = {&Call::query, &Call::key, &Call::value,    &Call::mask,
-                nullptr,      &Call::out, &Call::logsumexp};
-    if (kIsGradient) {
-      tensors_.insert(tensors_.begin(), &Call::grad_out);
-      tensors_.insert(tensors_.end(), {&Call::grad_query, &Call::grad_key, &Call::grad_value});
+  explicit AttentionRoutine(const RoutineSpec& spec) {
+    const auto given = spec.read<Description>();
+    pass(given.query, &Call::query);
+    pass(given.key, &Call::key);
+    pass(given.value, &Call::value);
+    pass(given.mask, &Call::mask);
+    pass(given.out, &Call::out);
+    pass(given.logsumexp, &Call::logsumexp);
+    if constexpr (kIsGradient) {
+      pass(given.grad_out, &Call::grad_out);
+      pass(given.grad_query, &Call::grad_query);
+      pass(given.grad_key, &Call::grad_key);
+      pass(given.grad_value, &Call::grad_value);
     }
-    for (size_t i = 0; i < tensors_.size(); ++i) {
-      const Operand& operand = spec.operands.at(i);
-      if (!operand.present) tensors_[i] = nullptr;
-      if (tensors_[i] != nullptr) std::ranges::copy(operand.strides, (call_.*tensors_[i]).strides);
-    }
-    const auto size = [&](size_t operand, size_t dim) {
-      const i64 value = spec.operands[operand].sizes.at(dim);
+    seed_ = given.seed;
+    const auto size = [](const Operand& operand, size_t dim) {
+      const i64 value = operand.sizes.at(dim);
       if (value > INT32_MAX - kTile) throw std::length_error("an attention is too large");
       return static_cast<int>(value);
     };
-    call_.batch = size(kQuery, 0);
-    call_.heads = size(kQuery, 1);
-    call_.queries = size(kQuery, 2);
-    call_.depth = size(kQuery, 3);
-    call_.key_heads = size(Key, 1);
-    call_.keys = size(Key, 2);
-    call_.value_depth = size(Value, 3);
-    if (spec.operands[Mask].present) call_.mask_type = float_of(spec.operands[Mask].dtype);
-    call_.is_causal = spec.integers.at(0) != 0;
-    call_.mask_fills = spec.integers.at(1) != 0;
-    call_.hidden_rows_are_nan = spec.integers.at(2) != 0 && call_.keys > 0;
-    call_.splits_logsumexp = spec.operands[Logsumexp].sizes.size() == 4;
-    call_.scale = spec.reals.at(0);
-    call_.dropout = spec.reals.at(1);
+    call_.batch = size(given.query, 0);
+    call_.heads = size(given.query, 1);
+    call_.queries = size(given.query, 2);
+    call_.depth = size(given.query, 3);
+    call_.key_heads = size(given.key, 1);
+    call_.keys = size(given.key, 2);
+    call_.value_depth = size(given.value, 3);
+    if (given.mask.present) call_.mask_type = float_of(given.mask.dtype);
+    call_.is_causal = given.scoring.is_causal;
+    call_.mask_fills = given.scoring.mask_fills;
+    call_.hidden_rows_are_nan = given.scoring.hidden_rows_are_nan && call_.keys > 0;
+    call_.splits_logsumexp = given.logsumexp.sizes.size() == 4;
+    call_.scale = given.scoring.scale;
+    call_.dropout = given.scoring.dropout_probability;
     call_.deltas = {nullptr, {i64{call_.heads} * call_.queries, call_.queries, 1}};
   }
 
@@ -73,10 +75,8 @@ class AttentionRoutine final : public Routine {
 
   void run(void* const* data, std::byte* scratch) const override {
     Call call = call_;
-    for (size_t i = 0; i < tensors_.size(); ++i) {
-      if (tensors_[i] != nullptr) (call.*tensors_[i]).data = data[i];
-    }
-    if (has_seed_) call.seed = static_cast<const u32*>(data[Seed]);
+    for (const Passed& tensor : tensors_) (call.*tensor.field).data = data[tensor.slot];
+    call.seed = seed_.in<const u32>(data);
     call.deltas.data = scratch;
     if constexpr (kIsGradient) {
       start<AttentionPart::Deltas>(call, call.heads, call.queries, 1);
@@ -89,17 +89,28 @@ class AttentionRoutine final : public Routine {
   }
 
  private:
+  struct Passed {
+    size_t slot;
+    Heads Call::* field;
+  };
+
+  // Puts the operand's strides in the kernels' parameter, and notes where its address goes.
+  void pass(const Operand& operand, Heads Call::* field) {
+    if (!operand.present) return;
+    std::ranges::copy(operand.strides, (call_.*field).strides);
+    tensors_.push_back({operand.slot, field});
+  }
+
   template <AttentionPart kPart>
   static void start(Call call, int heads, int rows, int columns) {
-    call.column_tiles = static_cast<int>(blocks_for(columns, kTile));
+    call.column_tiles = static_cast<int>(ceil_div(columns, kTile));
     launch(attention<kType, kPart>,
-           i64{call.batch} * heads * blocks_for(rows, kTile) * call.column_tiles, kTileThreads,
-           call);
+           i64{call.batch} * heads * ceil_div(rows, kTile) * call.column_tiles, kTileThreads, call);
   }
 
   Call call_{};
-  std::vector<Heads Call::*> tensors_;  // by operand
-  bool has_seed_;
+  std::vector<Passed> tensors_;
+  Operand seed_;
 };
 
 }  // namespace graphopt::runtime::cuda

@@ -7,13 +7,14 @@
 
 #include "runtime/cuda/launch.h"
 #include "runtime/routine.h"
+#include "support/size_arithmetic.h"
 
 namespace graphopt::runtime::cuda {
 
 // Throws unless `status` is a success.
 void check(cudaError_t status, const char* action);
 
-// That of the call which this thread is running.
+// The stream of the call which this thread is running.
 cudaStream_t stream();
 
 template <class Parameter>
@@ -21,9 +22,8 @@ void launch(void (*kernel)(Parameter), i64 blocks, int threads, const Parameter&
   check(launch_on(stream(), kernel, blocks, threads, parameter), "launching a kernel");
 }
 
-constexpr i64 blocks_for(i64 count, i64 per_block) { return (count + per_block - 1) / per_block; }
-
-// Each GPU's one T. It is never destroyed, since at exit the driver may have gone first.
+// The single instance of T for one GPU. It is never destroyed, since at exit the driver may have
+// gone first.
 template <class T>
 T& per_gpu(int ordinal) {
   static std::mutex mutex;
@@ -49,7 +49,7 @@ class Scratch {
 
  private:
   static constexpr size_t kAlignment = 256;
-  static size_t aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+  static size_t aligned(size_t bytes) { return round_up(static_cast<i64>(bytes), kAlignment); }
 
   size_t bytes_ = 0;
 };

@@ -1,5 +1,5 @@
 // Convolutions through cuDNN, which relates three tensors, y = x * w, and computes any one from the
-// other two. A transposed convolution has x and y exchanged. The last integer allows TF32.
+// other two. A transposed convolution has x and y exchanged.
 #include <cudnn.h>
 
 #include <algorithm>
@@ -16,7 +16,9 @@ namespace cuda {
 namespace {
 
 enum Role : uint8_t { X, W, Y };
+using Tensors = std::array<Operand, 3>;  // by Role
 
+// A workspace enlarges every call's arena, so algorithms that need more are passed over.
 constexpr size_t kMostWorkspace = size_t{512} << 20;
 
 void check(cudnnStatus_t status) {
@@ -54,23 +56,20 @@ cudnnDataType_t data_type(Float type) {
 
 // With at least two spatial dims, and the same padding on both sides, as cuDNN needs.
 struct Problem {
-  std::array<Operand, 3> tensors;
+  Tensors tensors;
   Dims stride, dilation, padding;
   Dims padded_sizes;  // of the x that cuDNN gets
   Dims margins;       // by dim: where in that the real x starts
 
-  Problem(const RoutineSpec& spec, const std::array<size_t, 3>& positions) {
-    for (const Role role : {X, W, Y}) tensors[role] = spec.operands.at(positions[role]);
-    const auto dims = std::ssize(tensors[X].sizes) - 2;
-    const auto list = [&](int number, i64 for_added_dim) {
-      const auto first = spec.integers.begin() + 2 + (number * dims);
-      Dims values(first, first + dims);
+  Problem(Tensors given, const Routines::Window& window) : tensors(std::move(given)) {
+    const size_t dims = window.stride.size();
+    const auto list = [&](Dims values, i64 for_added_dim) {
       if (dims == 1) values.insert(values.begin(), for_added_dim);
       return values;
     };
-    stride = list(0, 1);
-    dilation = list(1, 1);
-    padding = list(2, 0);
+    stride = list(window.stride, 1);
+    dilation = list(window.dilation, 1);
+    padding = list(window.padding_before, 0);
     for (Operand& tensor : tensors) {
       if (dims > 1) break;
       tensor.sizes.insert(tensor.sizes.begin() + 2, 1);
@@ -146,20 +145,19 @@ class Staged {
 
 class Convolution final : public Routine {
  public:
-  // `positions` are those of x, w and y among the operands.
-  Convolution(const RoutineSpec& spec, Role result, const std::array<size_t, 3>& positions,
-              const Operand& bias)
-      : result_(result),
-        positions_(positions),
-        handle_(per_gpu<Handle>(spec.device.device_id)),
-        type_(float_of(spec.operands.at(0).dtype)),
-        whole_result_(broadcast_into(spec.operands.back(), bias)),
-        has_bias_(bias.present) {
-    const Problem problem(spec, positions);
+  Convolution(const Tensors& tensors, Role result, const Operand& bias,
+              const Routines::Window& window, DLDevice device)
+      : tensors_(tensors),
+        result_(result),
+        bias_(bias),
+        handle_(per_gpu<Handle>(device.device_id)),
+        type_(float_of(tensors[result].dtype)),
+        whole_result_(broadcast_into(tensors[result], bias)) {
+    const Problem problem(tensors, window);
     if (std::ranges::any_of(problem.tensors, [](auto& t) { return count_of(t.sizes) == 0; }))
       return;
-    describe(problem, static_cast<int>(spec.integers.at(0)));
-    if (type_ == Float::F32 && spec.integers.back() == 0) math_ = CUDNN_FMA_MATH;
+    describe(problem, static_cast<int>(window.groups));
+    if (type_ == Float::F32 && !window.allows_tf32) math_ = CUDNN_FMA_MATH;
     if (type_ < Float::F32) math_ = CUDNN_TENSOR_OP_MATH;
     const std::scoped_lock lock(handle_.mutex);
     // Not every problem has a channels-last algorithm, and those for doubles are best avoided.
@@ -171,17 +169,16 @@ class Convolution final : public Routine {
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
 
   void run(void* const* data, std::byte* scratch) const override {
-    constexpr size_t kBias = 2;
-    void* result = data[positions_[result_]];
-    if (staged_.empty()) return whole_result_.assign(has_bias_ ? data[kBias] : nullptr, result);
+    void* result = tensors_[result_].in(data);
+    if (staged_.empty()) return whole_result_.assign(bias_.in(data), result);
     std::array<void*, 3> addresses{};
     for (const Role role : {X, W, Y}) {
-      addresses[role] = staged_[role].address(data[positions_[role]], scratch);
-      if (role != result_) staged_[role].bring_in(data[positions_[role]], scratch);
+      addresses[role] = staged_[role].address(tensors_[role].in(data), scratch);
+      if (role != result_) staged_[role].bring_in(tensors_[role].in(data), scratch);
     }
     compute(addresses, Scratch::at(scratch, workspace_));
     staged_[result_].take_out(result, scratch);
-    if (has_bias_) whole_result_.add(data[kBias], result);
+    if (bias_.present) whole_result_.add(bias_.in(data), result);
   }
 
  private:
@@ -234,7 +231,7 @@ class Convolution final : public Routine {
   bool choose(cudnnStatus_t (*guess)(cudnnHandle_t, First, Second, cudnnConvolutionDescriptor_t,
                                      Result, int, int*, Guess*),
               Measure measure, First first, Second second, Result result) {
-    constexpr int kMostGuesses = 16;
+    constexpr int kMostGuesses = 16;  // cuDNN has at most 8 algorithms, in two math modes.
     std::array<Guess, kMostGuesses> guesses{};
     int count = 0;
     check(cudnnSetConvolutionMathType(geometry_.get(), math_));
@@ -277,12 +274,12 @@ class Convolution final : public Routine {
     }
   }
 
+  Tensors tensors_;
   Role result_;
-  std::array<size_t, 3> positions_;
+  Operand bias_;
   Handle& handle_;
   Float type_;
   StridedCopy whole_result_;
-  bool has_bias_;
   Descriptor<cudnnTensorStruct> x_ =
       created(cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor);
   Descriptor<cudnnTensorStruct> y_ =
@@ -299,27 +296,36 @@ class Convolution final : public Routine {
   size_t workspace_ = 0;
 };
 
-// As for a convolution that is not transposed.
-RoutinePointer make(const RoutineSpec& spec, Role result, std::array<size_t, 3> positions,
-                    const Operand& bias = {}) {
-  if (spec.integers.at(1) != 0) {
-    std::swap(positions[X], positions[Y]);
+// `tensors` and `result` have the roles that they would have if the convolution were not
+// transposed.
+RoutinePointer make(Tensors tensors, Role result, const Operand& bias,
+                    const Routines::Window& window, DLDevice device) {
+  if (window.is_transposed) {
+    std::swap(tensors[X], tensors[Y]);
     if (result != W) result = result == X ? Y : X;
   }
-  return std::make_unique<Convolution>(spec, result, positions, bias);
+  return std::make_unique<Convolution>(tensors, result, bias, window, device);
 }
 
 }  // namespace
 }  // namespace cuda
 
 RoutinePointer make_cuda_convolution(const RoutineSpec& spec) {
-  return cuda::make(spec, cuda::Y, {0, 1, 3}, spec.operands.at(2));
+  const auto convolution = spec.read<Routines::Convolution>();
+  return cuda::make({convolution.input, convolution.weight, convolution.out}, cuda::Y,
+                    convolution.bias, convolution.window, spec.device);
 }
+
 RoutinePointer make_cuda_convolution_input_gradient(const RoutineSpec& spec) {
-  return cuda::make(spec, cuda::X, {2, 1, 0});
+  const auto gradient = spec.read<Routines::ConvolutionInputGradient>();
+  return cuda::make({gradient.grad_input, gradient.weight, gradient.grad_out}, cuda::X, {},
+                    gradient.window, spec.device);
 }
+
 RoutinePointer make_cuda_convolution_weight_gradient(const RoutineSpec& spec) {
-  return cuda::make(spec, cuda::W, {1, 2, 0});
+  const auto gradient = spec.read<Routines::ConvolutionWeightGradient>();
+  return cuda::make({gradient.input, gradient.grad_weight, gradient.grad_out}, cuda::W, {},
+                    gradient.window, spec.device);
 }
 
 }  // namespace graphopt::runtime

@@ -55,7 +55,7 @@ __global__ void add_elements(const Walk walk) {
 void start(void (*kernel)(Walk), Walk walk, const void* from, void* to) {
   walk.from = from;
   walk.to = to;
-  launch(kernel, blocks_for(walk.count, kThreads), kThreads, walk);
+  launch(kernel, ceil_div(walk.count, kThreads), kThreads, walk);
 }
 
 struct TwoWords {
@@ -64,14 +64,17 @@ struct TwoWords {
 
 class Copy final : public Routine {
  public:
-  Copy(const Operand& from, const Operand& to)
-      : copy_(from.dtype, from.sizes, from.strides, to.strides) {}
+  explicit Copy(const Routines::Copy& copy)
+      : tensors_(copy),
+        copy_(copy.source.dtype, copy.source.sizes, copy.source.strides, copy.destination.strides) {
+  }
 
   void run(void* const* data, std::byte* /*scratch*/) const override {
-    copy_.assign(data[0], data[1]);
+    copy_.assign(tensors_.source.in(data), tensors_.destination.in(data));
   }
 
  private:
+  Routines::Copy tensors_;
   StridedCopy copy_;
 };
 
@@ -135,7 +138,7 @@ i64 count_of(const Dims& sizes) {
 }  // namespace cuda
 
 RoutinePointer make_cuda_copy(const RoutineSpec& spec) {
-  return std::make_unique<cuda::Copy>(spec.operands.at(0), spec.operands.at(1));
+  return std::make_unique<cuda::Copy>(spec.read<Routines::Copy>());
 }
 
 }  // namespace graphopt::runtime

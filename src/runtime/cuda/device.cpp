@@ -121,28 +121,29 @@ class Gpu final : public Device {
 };
 
 class GridKernel final : public Routine {
-  // The first integers. The kernel's own follow.
-  enum : uint8_t { kBlocks, kUnsuitableSizes, kSettings };
-
  public:
   explicit GridKernel(const RoutineSpec& spec)
       : step_(*spec.step),
-        integers_(spec.integers),
-        reals_(spec.reals),
-        fault_(per_gpu<Resident>(spec.device.device_id).fault()) {}
+        reals_(spec.description.reals),
+        fault_(per_gpu<Resident>(spec.device.device_id).fault()) {
+    DescriptionDecoder<Operand> decoder(spec.description);
+    settings_ = decoder.take<Routines::CudaKernel>();
+    integers_ = decoder.remaining_integers();
+  }
 
   void run(void* const* data, std::byte* /*scratch*/) const override {
     const GridLaunch launch{
-        .call = {data, integers_.data() + kSettings, reals_.data(), 0},
+        .call = {data, integers_.data(), reals_.data(), 0},
         .context = {running_call->seed, running_call->device_seed, fault_, step_.origin, nullptr},
         .stream = stream(),
-        .blocks = integers_[kBlocks],
-        .sizes_suit_packs = integers_[kUnsuitableSizes] == 0};
+        .blocks = settings_.blocks,
+        .sizes_suit_packs = settings_.misfit == 0};
     check(static_cast<cudaError_t>(step_.kernel.on_gpu(launch)), "launching a kernel");
   }
 
  private:
   const StepEntry& step_;
+  Routines::CudaKernel settings_;
   std::vector<int64_t> integers_;
   std::vector<double> reals_;
   DeviceFault* fault_;

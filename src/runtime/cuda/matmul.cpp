@@ -1,5 +1,5 @@
 // Products through cuBLASLt. Its matrices are column-major, which makes a row-major one its own
-// transpose; so it is asked for out' = b' a'. The one integer says whether TF32 is allowed.
+// transpose; so it is asked for out' = b' a'.
 #include <cublasLt.h>
 
 #include <array>
@@ -13,11 +13,9 @@ namespace graphopt::runtime {
 namespace cuda {
 namespace {
 
-enum : uint8_t { A, B, Addend, Out };
-
 // What NVIDIA recommends for Hopper, and more than for any earlier GPU.
 constexpr uint64_t kMostWorkspace = 32 << 20;
-constexpr uint32_t kWideAlignment = 16;
+constexpr uint32_t kWideAlignment = 16;  // in bytes, which cuBLASLt's fastest kernels need
 
 void check(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS)
@@ -47,7 +45,7 @@ bool has_rows(const Operand& matrix) {
   return leading_dimension(matrix, matrix.sizes.size() - 1).has_value();
 }
 
-// An operand as cuBLASLt is told of it. One that it cannot address is first copied.
+// An operand's layout for cuBLASLt. An operand whose strides it cannot express is first copied.
 class Matrix {
  public:
   Matrix(Operand operand, Scratch& scratch) {
@@ -94,25 +92,24 @@ class Matrix {
   size_t offset_ = 0;
 };
 
-StridedCopy addend_into_out(const RoutineSpec& spec) {
-  const Operand& out = spec.operands[Out];
-  const Operand& addend = spec.operands[Addend];
-  return {out.dtype, out.sizes, (addend.present ? addend : out).strides, out.strides};
+StridedCopy addend_into_out(const Routines::Matmul& matmul) {
+  const Operand& out = matmul.out;
+  return {out.dtype, out.sizes, (matmul.addend.present ? matmul.addend : out).strides, out.strides};
 }
 
 // With nothing to sum over, or nothing to write.
 class EmptyProduct final : public Routine {
  public:
-  explicit EmptyProduct(const RoutineSpec& spec)
-      : copy_(addend_into_out(spec)), has_addend_(spec.operands[Addend].present) {}
+  explicit EmptyProduct(const Routines::Matmul& matmul)
+      : matmul_(matmul), copy_(addend_into_out(matmul)) {}
 
   void run(void* const* data, std::byte* /*scratch*/) const override {
-    copy_.assign(has_addend_ ? data[Addend] : nullptr, data[Out]);
+    copy_.assign(matmul_.addend.in(data), matmul_.out.in(data));
   }
 
  private:
+  Routines::Matmul matmul_;
   StridedCopy copy_;
-  bool has_addend_;
 };
 
 class Product final : public Routine {
@@ -120,17 +117,17 @@ class Product final : public Routine {
   enum class Adding : uint8_t { Nothing, Bias, Matrix, Copy };
 
  public:
-  explicit Product(const RoutineSpec& spec)
-      : handle_(per_gpu<Handle>(spec.device.device_id).value),
-        type_(float_of(spec.operands[Out].dtype)),
-        allows_tf32_(spec.integers.at(0) != 0),
-        a_(spec.operands[A], scratch_),
-        b_(spec.operands[B], scratch_),
-        out_(spec.operands[Out], scratch_),
-        copy_(addend_into_out(spec)),
-        adding_(way_to_add(spec.operands[Addend], spec.operands[Out])) {
-    if (!has_rows(spec.operands[Out])) throw std::invalid_argument("a product must be row-major");
-    const uint32_t element_bytes = spec.operands[Out].dtype.bits / 8;
+  Product(const Routines::Matmul& matmul, DLDevice device)
+      : matmul_(matmul),
+        handle_(per_gpu<Handle>(device.device_id).value),
+        type_(float_of(matmul.out.dtype)),
+        a_(matmul.a, scratch_),
+        b_(matmul.b, scratch_),
+        out_(matmul.out, scratch_),
+        copy_(addend_into_out(matmul)),
+        adding_(way_to_add(matmul.addend, matmul.out)) {
+    if (!has_rows(matmul.out)) throw std::invalid_argument("a product must be row-major");
+    const uint32_t element_bytes = matmul.out.dtype.bits / 8;
     const auto find_both = [&] { return find(kWideAlignment, wide_) && find(element_bytes, any_); };
     bool is_found = find_both();
     if (!is_found && adding_ == Adding::Bias) {
@@ -145,18 +142,20 @@ class Product final : public Routine {
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
 
   void run(void* const* data, std::byte* scratch) const override {
-    if (adding_ == Adding::Copy) copy_.assign(data[Addend], data[Out]);
-    const void* a = a_.prepared(data[A], scratch);
-    const void* b = b_.prepared(data[B], scratch);
-    const void* c = data[adding_ == Adding::Matrix ? Addend : Out];
-    const void* bias = adding_ == Adding::Bias ? data[Addend] : nullptr;
+    const void* addend = matmul_.addend.in(data);
+    void* out = matmul_.out.in(data);
+    if (adding_ == Adding::Copy) copy_.assign(addend, out);
+    const void* a = a_.prepared(matmul_.a.in(data), scratch);
+    const void* b = b_.prepared(matmul_.b.in(data), scratch);
+    const void* c = adding_ == Adding::Matrix ? addend : out;
+    const void* bias = adding_ == Adding::Bias ? addend : nullptr;
     bool is_wide = true;
-    for (const void* address : {a, b, c, bias, static_cast<const void*>(data[Out])})
+    for (const void* address : {a, b, c, bias, static_cast<const void*>(out)})
       is_wide = is_wide && reinterpret_cast<uintptr_t>(address) % kWideAlignment == 0;
     cublasLtMatmulDescOpaque_t operation;
     describe(operation, bias);
     check(cublasLtMatmul(handle_, &operation, factor(type_, true), b, b_.layout(), a, a_.layout(),
-                         factor(type_, adding_ >= Adding::Matrix), c, out_.layout(), data[Out],
+                         factor(type_, adding_ >= Adding::Matrix), c, out_.layout(), out,
                          out_.layout(), &(is_wide ? wide_ : any_).algo,
                          workspace_bytes_ > 0 ? Scratch::at(scratch, workspace_) : nullptr,
                          workspace_bytes_, stream()));
@@ -171,8 +170,9 @@ class Product final : public Routine {
 
   void describe(cublasLtMatmulDescOpaque_t& operation, const void* bias) const {
     const bool is_double = type_ == Float::F64;
-    const cublasComputeType_t single =
-        type_ == Float::F32 && allows_tf32_ ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    const cublasComputeType_t single = type_ == Float::F32 && matmul_.allows_tf32
+                                           ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                           : CUBLAS_COMPUTE_32F;
     check(cublasLtMatmulDescInit(&operation, is_double ? CUBLAS_COMPUTE_64F : single,
                                  is_double ? CUDA_R_64F : CUDA_R_32F));
     const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
@@ -213,9 +213,9 @@ class Product final : public Routine {
     return count > 0 && found.state == CUBLAS_STATUS_SUCCESS;
   }
 
+  Routines::Matmul matmul_;
   cublasLtHandle_t handle_;
   Float type_;
-  bool allows_tf32_;
   Scratch scratch_;
   Matrix a_, b_, out_;
   StridedCopy copy_;
@@ -229,10 +229,10 @@ class Product final : public Routine {
 }  // namespace cuda
 
 RoutinePointer make_cuda_matmul(const RoutineSpec& spec) {
-  if (cuda::count_of(spec.operands.at(cuda::A).sizes) == 0 ||
-      cuda::count_of(spec.operands.at(cuda::B).sizes) == 0)
-    return std::make_unique<cuda::EmptyProduct>(spec);
-  return std::make_unique<cuda::Product>(spec);
+  const auto matmul = spec.read<Routines::Matmul>();
+  if (cuda::count_of(matmul.a.sizes) == 0 || cuda::count_of(matmul.b.sizes) == 0)
+    return std::make_unique<cuda::EmptyProduct>(matmul);
+  return std::make_unique<cuda::Product>(matmul, spec.device);
 }
 
 }  // namespace graphopt::runtime

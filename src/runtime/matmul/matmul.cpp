@@ -15,17 +15,15 @@
 namespace graphopt::runtime {
 namespace {
 
-enum : uint8_t { A, B, Addend, Out };
-
 // Where to find a batch of matrices among a routine's operands.
 struct Layout {
-  size_t operand = 0;
+  size_t slot = 0;
+  bool is_frozen = false;
   int64_t batch_stride = 0;
   int64_t row_stride = 0;
   int64_t column_stride = 1;
 
-  Layout(const RoutineSpec& spec, size_t index) : operand(index) {
-    const Operand& tensor = spec.operands.at(index);
+  explicit Layout(const Operand& tensor) : slot(tensor.slot), is_frozen(tensor.is_frozen) {
     if (!tensor.present) return;
     const size_t rank = tensor.sizes.size();
     const auto stride = [&](size_t dim) { return tensor.sizes[dim] > 1 ? tensor.strides[dim] : 1; };
@@ -36,7 +34,7 @@ struct Layout {
 
   template <typename T>
   Matrix<T> matrix(void* const* data, int64_t batch) const {
-    return {static_cast<T*>(data[operand]) + (batch * batch_stride), row_stride, column_stride};
+    return {static_cast<T*>(data[slot]) + (batch * batch_stride), row_stride, column_stride};
   }
 };
 
@@ -50,18 +48,18 @@ struct Problem {
   int64_t batch = 1;
   ProductSizes sizes;
 
-  explicit Problem(const RoutineSpec& spec)
-      : a(spec, A),
-        b(spec, B),
-        addend(spec, Addend),
-        out(spec, Out),
-        has_addend(spec.operands[Addend].present) {
-    const std::vector<int64_t>& shape = spec.operands[Out].sizes;
+  explicit Problem(const Routines::Matmul& matmul)
+      : a(matmul.a),
+        b(matmul.b),
+        addend(matmul.addend),
+        out(matmul.out),
+        has_addend(matmul.addend.present) {
+    const std::vector<int64_t>& shape = matmul.out.sizes;
     if (shape.size() == 3) batch = shape[0];
-    sizes = {shape[shape.size() - 2], shape.back(), spec.operands[A].sizes.back()};
+    sizes = {shape[shape.size() - 2], shape.back(), matmul.a.sizes.back()};
     // Vectors run along rows, so a single column is better computed as a single row.
     if (out.row_stride == 1 && (out.column_stride != 1 || sizes.columns == 1)) transpose();
-    if (is_empty(spec.operands[Out])) {
+    if (is_empty(matmul.out)) {
       batch = 0;
     } else if (out.column_stride != 1) {
       throw std::invalid_argument("a matrix product's result must be dense");
@@ -91,9 +89,10 @@ ProductSizes box_sizes(ProductSizes sizes, ProductSizes parts, int64_t lanes) {
           ceil_div(sizes.depth, parts.depth)};
 }
 
-// Cuts a product into at most `count` boxes, so that the slowest is done soonest.
+// Cuts a product into at most `count` boxes, so that the largest box costs least. Costs are in
+// multiply-adds. Cutting the summed axis adds a second pass, and a wait for all threads before it.
 ProductSizes choose_parts(const Problem& problem, int64_t count, int64_t lanes) {
-  constexpr int64_t barrier_cost = 100'000;
+  constexpr int64_t barrier_cost = 100'000;  // a microsecond or two
   const int64_t a_cost = problem.a.column_stride == 1 ? move_cost * 3 / 4 : move_cost;
   ProductSizes best{1, 1, 1};
   int64_t least = std::numeric_limits<int64_t>::max();
@@ -116,12 +115,11 @@ ProductSizes choose_parts(const Problem& problem, int64_t count, int64_t lanes) 
 template <typename T>
 class Matmul final : public Routine {
  public:
-  explicit Matmul(const RoutineSpec& spec)
-      : problem_(spec),
-        keeps_b_(spec.operands[problem_.b.operand].is_frozen && problem_.batch == 1 &&
-                 problem_.sizes.rows > 1),
+  Matmul(const Routines::Matmul& matmul, int threads)
+      : problem_(matmul),
+        keeps_b_(problem_.b.is_frozen && problem_.batch == 1 && problem_.sizes.rows > 1),
         column_unit_(keeps_b_ ? kernels_.panel_width : kernels_.lanes),
-        threads_(useful_threads(problem_.work(), spec.threads)),
+        threads_(useful_threads(problem_.work(), threads)),
         parts_(choose_parts(problem_, parts_to_balance(problem_.batch, threads_), column_unit_)),
         blocked_({.sizes = box_sizes(problem_.sizes, parts_, column_unit_),
                   .a = {nullptr, problem_.a.row_stride, problem_.a.column_stride},
@@ -137,7 +135,7 @@ class Matmul final : public Routine {
     if (!keeps_b_) return {};
     const auto [rows, columns, depth] = problem_.sizes;
     return {sizeof(T) * packed_size(kernels_, depth, columns),
-            problem_.b.operand,
+            problem_.b.slot,
             "product",
             {sizeof(T), depth, columns, problem_.b.row_stride, problem_.b.column_stride}};
   }
@@ -219,7 +217,7 @@ class Matmul final : public Routine {
 
   MatrixKernels<T> kernels_ = best_kernels<MatrixKernels<T>>();
   Problem problem_;
-  bool keeps_b_;  // packed, from run to run
+  bool keeps_b_;  // whether b is frozen, and so is packed once for all runs
   int64_t column_unit_;
   int threads_;
   ProductSizes parts_;
@@ -229,24 +227,26 @@ class Matmul final : public Routine {
 };
 
 template <typename T>
-RoutinePointer make_in(const RoutineSpec& spec) {
-  return std::make_unique<Matmul<T>>(spec);
+RoutinePointer make_in(const Routines::Matmul& matmul, int threads) {
+  return std::make_unique<Matmul<T>>(matmul, threads);
 }
 
-RoutinePointer make_own(const RoutineSpec& spec) {
-  return make_widened(spec, 1, make_in<float>, make_in<double>);
+RoutinePointer make_own(const Routines::Matmul& matmul, int threads) {
+  return make_widened(matmul, threads, make_in<float>, make_in<double>);
 }
 
 }  // namespace
 
-RoutinePointer make_matmul(const RoutineSpec& spec) {
-  if (has_half_instructions(spec.operands.at(A).dtype) &&
-      Problem(spec).work() >= least_onednn_work) {
-    if (RoutinePointer routine = try_onednn_matmul(spec)) {
-      return with_full_team(std::move(routine), spec, make_own);
-    }
+RoutinePointer make_matmul(const Routines::Matmul& matmul, int threads) {
+  if (has_half_instructions(matmul.a.dtype) && Problem(matmul).work() >= least_onednn_work) {
+    if (RoutinePointer routine = try_onednn_matmul(matmul))
+      return with_full_team(std::move(routine), [=] { return make_own(matmul, threads); });
   }
-  return make_own(spec);
+  return make_own(matmul, threads);
+}
+
+RoutinePointer make_matmul(const RoutineSpec& spec) {
+  return make_matmul(spec.read<Routines::Matmul>(), spec.threads);
 }
 
 }  // namespace graphopt::runtime

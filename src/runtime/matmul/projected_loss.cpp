@@ -13,19 +13,8 @@
 namespace graphopt::runtime {
 namespace {
 
-enum : uint8_t {
-  Input,
-  Projection,
-  Bias,
-  Target,
-  Weights,
-  Losses,
-  GradInput,
-  GradProjection,
-  GradBias
-};
-
-// Each block passes over the projection and its gradient, which so many rows repay.
+// Each block of rows makes a pass over the projection and its gradient. This many rows keep that
+// pass small beside the products, while the block's logits stay a fraction of the whole.
 constexpr int64_t most_rows = 256;
 
 Operand transposed(Operand matrix) {
@@ -37,21 +26,22 @@ Operand transposed(Operand matrix) {
 template <typename T>
 class ProjectedLoss final : public Routine {
  public:
-  explicit ProjectedLoss(const RoutineSpec& spec)
-      : rows_(spec.operands.at(Input).sizes.at(0)),
-        classes_(spec.operands.at(Projection).sizes.at(1)),
-        input_stride_(spec.operands[Input].strides[0]),
-        depth_(spec.operands[Input].sizes[1]),
+  ProjectedLoss(const Routines::ProjectedLoss& loss, int threads)
+      : loss_(loss),
+        rows_(loss.input.sizes.at(0)),
+        classes_(loss.projection.sizes.at(1)),
+        input_stride_(loss.input.strides[0]),
+        depth_(loss.input.sizes[1]),
         // An odd number of cache lines, so that a column spreads over all cache sets.
         logit_stride_((ceil_div(classes_, line) | 1) * line),
         block_rows_(even_block(rows_, most_rows)),
-        threads_(useful_threads(static_cast<double>(block_rows_ * classes_ * 4 * move_cost),
-                                spec.threads)),
+        threads_(
+            useful_threads(static_cast<double>(block_rows_ * classes_ * 4 * move_cost), threads)),
         logits_(scratch_.reserve<T>(block_rows_ * logit_stride_)),
         column_sums_(scratch_.reserve<T>(classes_, threads_)),
-        first_(make_block(
-            spec, rows_ - ((std::max<int64_t>(rows_, 1) - 1) / block_rows_ * block_rows_), false)),
-        later_(make_block(spec, block_rows_, true)) {}
+        first_(make_block(rows_ - ((std::max<int64_t>(rows_, 1) - 1) / block_rows_ * block_rows_),
+                          /*accumulates=*/false, threads)),
+        later_(make_block(block_rows_, /*accumulates=*/true, threads)) {}
 
   [[nodiscard]] size_t scratch_bytes() const override {
     size_t most = 0;
@@ -65,13 +55,13 @@ class ProjectedLoss final : public Routine {
   }
 
   void run(void* const* data, std::byte* scratch) const override {
-    for (const int64_t target : std::span(static_cast<const int64_t*>(data[Target]), rows_)) {
+    for (const int64_t target : std::span(loss_.target.in<const int64_t>(data), rows_)) {
       if (target >= 0 && target < classes_) continue;
       throw Failure(GRAPHOPT_BAD_INDEX, "index " + std::to_string(target) +
                                             " is out of range for size " +
                                             std::to_string(classes_) + " in a loss's target");
     }
-    if (data[GradBias] != nullptr) std::fill_n(static_cast<T*>(data[GradBias]), classes_, T{0});
+    if (T* grad_bias = loss_.grad_bias.in<T>(data)) std::fill_n(grad_bias, classes_, T{0});
     run_block(first_, 0, data, scratch);
     for (int64_t row = first_.rows; row < rows_; row += block_rows_)
       run_block(later_, row, data, scratch);
@@ -80,63 +70,77 @@ class ProjectedLoss final : public Routine {
  private:
   static constexpr int64_t line = cache_line / sizeof(T);
 
-  // The products of some rows. Those of gradients that are not wanted are null.
+  // The three products for one block of rows. That of an unwanted gradient is null.
   struct Block {
     int64_t rows;
     RoutinePointer logits, grad_input, grad_projection;
   };
 
-  [[nodiscard]] Block make_block(const RoutineSpec& spec, int64_t rows, bool accumulates) const {
-    const auto matrix = [&](size_t like, std::vector<int64_t> sizes, std::vector<int64_t> strides) {
-      return Operand{spec.operands[like].present, spec.operands[like].dtype, std::move(sizes),
-                     std::move(strides)};
+  [[nodiscard]] Block make_block(int64_t rows, bool accumulates, int threads) const {
+    const auto matrix = [](const Operand& like, std::vector<int64_t> sizes,
+                           std::vector<int64_t> strides) {
+      return Operand{like.present, like.dtype, std::move(sizes), std::move(strides)};
     };
-    const auto product = [&](const Operand& a, const Operand& b, const Operand& addend,
-                             const Operand& out) {
-      return out.present ? make_matmul({.operands = {a, b, addend, out}, .threads = spec.threads})
-                         : nullptr;
+    const auto product = [&](Routines::Matmul matmul) -> RoutinePointer {
+      if (!matmul.out.present) return nullptr;
+      size_t slot = 0;
+      for (Operand* operand : {&matmul.a, &matmul.b, &matmul.addend, &matmul.out})
+        operand->slot = slot++;
+      return make_matmul(matmul, threads);
     };
-    const Operand& sum = spec.operands[GradProjection];
-    const Operand input = matrix(Input, {rows, depth_}, spec.operands[Input].strides);
-    const Operand logits = matrix(Input, {rows, classes_}, {logit_stride_, 1});
-    const Operand& projection = spec.operands[Projection];
-    return {
-        rows, product(input, projection, matrix(Bias, {rows, classes_}, {0, 1}), logits),
-        product(logits, transposed(projection), {}, matrix(GradInput, {rows, depth_}, {depth_, 1})),
-        product(transposed(input), logits, accumulates ? sum : Operand{}, sum)};
+    const Operand input = matrix(loss_.input, {rows, depth_}, loss_.input.strides);
+    const Operand logits = matrix(loss_.input, {rows, classes_}, {logit_stride_, 1});
+    return {.rows = rows,
+            .logits = product({.a = input,
+                               .b = loss_.projection,
+                               .addend = matrix(loss_.bias, {rows, classes_}, {0, 1}),
+                               .out = logits}),
+            .grad_input = product({.a = logits,
+                                   .b = transposed(loss_.projection),
+                                   .out = matrix(loss_.grad_input, {rows, depth_}, {depth_, 1})}),
+            .grad_projection = product({.a = transposed(input),
+                                        .b = logits,
+                                        .addend = accumulates ? loss_.grad_projection : Operand{},
+                                        .out = loss_.grad_projection})};
   }
 
   void run_block(const Block& block, int64_t first, void* const* data, std::byte* scratch) const {
-    const auto multiply = [&](const RoutinePointer& product, std::array<void*, 4> operands) {
-      if (product) product->run(operands.data(), scratch + scratch_.bytes());
+    const auto multiply = [&](const RoutinePointer& product, void* a, void* b, void* addend,
+                              void* out) {
+      const std::array by_slot{a, b, addend, out};
+      if (product) product->run(by_slot.data(), scratch + scratch_.bytes());
     };
-    const auto at = [&](size_t operand, int64_t offset) {
-      return data[operand] != nullptr ? static_cast<T*>(data[operand]) + offset : nullptr;
+    const auto at = [&](const Operand& operand, int64_t offset) {
+      T* const start = operand.in<T>(data);
+      return start != nullptr ? start + offset : nullptr;
     };
-    T* const input = at(Input, first * input_stride_);
+    T* const input = at(loss_.input, first * input_stride_);
+    T* const projection = loss_.projection.in<T>(data);
     T* const logits = logits_.in(scratch);
-    T* const grad_bias = at(GradBias, 0);
-    multiply(block.logits, {input, data[Projection], data[Bias], logits});
+    T* const grad_projection = loss_.grad_projection.in<T>(data);
+    T* const grad_bias = loss_.grad_bias.in<T>(data);
+    multiply(block.logits, input, projection, loss_.bias.in(data), logits);
     for_each_task(threads_, threads_, [&](int64_t part, int) {
       T* const sums = column_sums_.in(scratch, part);
       if (grad_bias != nullptr) std::fill_n(sums, classes_, T{0});
       const Interval mine = share(block.rows, part, threads_);
       for (int64_t row = mine.begin; row < mine.end; ++row) {
         T* const values = logits + (row * logit_stride_);
-        const int64_t target = static_cast<const int64_t*>(data[Target])[first + row];
-        *at(Losses, first + row) =
-            kernels_.cross_entropy(values, classes_, target, *at(Weights, first + row));
+        const int64_t target = loss_.target.in<const int64_t>(data)[first + row];
+        *at(loss_.losses, first + row) =
+            kernels_.cross_entropy(values, classes_, target, *at(loss_.row_weights, first + row));
         if (grad_bias != nullptr) matrices_.accumulate(values, sums, classes_);
       }
     });
     for (int part = 0; grad_bias != nullptr && part < threads_; ++part)
       matrices_.accumulate(column_sums_.in(scratch, part), grad_bias, classes_);
-    multiply(block.grad_input, {logits, data[Projection], nullptr, at(GradInput, first * depth_)});
-    multiply(block.grad_projection, {input, logits, data[GradProjection], data[GradProjection]});
+    multiply(block.grad_input, logits, projection, nullptr, at(loss_.grad_input, first * depth_));
+    multiply(block.grad_projection, input, logits, grad_projection, grad_projection);
   }
 
   LossKernels<T> kernels_ = best_kernels<LossKernels<T>>();
   MatrixKernels<T> matrices_ = best_kernels<MatrixKernels<T>>();
+  Routines::ProjectedLoss loss_;
   int64_t rows_;
   int64_t classes_;
   int64_t input_stride_;
@@ -147,15 +151,16 @@ class ProjectedLoss final : public Routine {
   ScratchLayout scratch_;
   ScratchArray<T> logits_;
   ScratchArray<T> column_sums_;
-  Block first_;  // it takes the rows that are left over
+  Block first_;  // It has the rows that are left over, so that all later blocks are full.
   Block later_;
 };
 
 }  // namespace
 
 RoutinePointer make_projected_loss(const RoutineSpec& spec) {
-  if (is_f64(spec.operands.at(Input).dtype)) return std::make_unique<ProjectedLoss<double>>(spec);
-  return std::make_unique<ProjectedLoss<float>>(spec);
+  const auto loss = spec.read<Routines::ProjectedLoss>();
+  if (is_f64(loss.input.dtype)) return std::make_unique<ProjectedLoss<double>>(loss, spec.threads);
+  return std::make_unique<ProjectedLoss<float>>(loss, spec.threads);
 }
 
 }  // namespace graphopt::runtime

@@ -5,20 +5,18 @@ namespace graphopt::runtime {
 
 bool has_half_instructions(DLDataType /*dtype*/) { return false; }
 
-RoutinePointer with_full_team(RoutinePointer /*onednn*/, const RoutineSpec& spec,
-                              MakeRoutine make_own) {
-  return make_own(spec);
+RoutinePointer with_full_team(RoutinePointer /*onednn*/,
+                              const std::function<RoutinePointer()>& make_own) {
+  return make_own();
 }
 
-RoutinePointer try_onednn_matmul(const RoutineSpec& /*spec*/) { return nullptr; }
+RoutinePointer try_onednn_matmul(const Routines::Matmul& /*matmul*/) { return nullptr; }
 
-RoutinePointer try_onednn_convolution(const RoutineSpec& /*spec*/, const Geometry& /*geometry*/,
-                                      Direction /*direction*/) {
+RoutinePointer try_onednn_convolution(const Convolving& /*problem*/, int /*threads*/) {
   return nullptr;
 }
 
-RoutinePointer try_onednn_weight_gradient(const RoutineSpec& /*spec*/,
-                                          const Geometry& /*geometry*/) {
+RoutinePointer try_onednn_weight_gradient(const Correlating& /*problem*/, int /*threads*/) {
   return nullptr;
 }
 

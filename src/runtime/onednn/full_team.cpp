@@ -17,8 +17,8 @@ bool gets_full_team(int threads) {
 
 class WithFullTeam final : public Routine {
  public:
-  WithFullTeam(RoutinePointer onednn, RoutineSpec spec, MakeRoutine make_own)
-      : onednn_(std::move(onednn)), spec_(std::move(spec)), make_own_(make_own) {}
+  WithFullTeam(RoutinePointer onednn, std::function<RoutinePointer()> make_own)
+      : onednn_(std::move(onednn)), make_own_(std::move(make_own)) {}
 
   [[nodiscard]] size_t scratch_bytes() const override { return onednn_->scratch_bytes(); }
 
@@ -27,25 +27,24 @@ class WithFullTeam final : public Routine {
       onednn_->run(data, scratch);
       return;
     }
-    // Too rare to deserve a share of every plan's time and memory.
+    // This fallback is so rare that it is made on the spot, and no plan pays for it in advance.
     struct alignas(64) Line {};
-    const RoutinePointer own = make_own_(spec_);
+    const RoutinePointer own = make_own_();
     std::vector<Line> memory((own->scratch_bytes() / sizeof(Line)) + 1);
     own->run(data, reinterpret_cast<std::byte*>(memory.data()));
   }
 
  private:
   RoutinePointer onednn_;
-  RoutineSpec spec_;
-  MakeRoutine make_own_;
+  std::function<RoutinePointer()> make_own_;
   int planned_threads_ = omp_get_max_threads();
 };
 
 }  // namespace
 
-RoutinePointer with_full_team(RoutinePointer onednn, const RoutineSpec& spec,
-                              MakeRoutine make_own) {
-  return std::make_unique<WithFullTeam>(std::move(onednn), spec, make_own);
+RoutinePointer with_full_team(RoutinePointer onednn,
+                              const std::function<RoutinePointer()>& make_own) {
+  return std::make_unique<WithFullTeam>(std::move(onednn), make_own);
 }
 
 }  // namespace graphopt::runtime

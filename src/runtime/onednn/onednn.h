@@ -2,13 +2,14 @@
 // narrow groups. Each `try_` function returns null where oneDNN has only its slow reference code.
 #pragma once
 
+#include <functional>
+
 #include "runtime/routine.h"
-#include "runtime/support/precision.h"
 
 namespace graphopt::runtime {
 
-struct Geometry;
-enum class Direction : uint8_t;
+struct Convolving;
+struct Correlating;
 
 // With fewer multiply-adds than this, the cost of calling oneDNN outweighs any gain.
 constexpr double least_onednn_work = 500'000;
@@ -18,13 +19,11 @@ bool has_half_instructions(DLDataType dtype);
 
 // oneDNN gives wrong results if it gets fewer threads than it planned for. This runs `onednn` only
 // when OpenMP is sure to supply them, and otherwise a routine from `make_own`.
-RoutinePointer with_full_team(RoutinePointer onednn, const RoutineSpec& spec, MakeRoutine make_own);
+RoutinePointer with_full_team(RoutinePointer onednn,
+                              const std::function<RoutinePointer()>& make_own);
 
-RoutinePointer try_onednn_matmul(const RoutineSpec& spec);
-
-// The operands are in the order of convolution/algorithms.h.
-RoutinePointer try_onednn_convolution(const RoutineSpec& spec, const Geometry& geometry,
-                                      Direction direction);
-RoutinePointer try_onednn_weight_gradient(const RoutineSpec& spec, const Geometry& geometry);
+RoutinePointer try_onednn_matmul(const Routines::Matmul& matmul);
+RoutinePointer try_onednn_convolution(const Convolving& problem, int threads);
+RoutinePointer try_onednn_weight_gradient(const Correlating& problem, int threads);
 
 }  // namespace graphopt::runtime

@@ -89,11 +89,11 @@ struct Description {
 
 }  // namespace
 
-RoutinePointer try_onednn_convolution(const RoutineSpec& spec, const Geometry& geometry,
-                                      Direction direction) {
-  const Description d(geometry, spec.operands[convolving::Source].dtype, spec.threads);
-  const Operand& bias_operand = spec.operands[convolving::Bias];
-  if (!d.is_valid || (bias_operand.present && direction == Direction::ToImage)) return nullptr;
+RoutinePointer try_onednn_convolution(const Convolving& problem, int threads) {
+  const Description d(problem.geometry(), problem.source.dtype, threads);
+  const Operand& bias_operand = problem.bias;
+  if (!d.is_valid || (bias_operand.present && problem.direction == Direction::ToImage))
+    return nullptr;
   const Layout bias =
       bias_operand.present ? describe(bias_operand.dtype, bias_operand.sizes, {1}) : Layout{};
   const auto forward = d.forward(bias);
@@ -109,7 +109,7 @@ RoutinePointer try_onednn_convolution(const RoutineSpec& spec, const Geometry& g
     routine->append(primitive, std::move(arguments));
     return routine;
   };
-  if (direction == Direction::ToImage) {
+  if (problem.direction == Direction::ToImage) {
     return with_weights(
         dnnl::convolution_backward_data::primitive_desc(
             Primitives::engine(), direct, d.image, d.any_weight, d.features, d.strides, d.dilations,
@@ -123,8 +123,8 @@ RoutinePointer try_onednn_convolution(const RoutineSpec& spec, const Geometry& g
   return with_weights(forward, std::move(arguments));
 }
 
-RoutinePointer try_onednn_weight_gradient(const RoutineSpec& spec, const Geometry& geometry) {
-  const Description d(geometry, spec.operands[correlating::Features].dtype, spec.threads);
+RoutinePointer try_onednn_weight_gradient(const Correlating& problem, int threads) {
+  const Description d(problem.geometry(), problem.features.dtype, threads);
   if (!d.is_valid) return nullptr;
   const auto forward = d.forward();
   if (!forward) return nullptr;

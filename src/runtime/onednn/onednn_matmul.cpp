@@ -7,8 +7,6 @@
 namespace graphopt::runtime {
 namespace {
 
-enum : uint8_t { A, B, Addend, Out };
-
 // Whether each matrix is row- or column-major, with no element repeated.
 bool is_plain(const Operand& operand) {
   const size_t row = operand.sizes.size() - 2;
@@ -27,30 +25,30 @@ bool is_bias(const Operand& addend) {
 
 }  // namespace
 
-RoutinePointer try_onednn_matmul(const RoutineSpec& spec) {
-  const auto buffer = [&](size_t index) {
-    const Operand& operand = spec.operands[index];
-    return Primitives::Buffer{describe(operand.dtype, operand.sizes, operand.strides), index};
+RoutinePointer try_onednn_matmul(const Routines::Matmul& matmul) {
+  const auto buffer = [](const Operand& operand) {
+    return Primitives::Buffer{describe(operand.dtype, operand.sizes, operand.strides),
+                              operand.slot};
   };
-  for (const size_t index : {A, B, Out}) {
-    const Operand& operand = spec.operands[index];
-    if (is_empty(operand) || !is_plain(operand) || !buffer(index).layout) return nullptr;
+  for (const Operand* operand : {&matmul.a, &matmul.b, &matmul.out}) {
+    if (is_empty(*operand) || !is_plain(*operand) || !buffer(*operand).layout) return nullptr;
   }
-  Primitives::Arguments arguments{
-      {DNNL_ARG_SRC, buffer(A)}, {DNNL_ARG_WEIGHTS, buffer(B)}, {DNNL_ARG_DST, buffer(Out)}};
+  Primitives::Arguments arguments{{DNNL_ARG_SRC, buffer(matmul.a)},
+                                  {DNNL_ARG_WEIGHTS, buffer(matmul.b)},
+                                  {DNNL_ARG_DST, buffer(matmul.out)}};
 
   dnnl::memory::desc bias;
-  if (const Operand& addend = spec.operands[Addend]; addend.present) {
+  if (const Operand& addend = matmul.addend; addend.present) {
     if (!is_bias(addend)) return nullptr;
     dnnl::memory::dims sizes(addend.sizes.size(), 1);
     sizes.back() = addend.sizes.back();
     bias = describe(addend.dtype, sizes, addend.strides);
-    arguments.emplace_back(DNNL_ARG_BIAS, Primitives::Buffer{bias, Addend});
+    arguments.emplace_back(DNNL_ARG_BIAS, Primitives::Buffer{bias, addend.slot});
   }
 
-  const dnnl::matmul::primitive_desc product(Primitives::engine(), buffer(A).layout,
-                                             buffer(B).layout, bias, buffer(Out).layout,
-                                             Primitives::attributes(), /*allow_empty=*/true);
+  const dnnl::matmul::primitive_desc product(
+      Primitives::engine(), buffer(matmul.a).layout, buffer(matmul.b).layout, bias,
+      buffer(matmul.out).layout, Primitives::attributes(), /*allow_empty=*/true);
   if (!Primitives::is_optimized(product)) return nullptr;
   auto routine = std::make_unique<Primitives>();
   routine->append(product, std::move(arguments));

@@ -12,7 +12,7 @@
 namespace graphopt::runtime {
 namespace {
 
-constexpr size_t max_operands = 11;
+constexpr size_t max_operands = 11;  // those of attention's gradient
 
 ConversionKernels::Convert find_conversion(DLDataType from, DLDataType to) {
   const auto kernels = best_kernels<ConversionKernels>();
@@ -97,27 +97,27 @@ class Conversion {
   int threads_ = 1;
 };
 
+bool needs_conversion(const Operand& operand, DLDataType wide_type) {
+  const bool is_dropout_key = operand.dtype.code == kDLInt && operand.sizes.empty();
+  return operand.present && !is_dropout_key &&
+         (operand.dtype.code != wide_type.code || operand.dtype.bits != wide_type.bits);
+}
+
 class Widened final : public Routine {
  public:
-  Widened(RoutineSpec spec, size_t results, DLDataType wide_type, MakeRoutine make)
-      : operand_count_(spec.operands.size()) {
+  // Gives the operand the type of its wide copy, if it needs one.
+  void add(Operand& operand, DLDataType wide_type, bool is_result, int threads) {
+    operand_count_ = std::max(operand_count_, operand.slot + 1);
     if (operand_count_ > max_operands) throw std::invalid_argument("too many operands");
-    for (size_t index = 0; index < operand_count_; ++index) {
-      Operand& operand = spec.operands[index];
-      if (!needs_conversion(operand, wide_type)) continue;
-      Conversion conversion(operand, wide_type, index + results >= operand_count_, spec.threads);
-      operand = conversion.wide();
-      const auto memory = layout_.reserve<std::byte>(conversion.bytes());
-      copies_.push_back({index, std::move(conversion), memory});
-    }
-    inner_ = make(spec);
+    if (!needs_conversion(operand, wide_type)) return;
+    Conversion conversion(operand, wide_type, is_result, threads);
+    operand = conversion.wide();
+    const auto memory = layout_.reserve<std::byte>(conversion.bytes());
+    copies_.push_back({operand.slot, std::move(conversion), memory});
   }
 
-  static bool needs_conversion(const Operand& operand, DLDataType wide_type) {
-    const bool is_key = operand.dtype.code == kDLInt && operand.sizes.empty();  // of a dropout
-    return operand.present && !is_key &&
-           (operand.dtype.code != wide_type.code || operand.dtype.bits != wide_type.bits);
-  }
+  [[nodiscard]] bool has_copies() const { return !copies_.empty(); }
+  void wrap(RoutinePointer inner) { inner_ = std::move(inner); }
 
   [[nodiscard]] size_t scratch_bytes() const override {
     return layout_.bytes() + inner_->scratch_bytes();
@@ -127,12 +127,12 @@ class Widened final : public Routine {
     const auto convert = [&](bool results) {
       for (const Copy& copy : copies_) {
         if (copy.conversion.is_result() != results) continue;
-        copy.conversion.run(static_cast<std::byte*>(data[copy.operand]), copy.memory.in(scratch));
+        copy.conversion.run(static_cast<std::byte*>(data[copy.slot]), copy.memory.in(scratch));
       }
     };
     std::array<void*, max_operands> wide{};
     std::copy_n(data, operand_count_, wide.begin());
-    for (const Copy& copy : copies_) wide[copy.operand] = copy.memory.in(scratch);
+    for (const Copy& copy : copies_) wide[copy.slot] = copy.memory.in(scratch);
 
     convert(false);
     inner_->run(wide.data(), scratch + layout_.bytes());
@@ -141,12 +141,12 @@ class Widened final : public Routine {
 
  private:
   struct Copy {
-    size_t operand;
+    size_t slot;
     Conversion conversion;
     ScratchArray<std::byte> memory;
   };
 
-  size_t operand_count_;
+  size_t operand_count_ = 0;
   ScratchLayout layout_;
   std::vector<Copy> copies_;
   RoutinePointer inner_;
@@ -154,15 +154,17 @@ class Widened final : public Routine {
 
 }  // namespace
 
-RoutinePointer make_widened(const RoutineSpec& spec, size_t results, MakeRoutine make_f32,
-                            MakeRoutine make_f64) {
-  const bool in_f64 = is_f64(spec.operands.at(0).dtype);
+RoutinePointer widen_operands(const std::vector<Operand*>& reads,
+                              const std::vector<Operand*>& writes, int threads,
+                              const std::function<RoutinePointer(bool in_f64)>& make) {
+  const bool in_f64 = is_f64(reads.at(0)->dtype);
   const DLDataType wide_type{kDLFloat, static_cast<uint8_t>(in_f64 ? 64 : 32), 1};
-  const MakeRoutine make = in_f64 ? make_f64 : make_f32;
-  const bool any_narrow = std::ranges::any_of(spec.operands, [&](const Operand& operand) {
-    return Widened::needs_conversion(operand, wide_type);
-  });
-  return any_narrow ? std::make_unique<Widened>(spec, results, wide_type, make) : make(spec);
+  auto widened = std::make_unique<Widened>();
+  for (Operand* operand : reads) widened->add(*operand, wide_type, /*is_result=*/false, threads);
+  for (Operand* operand : writes) widened->add(*operand, wide_type, /*is_result=*/true, threads);
+  if (!widened->has_copies()) return make(in_f64);
+  widened->wrap(make(in_f64));
+  return widened;
 }
 
 }  // namespace graphopt::runtime

@@ -2,7 +2,8 @@
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
+#include <functional>
+#include <vector>
 
 #include "runtime/routine.h"
 
@@ -15,12 +16,23 @@ constexpr bool is_bf16(DLDataType dtype) { return dtype.code == kDLBfloat && dty
 
 inline bool is_empty(const Operand& operand) { return std::ranges::count(operand.sizes, 0) != 0; }
 
-using MakeRoutine = RoutinePointer (*)(const RoutineSpec& spec);
+// The part of make_widened that is the same for every description. It edits the operands that need
+// a copy, and then calls `make`.
+RoutinePointer widen_operands(const std::vector<Operand*>& reads,
+                              const std::vector<Operand*>& writes, int threads,
+                              const std::function<RoutinePointer(bool in_f64)>& make);
 
-// Makes the f64 routine if the first operand is f64, and otherwise the f32 one. Operands of a
-// narrower type reach it as dense copies with the same order of dims. The last `results` operands
-// are the written ones.
-RoutinePointer make_widened(const RoutineSpec& spec, size_t results, MakeRoutine make_f32,
-                            MakeRoutine make_f64);
+// Calls make_f64(description, threads) if the first operand is f64, and otherwise make_f32.
+// Operands of a narrower type reach that routine as dense copies with the same order of dims.
+template <class Description, class Make>
+RoutinePointer make_widened(Description description, int threads, Make* make_f32, Make* make_f64) {
+  std::vector<Operand*> reads;
+  std::vector<Operand*> writes;
+  for_each_read(description, [&](Operand& operand) { reads.push_back(&operand); });
+  for_each_written(description, [&](Operand& operand) { writes.push_back(&operand); });
+  return widen_operands(reads, writes, threads, [&](bool in_f64) {
+    return (in_f64 ? make_f64 : make_f32)(description, threads);
+  });
+}
 
 }  // namespace graphopt::runtime

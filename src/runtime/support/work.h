@@ -9,15 +9,9 @@
 #include <cstdint>
 #include <numeric>
 
+#include "support/size_arithmetic.h"
+
 namespace graphopt::runtime {
-
-constexpr int64_t ceil_div(int64_t count, int64_t divisor) {
-  return (count + divisor - 1) / divisor;
-}
-
-constexpr int64_t round_up(int64_t count, int64_t multiple) {
-  return ceil_div(count, multiple) * multiple;
-}
 
 // The size of the fewest equal blocks of at most about `limit` that cover `count`.
 constexpr int64_t even_block(int64_t count, int64_t limit, int64_t multiple = 1) {
@@ -49,14 +43,16 @@ constexpr Interval block_at(int64_t begin, int64_t size, Interval whole) {
 // Work is counted in multiply-adds of a matrix product. Moving an element costs about this many.
 constexpr int64_t move_cost = 8;
 
-// How many threads repay being woken.
+// How many threads are worth waking for this much work.
 inline int useful_threads(double work, int threads) {
+  // Several microseconds of multiply-adds, which is about what waking a thread costs.
   constexpr double work_per_thread = 400'000;
   return static_cast<int>(std::clamp<double>(work / work_per_thread, 1, std::max(threads, 1)));
 }
 
 // Into how many parts to cut each of `tasks` equal tasks, so that the threads finish together.
 inline int64_t parts_to_balance(int64_t tasks, int threads) {
+  // Whole tasks will do if they leave the threads idle for at most a ninth of the time.
   if (8 * round_up(tasks, threads) <= 9 * tasks) return 1;
   return threads / std::gcd(tasks, threads);
 }

@@ -145,22 +145,33 @@ void check_attention(const Case& c, const Tensors& t) {
   const Tensor& out = results.grad_out;
   const Sizes rows{c.batch, c.heads, c.queries};
   const Tensor logsumexp(c.dtype.bits == 64 ? f64 : f32, rows, strides_in_order(rows, {0, 2, 1}));
-  Call call{make_attention,
-            {t.query, t.key, t.value, t.mask, {}, out, logsumexp},
-            reference.forward(),
-            32 + c.depth,
-            {c.is_causal ? 1 : 0, 0, 0},
-            {c.scale, 0}};
+  const Described::Scoring scoring{.scale = c.scale, .is_causal = c.is_causal};
+  const int64_t terms = 32 + c.depth;
   {
     INFO("forward");
-    check(call);
+    const Described::Attention attention{.query = t.query,
+                                         .key = t.key,
+                                         .value = t.value,
+                                         .mask = t.mask,
+                                         .out = out,
+                                         .logsumexp = logsumexp,
+                                         .scoring = scoring};
+    check({make_attention, Encoded::of(attention), reference.forward(), terms});
   }
   INFO("gradient");
-  call.make = make_attention_gradient;
-  call.operands.insert(call.operands.begin(), t.grad_out);
-  call.operands.insert(call.operands.end(), {results.query, results.key, results.value});
-  call.expected = reference.backward(out.values(), logsumexp.values());
-  check(call);
+  const Described::AttentionGradient gradient{.grad_out = t.grad_out,
+                                              .query = t.query,
+                                              .key = t.key,
+                                              .value = t.value,
+                                              .mask = t.mask,
+                                              .out = out,
+                                              .logsumexp = logsumexp,
+                                              .grad_query = results.query,
+                                              .grad_key = results.key,
+                                              .grad_value = results.value,
+                                              .scoring = scoring};
+  check({make_attention_gradient, Encoded::of(gradient),
+         reference.backward(out.values(), logsumexp.values()), terms});
 }
 
 void check_attention(const Case& c) { check_attention(c, tensors_of(c)); }

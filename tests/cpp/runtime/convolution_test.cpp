@@ -142,35 +142,35 @@ Tensor like(const Tensor& tensor) {
 }
 
 void check_convolution(const Case& c) {
-  std::vector<int64_t> integers{c.groups, c.transposed ? 1 : 0};
-  for (const auto member : {&Dim::stride, &Dim::dilation, &Dim::before, &Dim::after}) {
-    for (const Dim& dim : c.dims) integers.push_back(dim.*member);
+  Described::Window window{.groups = c.groups, .is_transposed = c.transposed};
+  for (const Dim& dim : c.dims) {
+    window.stride.push_back(dim.stride);
+    window.dilation.push_back(dim.dilation);
+    window.padding_before.push_back(dim.before);
   }
   const Tensors t(c);
   const Expected e = reference(c, t);
-  CAPTURE(t.input_sizes, t.weight_sizes, integers, name_of(c.dtype), c.weights);
+  CAPTURE(t.input_sizes, t.weight_sizes, t.grad_out.operand().sizes, c.groups, c.transposed,
+          window.stride, window.dilation, window.padding_before, name_of(c.dtype), c.weights);
   {
     INFO("forward");
-    check({make_convolution,
-           {t.input, t.weight, t.bias, like(t.grad_out)},
-           {e.out},
-           t.taps * c.inputs / c.groups,
-           integers});
+    const Described::Convolution forward{t.input, t.weight, t.bias, like(t.grad_out), window};
+    check({make_convolution, Encoded::of(forward), {e.out}, t.taps * c.inputs / c.groups});
   }
   {
     INFO("input gradient");
+    const Described::ConvolutionInputGradient gradient{t.grad_out, t.weight, like(t.input), window};
     check({make_convolution_input_gradient,
-           {t.grad_out, t.weight, like(t.input)},
+           Encoded::of(gradient),
            {e.grad_input},
-           t.taps * c.outputs / c.groups,
-           integers});
+           t.taps * c.outputs / c.groups});
   }
   INFO("weight gradient");
+  const Described::ConvolutionWeightGradient gradient{t.grad_out, t.input, like(t.weight), window};
   check({make_convolution_weight_gradient,
-         {t.grad_out, t.input, like(t.weight)},
+         Encoded::of(gradient),
          {e.grad_weight},
-         c.batch * (c.transposed ? t.input_pixels : t.out_pixels),
-         integers});
+         c.batch * (c.transposed ? t.input_pixels : t.out_pixels)});
 }
 
 constexpr Dim same(int64_t size, int64_t taps, int64_t stride = 1) {

@@ -79,15 +79,11 @@ void check_result(const Tensor& result, const std::vector<double>& expected, int
 
 void check_with(const Call& call, int threads) {
   omp_set_num_threads(threads);
-  RoutineSpec spec{.integers = call.integers, .reals = call.reals, .threads = threads};
+  const std::vector<Tensor>& tensors = call.description.tensors;
   std::vector<void*> data;
-  for (const Tensor& tensor : call.operands) {
-    spec.operands.push_back(tensor.operand());
-    data.push_back(tensor.data());
-  }
-  const RoutinePointer routine = call.make(spec);
-  const std::vector<Tensor> results(call.operands.end() - std::ssize(call.expected),
-                                    call.operands.end());
+  for (const Tensor& tensor : tensors) data.push_back(tensor.data());
+  const RoutinePointer routine = call.make(spec_of(call.description, threads));
+  const std::vector<Tensor> results(tensors.end() - std::ssize(call.expected), tensors.end());
   const auto run = [&] {
     for (const Tensor& result : results) std::memset(result.data(), poison, result.bytes());
     routine->run(data.data(), guarded_memory(routine->scratch_bytes(), 64).get());
@@ -204,6 +200,14 @@ void Tensor::assign(const std::vector<double>& values) const {
 
 void Tensor::set(int64_t index, double value) const {
   write(operand_.dtype, data(), offsets().at(index), value);
+}
+
+RoutineSpec spec_of(const Encoded& description, int threads) {
+  RoutineSpec spec{.description = {.integers = description.integers, .reals = description.reals},
+                   .threads = threads};
+  for (const Tensor& tensor : description.tensors)
+    spec.description.tensors.push_back(tensor.operand());
+  return spec;
 }
 
 void check(const Call& call) {

@@ -50,13 +50,17 @@ class Tensor {
   std::shared_ptr<std::byte> memory_;
 };
 
+// The routines' descriptions, with tensors that have memory.
+using Described = RoutineDescriptions<Tensor, int64_t, double>;
+using Encoded = EncodedDescription<Tensor, int64_t, double>;
+
+RoutineSpec spec_of(const Encoded& description, int threads);
+
 struct Call {
   RoutinePointer (*make)(const RoutineSpec& spec);
-  std::vector<Tensor> operands;
-  std::vector<std::vector<double>> expected;  // of the last operands
+  Encoded description;
+  std::vector<std::vector<double>> expected;  // of the tensors that it writes
   int64_t terms = 1;                          // in each sum, which sets the tolerance
-  std::vector<int64_t> integers;
-  std::vector<double> reals;
 };
 
 // Checks the results on each instruction set and several thread counts, and with fewer threads than

@@ -52,6 +52,11 @@ std::vector<Tensor> operands_of(const Case& c) {
           matrix(c, c.m, c.n, c.out)};
 }
 
+Encoded product_of(const std::vector<Tensor>& operands) {
+  return Encoded::of(Described::Matmul{
+      .a = operands[0], .b = operands[1], .addend = operands[2], .out = operands[3]});
+}
+
 void check_product(const Case& c, const std::vector<Tensor>& operands) {
   CAPTURE(c.m, c.k, c.n, c.a, c.b, c.addend, c.out, name_of(c.dtype), c.batch);
   const int64_t rows = (c.batch.empty() ? 1 : c.batch[0]) * c.m;
@@ -65,7 +70,7 @@ void check_product(const Case& c, const std::vector<Tensor>& operands) {
       for (int64_t n = 0; n < c.n; ++n) out[(row * c.n) + n] += a[(row * c.k) + k] * b[b_row + n];
     }
   }
-  check({make_matmul, operands, {out}, c.k});
+  check({make_matmul, product_of(operands), {out}, c.k});
 }
 
 void check_product(const Case& c) { check_product(c, operands_of(c)); }
@@ -150,9 +155,8 @@ TEST_CASE("several threads run one product at once") {
   for (const DLDataType dtype : {f32, bf16}) {
     const Case c{100, 300, 90, Rows, Columns, SameRows, Rows, dtype};
     const std::vector<Tensor> operands = operands_of(c);
-    RoutineSpec spec{.threads = 2};
+    const RoutineSpec spec = spec_of(product_of(operands), 2);
     omp_set_num_threads(spec.threads);
-    for (const Tensor& tensor : operands) spec.operands.push_back(tensor.operand());
     const RoutinePointer routine = make_matmul(spec);
     const auto run = [&](const Tensor& out) {
       omp_set_num_threads(spec.threads);
@@ -177,12 +181,12 @@ TEST_CASE("a product refuses what it cannot compute") {
                     Catch::Matchers::ContainsSubstring("must be dense"));
 
   const Operand integers{true, {kDLInt, 32, 1}, {2, 2}, {2, 1}};
-  CHECK_THROWS_WITH(make_matmul({.operands = {integers, integers, {}, integers}}),
+  CHECK_THROWS_WITH(make_matmul({.a = integers, .b = integers, .out = integers}, 1),
                     Catch::Matchers::ContainsSubstring("f32, f64, bf16 or f16"));
 
   const Operand floats{true, f32, {2, 2}, {2, 1}};
   const IsaLimit limit("sse9");
-  CHECK_THROWS_WITH(make_matmul({.operands = {floats, floats, {}, floats}}),
+  CHECK_THROWS_WITH(make_matmul({.a = floats, .b = floats, .out = floats}, 1),
                     Catch::Matchers::ContainsSubstring("GRAPHOPT_MAX_ISA is 'sse9'"));
 }
 
