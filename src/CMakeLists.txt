@@ -9,6 +9,9 @@ add_library(graphopt::graphopt ALIAS graphopt)
 target_include_directories(graphopt PRIVATE . ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(graphopt PUBLIC graphopt_abi
                       PRIVATE fmt::fmt nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+# glibc has base64 in libresolv. It has iconv too, but conda's <iconv.h> wants conda's libiconv.
+find_library(GRAPHOPT_ICONV iconv)
+target_link_libraries(graphopt PRIVATE resolv $<$<BOOL:${GRAPHOPT_ICONV}>:${GRAPHOPT_ICONV}>)
 target_compile_features(graphopt PUBLIC cxx_std_20)
 target_compile_options(graphopt PRIVATE -fno-semantic-interposition)
 if(GRAPHOPT_FUZZ)

@@ -14,6 +14,7 @@ namespace graphopt::cli {
 void compile_command(int argc, char** argv);
 void inspect_command(int argc, char** argv);
 void bundle_command(int argc, char** argv);
+void identify_command(int argc, char** argv);
 void ops_command(int argc, char** argv);
 
 // False if it has only printed the help or the version.

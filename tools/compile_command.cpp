@@ -191,6 +191,7 @@ void compile_command(int argc, char** argv) {
   app.footer(
       "Other commands, each with its own --help:\n"
       "  graphopt inspect FILE              describes a graph or a compiled library\n"
+      "  graphopt identify FILE             says what kind of file it is\n"
       "  graphopt bundle LIB.so -o FOLDER   makes a folder that runs elsewhere\n"
       "  graphopt ops                       lists the built-in ops");
   app.set_version_flag("--version", fmt::format("graphopt {}", version()));

@@ -1,6 +1,9 @@
 #include "commands.h"
+#include "ir/lexer.h"
 #include "support/file_kinds.h"
+#include "support/files.h"
 #include "support/format.h"
+#include "terminal.h"
 
 namespace graphopt::cli {
 
@@ -46,7 +49,13 @@ std::optional<RuleSet> InputFlags::load_rules() const {
                 "--plugin takes a shared library"});
     rules.load_plugin(plugin);
   }
-  for (const std::string& file : rule_files) rules.read(file);
+  for (const std::string& file : rule_files) {
+    const std::string name = name_of_input(file);
+    const std::string text = read_text_file(file);
+    rules.parse(text, name);
+    if (Lexer(text, name).at_end())
+      report_warning(name, "the file is empty, or has only comments, so it adds no rules");
+  }
   return rules;
 }
 

@@ -2,6 +2,7 @@
 
 #include "commands.h"
 #include "graphopt/library.h"
+#include "support/file_kinds.h"
 #include "support/format.h"
 
 namespace graphopt::cli {
@@ -18,6 +19,16 @@ void inspect_command(int argc, char** argv) {
   const std::string json =
       inspect(input.path, {input.hints()}, rules ? rules->ops() : standard_ops());
   std::cout << (as_json ? json : summarize_inspection(json));
+}
+
+void identify_command(int argc, char** argv) {
+  CLI::App app("Says what a file is, if its first bytes tell.", "graphopt identify");
+  std::string file;
+  app.add_option("FILE", file)->required()->check(CLI::ExistingPath);
+  if (!parse(app, argc, argv)) return;
+  const auto [noun, help] = describe(kind_of_file(file));
+  if (!noun.empty()) std::cout << noun << '\n';
+  if (!help.empty()) std::cout << "  help: " << help << '\n';
 }
 
 void bundle_command(int argc, char** argv) {

@@ -73,6 +73,12 @@ int report_failure(ErrorKind kind, std::string_view message) {
   return static_cast<int>(kind);
 }
 
+void report_warning(const std::string& file, std::string_view message) {
+  clear_progress();
+  std::cerr << styled(file + ":", "1") << ' ' << styled("warning:", "1;35") << ' ' << message
+            << '\n';
+}
+
 void show_progress(std::string_view stage, int done, int total) {
   constexpr int kBarWidth = 24;
   if (!is_terminal()) return;

@@ -3,14 +3,16 @@
 #include <algorithm>
 
 #include "support/format.h"
+#include "support/lookalikes.h"
 
 namespace graphopt {
 namespace {
 
 constexpr int kDeepestNesting = 200;
 
-// Spells the numbers that JSON lacks as arguments are spelled. It also limits the depth, since the
-// library's own way to do that, a callback, takes time quadratic in an array's length.
+// Replaces Python's bare NaN and Infinity, which JSON lacks, by {"float":"nan"} and the like. It
+// also limits the depth: the library can do that only through a callback, which takes time
+// quadratic in an array's length.
 std::string standardized(std::string_view text) {
   std::string result;
   size_t copied = 0;
@@ -38,16 +40,28 @@ std::string standardized(std::string_view text) {
   return result.append(text.substr(copied));
 }
 
+// Without the error code in brackets that the library starts with.
+std::string message_of(const Json::exception& error) {
+  constexpr size_t kLongestMessage = 300;  // it quotes the token, which may be a whole constant
+  const std::string_view message = error.what();
+  return std::string(message.substr(message.find("] ") + 2, kLongestMessage));
+}
+
 }  // namespace
 
 Json parse_document(std::string_view text) {
+  const std::string standard = standardized(text);
   try {
-    return Json::parse(standardized(text));
+    return Json::parse(standard);
+  } catch (const Json::parse_error& error) {
+    std::string message = message_of(error);
+    // `byte` counts from 1, and is past the end if the text is cut short.
+    const size_t at = std::min(error.byte - 1, standard.size());
+    if (const Lookalike* found = lookalike_at(std::string_view(standard).substr(at)))
+      message = message.substr(0, message.find(": ")) + ": " + complaint_about(*found);
+    fail("this is not valid JSON: {}", message);
   } catch (const Json::exception& error) {
-    // The library's message starts with its own error code in brackets.
-    const std::string_view message = error.what();
-    constexpr size_t kLongestMessage = 300;
-    fail("this is not valid JSON: {}", message.substr(message.find("] ") + 2, kLongestMessage));
+    fail("this is not valid JSON: {}", message_of(error));
   }
 }
 

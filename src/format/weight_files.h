@@ -9,8 +9,8 @@ namespace graphopt {
 
 std::filesystem::path weights_path(std::filesystem::path graph_file);
 
-// Returns the file that it read, if the graph says that it has stored weights. Without a folder to
-// look in, they stay inputs.
+// If the graph has stored weights, reads them and returns their file. A graph that came through a
+// pipe has no folder to look in, so its weights stay ordinary inputs.
 std::filesystem::path read_weights_beside(Graph& graph, const std::filesystem::path& graph_file);
 
 // If `file` holds the graph's weights already, makes the graph refer to it and returns true.

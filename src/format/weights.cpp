@@ -5,10 +5,10 @@
 #include <cstring>
 #include <list>
 
+#include "format/digests.h"
 #include "format/safetensors.h"
 #include "graphopt/read.h"
 #include "support/format.h"
-#include "support/hash.h"
 
 namespace graphopt {
 namespace {
@@ -53,33 +53,43 @@ std::string value_in(const Safetensors& file, const Input& input) {
   return relaid(tensor.bytes, row_major_twin(type), type);
 }
 
-// `hash_of` gives the hash of an input's value.
-template <class Hash>
-std::string identify(const Graph& graph, const Hash& hash_of) {
-  size_t digest = 0;
+// `value_of` gives the bytes of an input's weight.
+template <class AnyDigest, class ValueOf>
+std::string identify(const Graph& graph, const ValueOf& value_of) {
+  AnyDigest digest;
   for (const Input& input : graph.inputs()) {
     if (!input.weight) continue;
-    digest = hash_combine(digest,
-                          std::hash<std::string>()(input.label + to_string(input.value->type())));
-    digest = hash_combine(digest, hash_of(input));
+    digest.add(input.label + to_string(input.value->type()));
+    digest.add(value_of(input));
   }
-  return fmt::format("{:016x}", digest);
+  return digest.text();
 }
 
-// Of all that a file holds but the checksum itself. Unlike the id, it needs no graph.
+// Covers all that a file holds but the checksum itself. Unlike the id, it needs no graph.
+template <class AnyDigest>
 std::string checksum_of(const Safetensors& file) {
-  size_t digest = 0;
-  const auto add = [&](std::string_view part) {
-    digest = hash_combine(digest, std::hash<std::string_view>()(part));
-  };
+  AnyDigest digest;
   for (const auto& [key, note] : file.metadata) {
-    if (key != kChecksum) add(key + "=" + note);
+    if (key != kChecksum) digest.add(key + "=" + note);
   }
   for (const auto& [name, tensor] : file.tensors) {
-    add(name + tensor.dtype + tensor.shape.dump());
-    add(tensor.bytes);
+    digest.add(name + tensor.dtype + tensor.shape.dump());
+    digest.add(tensor.bytes);
   }
-  return fmt::format("{:016x}", digest);
+  return digest.text();
+}
+
+template <class AnyDigest>
+bool matches_its_digest(const Graph& graph, const Safetensors& file) {
+  const auto& notes = file.metadata;
+  if (notes.contains(kChecksum)) return notes.at(kChecksum) == checksum_of<AnyDigest>(file);
+  // Without a checksum, the id is computed again. That takes the graph's labels and types, so it
+  // works only if the file has the same tensors as this graph.
+  const auto stored =
+      std::ranges::count_if(graph.inputs(), [](const Input& x) { return x.weight != nullptr; });
+  const auto value_of = [&](const Input& input) { return value_in(file, input); };
+  return notes.contains(kId) && std::ssize(file.tensors) == stored &&
+         notes.at(kId) == identify<AnyDigest>(graph, value_of);
 }
 
 }  // namespace
@@ -89,7 +99,7 @@ bool has_weights(const Graph& graph) {
 }
 
 std::string identify_weights(const Graph& graph) {
-  return identify(graph, [](const Input& x) { return std::hash<std::string>()(*x.weight); });
+  return identify<Digest>(graph, [](const Input& x) { return std::string_view(*x.weight); });
 }
 
 std::optional<std::string> weights_id_of(std::string_view file) {
@@ -108,15 +118,8 @@ bool holds_weights_of(const Graph& graph, std::string_view file) try {
 
 bool is_unedited(const Graph& graph, std::string_view file) try {
   const Safetensors parsed = parse_safetensors(file);
-  const auto& notes = parsed.metadata;
-  if (notes.contains(kChecksum)) return notes.at(kChecksum) == checksum_of(parsed);
-  // Without a checksum the id can tell, if the file has just the names and types of this graph.
-  const auto stored =
-      std::ranges::count_if(graph.inputs(), [](const Input& x) { return x.weight != nullptr; });
-  return notes.contains(kId) && std::ssize(parsed.tensors) == stored &&
-         notes.at(kId) == identify(graph, [&](const Input& input) {
-           return std::hash<std::string>()(value_in(parsed, input));
-         });
+  return matches_its_digest<Digest>(graph, parsed) ||
+         matches_its_digest<MurmurDigest>(graph, parsed);
 } catch (const InputError&) {
   return false;
 }
@@ -134,7 +137,7 @@ std::string to_safetensors(const Graph& graph) {
             : row_major_copies.emplace_back(relaid(*input.weight, type, twin));
     file.tensors[input.label] = {safetensors_name(input), sizes_of(input), bytes};
   }
-  file.metadata[kChecksum] = checksum_of(file);
+  file.metadata[kChecksum] = checksum_of<Digest>(file);
   return to_bytes(file);
 }
 

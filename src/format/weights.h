@@ -11,9 +11,10 @@ namespace graphopt {
 
 bool has_weights(const Graph& graph);
 
-// Follows from the weights' labels, types and values. A graph and its weights' file both hold it.
+// A hash of the weights' labels, types and values. A graph and its weights' file both hold this id.
 std::string identify_weights(const Graph& graph);
-// The one in a safetensors file, if graphopt wrote that. An editor may have kept it.
+// The id in a safetensors file's metadata. A program that edited the weights may have left it
+// there.
 std::optional<std::string> weights_id_of(std::string_view file);
 
 // Whether the file has each of the graph's stored weights, with the same value.

@@ -2,12 +2,15 @@
 
 #include <dlfcn.h>
 
+#include <utility>
+
 #include "format/weight_files.h"
 #include "frontend/archive_reader.h"
 #include "frontend/specialization.h"
 #include "graphopt/json.h"
 #include "graphopt/read.h"
 #include "graphopt/text.h"
+#include "ir/lexer.h"
 #include "support/encoding.h"
 #include "support/file_kinds.h"
 #include "support/format.h"
@@ -31,9 +34,10 @@ std::unique_ptr<Graph> read_archive(const std::filesystem::path& path, const std
 
 std::unique_ptr<Graph> read_text(const std::string& text, const std::filesystem::path& path,
                                  const std::string& name, std::shared_ptr<OpTable> ops) {
-  const size_t start = text.find_first_not_of(" \t\r\n");
-  if (start == std::string::npos) fail("{}: the file is empty", name);
-  const bool is_json = text[start] == '{' || text[start] == '[' || path.extension() == ".json";
+  const Lexer start(text, name);
+  if (start.at_end())
+    fail("{}: the file is empty, or has only comments\n  help: {}", name, kHowToSave);
+  const bool is_json = start.at("{") || start.at("[") || path.extension() == ".json";
   return is_json ? parse_json(text, std::move(ops), name) : parse_text(text, std::move(ops), name);
 }
 
@@ -61,7 +65,8 @@ Model read_model(const std::filesystem::path& path, const ReadOptions& options,
     model.graph = read_archive(model.archive, name, options, std::move(ops));
     return model;
   }
-  model.graph = read_text(decode_text(std::move(bytes)), path, name, ops);
+  const std::string text = decode_text(std::exchange(bytes, {}), name);
+  model.graph = read_text(text, path, name, ops);
   model.weights = read_weights_beside(*model.graph, path);
   if (!options.shapes.empty()) model.graph = specialize(*model.graph, options.shapes, ops);
   return model;

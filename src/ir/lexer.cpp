@@ -6,6 +6,7 @@
 
 #include "support/encoding.h"
 #include "support/format.h"
+#include "support/lookalikes.h"
 
 namespace graphopt {
 namespace {
@@ -14,16 +15,23 @@ constexpr int kDeepestNesting = 200;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
-// Bytes beyond ASCII belong to names, as Python allows them there.
-bool is_name_letter(char c) {
-  return is_digit(c) || c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') ||
-         static_cast<uint8_t>(c) >= 0x80;
+// Characters beyond ASCII belong to names, as in Python, unless they only look like ASCII.
+size_t name_length(std::string_view text) {
+  const auto is_name_letter = [](char c) {
+    return is_digit(c) || c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') ||
+           static_cast<uint8_t>(c) >= 0x80;
+  };
+  size_t length = 0;
+  while (length < text.size() && is_name_letter(text[length]) &&
+         lookalike_at(text.substr(length)) == nullptr)
+    ++length;
+  return length;
 }
 
 }  // namespace
 
 bool is_name(std::string_view text) {
-  return !text.empty() && !is_digit(text[0]) && std::ranges::all_of(text, is_name_letter);
+  return !text.empty() && !is_digit(text[0]) && name_length(text) == text.size();
 }
 
 Lexer::Lexer(std::string_view text, std::string file) : text_(text), file_(std::move(file)) {
@@ -35,14 +43,49 @@ char Lexer::letter(size_t ahead) const {
   return position_ + ahead < text_.size() ? text_[position_ + ahead] : '\0';
 }
 
-void Lexer::skip_space() {
-  for (;; ++position_) {
+Token Lexer::here() const {
+  return {.line = line_, .column = static_cast<int>(position_ - line_start_) + 1};
+}
+
+void Lexer::refuse_lookalike() const {
+  if (const Lookalike* found = lookalike_at(text_.substr(position_)))
+    fail_at(here(), complaint_about(*found));
+}
+
+bool Lexer::skip_line_break() {
+  if (letter() != '\n' && letter() != '\r') return false;
+  position_ += letter() == '\r' && letter(1) == '\n' ? 2 : 1;
+  line_start_ = position_;
+  ++line_;
+  return true;
+}
+
+void Lexer::skip_blanks() {
+  while (letter() == ' ' || letter() == '\t') ++position_;
+}
+
+void Lexer::skip_continuation() {
+  const Token backslash = here();
+  ++position_;
+  skip_blanks();
+  refuse_lookalike();
+  if (!skip_line_break() && position_ < text_.size())
+    fail_at(backslash,
+            "a backslash continues its line, so nothing may follow it, not even a comment");
+  if (position_ == text_.size())
+    fail_at(backslash, "the backslash has no next line to continue on");
+}
+
+bool Lexer::skip_space() {
+  for (bool has_line_break = false;;) {
+    skip_blanks();
     if (letter() == '#') position_ = std::min(text_.find_first_of("\r\n", position_), text_.size());
-    if (letter() == '\n' || (letter() == '\r' && letter(1) != '\n')) {
-      ++line_;
-      line_start_ = position_ + 1;
-    } else if (letter() != ' ' && letter() != '\t' && letter() != '\r') {
-      return;
+    if (letter() == '\\') {
+      skip_continuation();
+    } else if (skip_line_break()) {
+      has_line_break = true;
+    } else {
+      return has_line_break;
     }
   }
 }
@@ -68,45 +111,66 @@ void Lexer::scan_number() {
 
 void Lexer::scan_string() {
   token_.kind = Token::Kind::String;
-  const char closer = text_[position_++];
-  for (; letter() != closer; ++position_) {
-    if (position_ >= text_.size() || letter() == '\n') fail_at(token_, "the string is not closed");
-    if (letter() != '\\') {
-      token_.text += letter();
-    } else if (is_digit(letter(1)) && is_digit(letter(2)) && is_digit(letter(3))) {
-      token_.text +=
-          static_cast<char>(((letter(1) & 7) << 6) | ((letter(2) & 7) << 3) | (letter(3) & 7));
-      position_ += 3;
-    } else {
-      ++position_;
-      token_.text += letter() == 'n' ? '\n' : letter();
+  const std::string_view closer = text_.substr(position_++, 1);
+  const Lookalike* false_closer = nullptr;
+  while (letter() != closer[0]) {
+    if (position_ >= text_.size() || letter() == '\n') {
+      if (false_closer == nullptr) fail_at(token_, "the string is not closed");
+      fail_at(token_, fmt::format("the string is not closed by {}\n  help: write {} in its place",
+                                  false_closer->name, closer));
     }
+    if (letter() == '\\') {
+      scan_escape();
+      continue;
+    }
+    const Lookalike* found = lookalike_at(text_.substr(position_));
+    if (found != nullptr && found->ascii == closer) false_closer = found;
+    token_.text += text_[position_++];
   }
   ++position_;
 }
 
-void Lexer::advance() {
+void Lexer::scan_escape() {
+  ++position_;
+  if (is_digit(letter()) && is_digit(letter(1)) && is_digit(letter(2))) {
+    token_.text +=
+        static_cast<char>(((letter() & 7) << 6) | ((letter(1) & 7) << 3) | (letter(2) & 7));
+    position_ += 3;
+  } else if (!skip_line_break() && position_ < text_.size()) {
+    token_.text += letter() == 'n' ? '\n' : letter();
+    ++position_;
+  }
+}
+
+void Lexer::scan_token() {
   constexpr std::array kLongPunctuation = {"...", "//", "**", "==", "!=", "<=", ">=", "->", "::"};
-  const int previous_line = line_;
-  skip_space();
-  token_ = {.line = line_,
-            .column = static_cast<int>(position_ - line_start_) + 1,
-            .starts_line = line_ != previous_line};
-  const size_t start = position_;
-  if (position_ >= text_.size()) return;
   if (letter() == '"' || letter() == '\'') return scan_string();
+  const size_t start = position_;
   if (is_digit(letter()) || (letter() == '.' && is_digit(letter(1)))) {
     scan_number();
-  } else if (is_name_letter(letter())) {
+  } else if (const size_t length = name_length(text_.substr(start))) {
     token_.kind = Token::Kind::Name;
-    while (is_name_letter(letter())) ++position_;
+    position_ += length;
   } else {
+    refuse_lookalike();
     token_.kind = Token::Kind::Punctuation;
     const auto* found = std::ranges::find_if(
         kLongPunctuation, [&](const char* text) { return text_.substr(start).starts_with(text); });
     position_ += found == kLongPunctuation.end() ? 1 : std::string_view(*found).size();
   }
   token_.text = text_.substr(start, position_ - start);
+}
+
+void Lexer::advance() {
+  const bool starts_line = skip_space();
+  token_ = here();
+  token_.starts_line = starts_line;
+  const size_t start = position_;
+  if (start == text_.size()) return;
+  scan_token();
+  const std::string_view on_this_line =
+      text_.substr(0, position_).substr(std::max(start, line_start_));
+  line_start_ += on_this_line.size() - count_characters(on_this_line);
 }
 
 Token Lexer::peek_second() const {

@@ -1,4 +1,4 @@
-// The tokens of the text IR, of schemas and of size expressions.
+// The tokens of the text IR, rule files, target files, schemas and size expressions.
 #pragma once
 
 #include <cstdint>
@@ -12,11 +12,12 @@ struct Token {
   Kind kind = Kind::End;
   std::string text;  // of a String, its contents
   int line = 1;
-  int column = 1;
-  bool starts_line = false;
+  int column = 1;            // counts characters, not bytes
+  bool starts_line = false;  // false on a line that a backslash continues
 };
 
-// White space and # comments only separate tokens.
+// White space and # comments only separate tokens. A backslash at the end of a line joins the next
+// line to it.
 class Lexer {
  public:
   // Errors start with "file:line:column", or without a file name quote the whole text.
@@ -63,14 +64,22 @@ class Lexer {
 
  private:
   void advance();
-  void skip_space();
+  bool skip_space();  // returns whether a line ended
+  void skip_blanks();
+  bool skip_line_break();
+  void skip_continuation();
+  void scan_token();
   void scan_number();
   void scan_string();
+  void scan_escape();
+  void refuse_lookalike() const;
+  [[nodiscard]] Token here() const;
   [[nodiscard]] char letter(size_t ahead = 0) const;
 
   std::string_view text_;
   std::string file_;
   size_t position_ = 0;
+  // Moves on by the extra bytes of each character beyond ASCII, so that a column is a difference.
   size_t line_start_ = 0;
   int line_ = 1;
   int depth_ = 0;

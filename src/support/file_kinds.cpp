@@ -1,4 +1,3 @@
-// python/graphopt/_file_kinds.py knows the same kinds.
 #include "support/file_kinds.h"
 
 #include <algorithm>
@@ -42,7 +41,9 @@ bool is_onnx(std::string_view bytes) {
          "\x12\x1a\x22\x28\x32\x3a\x42"sv.find(bytes[2]) != std::string_view::npos;
 }
 
-Expected describe(FileKind kind) {
+}  // namespace
+
+Description describe(FileKind kind) {
   switch (kind) {
     case FileKind::Folder:
       return {"a folder"};
@@ -74,11 +75,10 @@ Expected describe(FileKind kind) {
   return {};
 }
 
-}  // namespace
-
 FileKind kind_of_bytes(std::string_view bytes) {
   if (bytes.empty()) return FileKind::Empty;
-  // First, since its length may look like any short signature.
+  // This comes first, because the length that starts a safetensors file may look like any
+  // signature.
   if (is_safetensors(bytes)) return FileKind::Safetensors;
   for (const auto& [signature, kind] : kSignatures) {
     if (bytes.starts_with(signature)) return kind;
@@ -99,9 +99,9 @@ FileKind kind_of_file(const fs::path& path) {
 }
 
 void check_kind(const fs::path& path, FileKind kind, std::initializer_list<FileKind> accepted,
-                const Expected& expected) {
+                const Description& expected) {
   if (kind == FileKind::Other || std::ranges::count(accepted, kind) > 0) return;
-  const Expected found = describe(kind);
+  const Description found = describe(kind);
   fail("{}: {} is {}, not {}\n  help: {}", name_of_input(path),
        kind == FileKind::Empty ? "the file" : "this", found.noun, expected.noun,
        found.help.empty() ? expected.help : found.help);

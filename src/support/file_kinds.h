@@ -28,13 +28,17 @@ FileKind kind_of_bytes(std::string_view bytes);
 // Other for a missing file, and for a pipe, since a look into it would take its first bytes.
 FileKind kind_of_file(const std::filesystem::path& path);
 
-struct Expected {
-  std::string_view noun;  // "a graph"
-  std::string_view help;  // for kinds that have no better advice of their own
+struct Description {
+  std::string_view noun;  // "a Git LFS pointer"
+  std::string_view help;  // may be empty
 };
 
-// Throws an InputError that names the kind, unless that is Other or one of `accepted`.
+// Empty for Other.
+Description describe(FileKind kind);
+
+// Throws an InputError that names the kind, unless that is Other or one of `accepted`. The error
+// has the kind's own help, or else that of `expected`.
 void check_kind(const std::filesystem::path& path, FileKind kind,
-                std::initializer_list<FileKind> accepted, const Expected& expected);
+                std::initializer_list<FileKind> accepted, const Description& expected);
 
 }  // namespace graphopt

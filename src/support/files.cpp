@@ -50,7 +50,7 @@ std::string read_text_file(const fs::path& path) {
   check_kind(path, kind_of_file(path), {FileKind::Empty},
              {"a text file of rules or of a target",
               "a graph is the command's first argument, and a library goes with --plugin"});
-  return decode_text(read_user_file(path));
+  return decode_text(read_user_file(path), name_of_input(path));
 }
 
 std::string read_user_file(const fs::path& path, size_t most_bytes) {

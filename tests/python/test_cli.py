@@ -106,10 +106,11 @@ def test_the_summary_names_what_libtorch_runs(pair, tmp_path):
     assert "libtorch   aten.addmm x2" in kept.stdout
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_a_file_reads_the_same_however_it_was_saved(pair, tmp_path, encoding):
     text = json.dumps(json.loads(pair.read_text()) | {"note": "é"}, indent="\t", sort_keys=True)
-    (tmp_path / "a copy.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    marked = "\N{BYTE ORDER MARK}" + text.replace("\n", "\r\n")
+    (tmp_path / "a copy.json").write_bytes(marked.encode(encoding))
     clean = run("-", "--emit", "ir", "-o", "-", input=pair.read_text()).stdout
     assert "aten.tanh" in clean
     copy = run(tmp_path / "a copy.json", "--emit", "ir", "-o", "-").stdout

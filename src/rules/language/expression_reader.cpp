@@ -211,7 +211,9 @@ ExprRef ExpressionReader::postfix() {
 ExprRef ExpressionReader::primary() {
   const Token token = lexer_.peek();
   if (token.starts_line && open_brackets_ == 0) {
-    lexer_.fail_at(token, "the line before this ends too early; to go on, open a bracket");
+    lexer_.fail_at(token,
+                   "the line before this ends too early\n  help: to continue a line, open a "
+                   "bracket or end it with a backslash");
   }
   if (token.kind == Token::Kind::Name) return named();
   if (token.kind == Token::Kind::Integer) return literal(token, lexer_.take_integer());

@@ -236,7 +236,12 @@ class TargetParser {
  public:
   std::shared_ptr<const Target> run(std::string_view text, const std::string& file) {
     parse_blocks(text, file, *ops_, std::bind_front(&TargetParser::block, this));
-    if (target_.name.empty()) fail("{}:1:1: the file has no line 'target NAME'", file);
+    if (target_.name.empty()) {
+      fail(
+          "{}:1:1: the file has no line 'target NAME'{}\n  help: start with 'target NAME extends "
+          "cpu'",
+          file, Lexer(text, file).at_end() ? ": it is empty, or has only comments" : "");
+    }
     for (const auto& [name, op] : ops_->own()) {
       if (!op.is_torch_builtin()) target_.ops.push_back(op);
     }

@@ -1,13 +1,12 @@
+#include "format/json_reader.h"
+
+#include <algorithm>
 #include <unordered_map>
 #include <utility>
 
 #include "format/json_args.h"
 #include "format/json_text.h"
-#include "frontend/late_sizes.h"
-#include "frontend/mutation.h"
-#include "graphopt/builder.h"
 #include "graphopt/json.h"
-#include "ir/writes.h"
 #include "support/encoding.h"
 #include "support/format.h"
 
@@ -28,7 +27,7 @@ enum class Presence : uint8_t { Required, Optional };
 
 class Reader {
  public:
-  explicit Reader(Graph& graph) : graph_(graph) {}
+  Reader(Graph& graph, CallImporter& importer) : graph_(graph), importer_(importer) {}
 
   void run(const Json& root) {
     check_version(root);
@@ -45,8 +44,7 @@ class Reader {
       in_context([] { return "backward"; }, [&] { read_backward(*backward); });
     }
     place_.clear();
-    functionalize(graph_, writers_);
-    verify(graph_);
+    importer_.finish();
   }
 
   // The keys and indices that lead to what is being read.
@@ -68,7 +66,7 @@ class Reader {
     return value != nullptr ? as_integer(*value, fmt::format("\"{}\"", key)) : otherwise;
   }
 
-  // Errors in an entry say which it is.
+  // Calls `read` on each element of the array at `key`. An error names the element.
   template <class Read>
   void each(const Json& object, const char* key, Presence presence, const Read& read) {
     if (presence == Presence::Optional && optional_member(object, key) == nullptr) return;
@@ -82,6 +80,7 @@ class Reader {
     place_.resize(place_.size() - 2);
   }
 
+  // What helps a person to find the entry, such as " (y, aten.tanh.default, model.py:4)".
   static std::string sketch(const Json& entry) {
     std::vector<std::string> details;
     for (const char* pointer : {"/results/0/name", "/name", "/op", "/source"}) {
@@ -188,42 +187,35 @@ class Reader {
     define(text(entry, "name"), graph_.add_input(text(entry, "name"), type, std::move(input)));
   }
 
-  void read_node(const Json& entry) {
+  [[nodiscard]] RecordedCall call_of(const Json& entry) const {
     const auto arg = [&](const Json& json) {
       return read_arg(json, symbols_, [&](const std::string& name) { return lookup(name); });
     };
-    std::vector<Arg> positional;
+    RecordedCall call{.phase = phase_, .is_functional = entry.value("functional", Json()) == true};
     for (const Json& json : as_array(member(entry, "args"), "\"args\""))
-      positional.push_back(arg(json));
-    Keywords keywords;
+      call.positional.push_back(arg(json));
     if (const Json* kwargs = optional_member(entry, "kwargs")) {
-      for (const auto& [name, json] : kwargs->items()) keywords.emplace_back(name, arg(json));
+      for (const auto& [name, json] : kwargs->items()) call.keywords.emplace_back(name, arg(json));
     }
-    const Json& results = as_array(member(entry, "results"), "\"results\"");
-    Types types;
-    for (const Json& result : results)
-      types.push_back(result.is_null() ? std::nullopt : std::optional(type_of(result)));
+    for (const Json& result : as_array(member(entry, "results"), "\"results\""))
+      call.results.push_back(result.is_null() ? std::nullopt : std::optional(type_of(result)));
+    call.origin = {module_index(entry, "module"), optional_text(entry, "source"),
+                   integer_or(entry, "seq", -1),
+                   static_cast<int>(integer_or(entry, "checkpoint", -1)),
+                   entry.value("saves", Json()) == true};
+    call.op = text(entry, "op");
+    if (const Json* symbol = optional_member(entry, "binds"))
+      call.binds = read_sym(*symbol, symbols_);
+    return call;
+  }
 
-    const Origin origin{module_index(entry, "module"), optional_text(entry, "source"),
-                        integer_or(entry, "seq", -1),
-                        static_cast<int>(integer_or(entry, "checkpoint", -1)),
-                        entry.value("saves", Json()) == true};
-
-    const std::string& name = text(entry, "op");
+  void read_node(const Json& entry) {
+    if (!entry.is_object()) fail("a node must be an object");
+    RecordedCall call = call_of(entry);
+    const Types types = call.results;
+    const Json& results = member(entry, "results");
     const size_t first_new_value = graph_.value_count();
-    std::vector<Value*> values;
-    if (name == "higher_order.auto_functionalized" ||
-        name == "higher_order.auto_functionalized_v2") {
-      if (positional.size() != 1) fail("its one positional argument must be an op");
-      Builder builder(graph_, nullptr, phase_, origin);
-      values =
-          add_auto_functionalized(builder, graph_.ops().get(positional[0].as<Tag>().name),
-                                  std::move(keywords), name.ends_with("v2"), types, origin, phase_);
-    } else {
-      const Op& op = graph_.ops().get(name);
-      values = add_call(entry, op, op.schema.bind(std::move(positional), std::move(keywords)),
-                        types, origin);
-    }
+    const std::vector<Value*> values = importer_.add(std::move(call));
     for (size_t i = 0; i < values.size(); ++i) {
       if (values[i] == nullptr || !types[i]) continue;
       if (!same_example_shape(values[i]->type(), *types[i])) {
@@ -234,29 +226,6 @@ class Reader {
         values[i]->set_name(text(results[i], "name"));
       define(text(results[i], "name"), values[i]);
     }
-  }
-
-  std::vector<Value*> add_call(const Json& entry, const Op& op, std::vector<Arg> args,
-                               const Types& types, const Origin& origin) {
-    Builder builder(graph_, nullptr, phase_, origin);
-    if (const Json* symbol = optional_member(entry, "binds"))
-      late_sizes_.bind(builder, {graph_, op, args}, read_sym(*symbol, symbols_), phase_);
-    if (auto values = late_sizes_.without_masks(builder, {graph_, op, args}, types))
-      return *std::move(values);
-    // After an update whose result has other strides, PyTorch may record this view where none is
-    // possible. Its result aliases nothing that the program can see, so a copy serves.
-    if (op.name() == "aten._unsafe_view.default" && args[0].is<Value*>() && types.size() == 1 &&
-        types[0]) {
-      const TensorType& source = args[0].as<Value*>()->type();
-      if (!view_strides(source, types[0]->sizes))
-        args[0] =
-            builder.copy_as(args[0].as<Value*>(), contiguous_type(source.dtype, source.sizes));
-    }
-    Node* node = add_recorded(graph_, op, std::move(args), types, phase_).first;
-    node->origin = origin;
-    if (!writes_arguments(op) || entry.value("functional", Json()) == true) return node->results();
-    writers_.insert(node);
-    return results_of_writer(*node);
   }
 
   void read_exits(const Json& object, const char* key, Presence presence, Exit::Kind kind) {
@@ -315,25 +284,24 @@ class Reader {
   }
 
   Graph& graph_;
+  CallImporter& importer_;
   std::vector<std::string> place_;
   Phase phase_ = Phase::Forward;
   SymbolScope symbols_;
-  LateSizes late_sizes_;
   Scope scope_;
   Scope forward_scope_;
   std::vector<Value*> saved_;
-  std::unordered_set<const Node*> writers_;
 };
 
 }  // namespace
 
-std::unique_ptr<Graph> parse_json(std::string_view text, std::shared_ptr<OpTable> ops,
-                                  const std::string& file) {
-  auto graph = std::make_unique<Graph>(std::move(ops));
-  Reader reader(*graph);
+void read_json(std::string_view text, const std::string& file, Graph& graph,
+               CallImporter& importer) {
+  Reader reader(graph, importer);
   try {
     reader.run(parse_document(text));
   } catch (const Error& error) {
+    // A syntax error brings its line. For any other, the reader's place is looked up in the text.
     constexpr std::string_view kSyntax = "parse error at line ";
     const std::string_view message = error.what();
     const size_t at = reader.place().empty() ? message.find(kSyntax) : std::string_view::npos;
@@ -343,7 +311,6 @@ std::unique_ptr<Graph> parse_json(std::string_view text, std::shared_ptr<OpTable
                                           : std::string(rest.substr(0, rest.find(',')));
     error.rethrow_in(fmt::format("{}:{}", file, line));
   }
-  return graph;
 }
 
 }  // namespace graphopt
