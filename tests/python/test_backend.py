@@ -1,4 +1,5 @@
 import copy
+import inspect
 import os
 import stat
 import subprocess
@@ -33,6 +34,34 @@ def test_symbolic_sizes_and_integers_compile_once():
     for sizes, n in [((3, 4), 5), ((6, 2), 7), ((9, 11), 2)]:
         assert_agrees(function, compiled, leaf(*sizes), n)
     assert len(reports) == 1
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune", "one that is yet to come"])
+def test_any_mode_is_accepted(mode):
+    compiled = torch.compile(nn.Linear(3, 2), backend="graphopt", mode=mode)
+    assert compiled(torch.randn(4, 3)).grad_fn.name() == "GraphoptBackward"
+
+
+def test_a_name_reaches_the_backend():
+    if "name" not in inspect.signature(torch.compile).parameters:
+        pytest.skip("this release's torch.compile takes no name")
+    compiled = torch.compile(nn.Linear(3, 2), backend="graphopt", name="head")
+    assert compiled(torch.randn(4, 3)).grad_fn.name() == "GraphoptBackward"
+
+
+def test_the_compilers_errors_name_sizes_after_the_arguments(tmp_path):
+    rules = tmp_path / "wrong.rules"
+    rules.write_text("version 1\nrule wrong(x):\n    match sin(x)\n    replace sum(x)\n")
+    compiled = strictly(lambda x, n: x.repeat(1, n).sin(), dynamic=True, rules=[rules])
+    with pytest.raises(BackendCompilerFailed, match=r"f32\[x\.size\(0\), n\*x\.size\(1\)\]"):
+        compiled(leaf(3, 4), 5)
+
+
+def test_an_integer_argument_may_have_a_reserved_name():
+    def function(x, max, größe):
+        return x.repeat(max, größe)
+
+    assert_agrees(function, strictly(function, dynamic=True), leaf(3, 4), 5, 2)
 
 
 def test_a_float_that_changes_between_calls():

@@ -307,3 +307,12 @@ def test_a_module_that_is_used_twice_keeps_its_own_parameters(exported):
     weight = layer.weight
     assert len(exported(nn.Sequential(layer, layer), torch.randn(2))["backward"]["gradients"]) == 2
     assert layer.weight is weight
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "names"),
+    [(({0: "batch"}, {0: "other"}), "batch.*other"), (True, r"x\.size\(0\).*y\.size\(0\)")],
+)
+def test_pytorchs_errors_use_the_names_of_the_dims(exported, dynamic, names):
+    with pytest.raises(RuntimeError, match=names):
+        exported(lambda x, y: x + y, (leaf(3), leaf(4)), dynamic=dynamic)

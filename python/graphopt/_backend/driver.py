@@ -16,6 +16,7 @@ from graphopt._capture.keep import checked_keep
 from graphopt._capture.layouts import calls_in
 from graphopt._capture.origins import attribute_path
 from graphopt._capture.pair import Pair, split
+from graphopt._capture.size_names import name_size_inputs, showing_sizes_as
 from graphopt._errors import MistracedError, UnsupportedError
 from graphopt._rules.rule import Rule
 from graphopt._torch import descriptors, detect_fake_mode
@@ -76,24 +77,23 @@ class Driver:
         options = self.options
         try:
             pair = split(module, self.calls)
+            inputs = [self._describe_input(node) for node in pair.inputs]
+            sizes, shown = name_size_inputs(pair.inputs, [about.label for about in inputs])
             fake_mode = detect_fake_mode()
-            written = writer.write(
-                pair,
-                [self._describe_input(node) for node in pair.inputs],
-                fake_mode.shape_env if fake_mode else None,
-                keep=options.keep,
-                guarded=False,
-                size_names={},
-            )
+            env = fake_mode.shape_env if fake_mode else None
             files = [("--plugin", Path(plugin)) for plugin in options.plugins]
             if target := target_file(options.target):
                 files.append(("--target", target))
-            compiled = compile_text(
-                writer.to_text(written.document),
-                [rule if isinstance(rule, Rule) else Path(rule) for rule in options.rules],
-                files,
-                [f"--memory-budget={options.memory_budget}", *flags],
-            )
+            with showing_sizes_as(shown):
+                written = writer.write(
+                    pair, inputs, env, keep=options.keep, guarded=False, size_names=sizes
+                )
+                compiled = compile_text(
+                    writer.to_text(written.document),
+                    [rule if isinstance(rule, Rule) else Path(rule) for rule in options.rules],
+                    files,
+                    [f"--memory-budget={options.memory_budget}", *flags],
+                )
         except MistracedError:
             raise
         except UnsupportedError as error:

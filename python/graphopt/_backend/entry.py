@@ -45,10 +45,13 @@ def compile_graph(
     *,
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
+    name: str | None = None,
 ) -> Callable[..., Any]:
-    """The entry point that `torch.compile(backend="graphopt")` calls for each graph."""
-    if mode is not None:
-        raise ValueError(f"graphopt has no mode '{mode}'; it is configured through options")
+    """The entry point that `torch.compile(backend="graphopt")` calls for each graph.
+
+    `mode` and `name` are torch.compile's own arguments. They tune and label Inductor's work, and
+    libraries pass them whatever the backend, so they are accepted and change nothing.
+    """
     settings = parse_options(options or {})
     if settings.rules:
         _fix_float_attributes(module)

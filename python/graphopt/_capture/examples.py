@@ -59,6 +59,7 @@ class Examples:
         self.env = ShapeEnv(duck_shape=False)
         self.mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
         self.named_sizes: dict[str, torch.SymInt] = {}
+        self.shown_as: dict[str, str] = {}  # what a message calls each of PyTorch's symbols
         self._count = 0
 
     def fake(self, tensor: Tensor, dims: Dims, label: str) -> Tensor:
@@ -68,10 +69,10 @@ class Examples:
         if is_traceable_wrapper_subclass(tensor):
             raise UnsupportedError(f"{label} is a {type(tensor).__name__}; use torch.compile")
         sizes: list[Any] = [
-            self._size(size, dims[dim], label) if dim in dims else size
+            self._size(tensor, dim, dims[dim], label) if dim in dims else size
             for dim, size in enumerate(tensor.shape)
         ]
-        strides = self._strides(tensor, sizes) if dims else tensor.stride()
+        strides = self._strides(tensor, sizes, label) if dims else tensor.stride()
         with self.mode:
             fake = torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=tensor.device)
             if not dims and (offset := tensor.storage_offset()):  # which as_strided can see
@@ -91,30 +92,35 @@ class Examples:
             if size.node.expr.is_Integer:
                 raise UnsupportedError(f"'{name}' cannot be dynamic: the model fixes it at {size}")
 
-    def _symbol(self, example: int) -> torch.SymInt:
+    def _symbol(self, example: int, shown_as: str) -> torch.SymInt:
         self._count += 1
         source = ConstantSource(f"size{self._count}")
         symbol = self.env.create_symbol(example, source, DimDynamic.DYNAMIC)
         size = self.env.create_symintnode(symbol, hint=example, source=source)
         assert isinstance(size, torch.SymInt)
+        self.shown_as[str(symbol)] = shown_as
         return size
 
-    def _size(self, example: int, name: str | None, label: str) -> torch.SymInt:
+    def _size(self, tensor: Tensor, dim: int, name: str | None, label: str) -> torch.SymInt:
+        example = tensor.shape[dim]
         if name is None:
-            return self._symbol(example)
+            return self._symbol(example, f"{label}.size({dim})")
         if name not in self.named_sizes:
-            self.named_sizes[name] = self._symbol(example)
+            self.named_sizes[name] = self._symbol(example, name)
         size = self.named_sizes[name]
         if size.node.hint != example:
             raise ValueError(f"'{name}' is {example} in {label}, but was {size.node.hint} before")
         return size
 
-    def _strides(self, tensor: Tensor, sizes: list[Any]) -> list[Any]:
+    def _strides(self, tensor: Tensor, sizes: list[Any], label: str) -> list[Any]:
         """A stride that steps over a whole inner dim follows that dim's size."""
         strides: list[Any] = list(tensor.stride())
         extents: dict[int, Any] = {0: 0, 1: 1}
         for dim in sorted(range(tensor.ndim), key=lambda dim: (tensor.stride(dim), -dim)):
             example = tensor.stride(dim)
-            strides[dim] = extents[example] if example in extents else self._symbol(example)
+            if example in extents:
+                strides[dim] = extents[example]
+            else:
+                strides[dim] = self._symbol(example, f"{label}.stride({dim})")
             extents.setdefault(example * tensor.shape[dim], strides[dim] * sizes[dim])
         return strides

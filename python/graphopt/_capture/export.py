@@ -20,6 +20,7 @@ from graphopt._capture.keep import checked_keep, tracing_whole
 from graphopt._capture.layouts import check_observed_layouts
 from graphopt._capture.pair import Pair, split
 from graphopt._capture.repetition import check_calls_repeat
+from graphopt._capture.size_names import showing_sizes_as
 from graphopt._capture.tracing import trace
 from graphopt._errors import UnsupportedError
 from graphopt._files import write_atomically
@@ -54,6 +55,7 @@ def export(
         tracing_without_devices(call.tensors),
         tracing_without_vendor_ops(bool(gpu_among(call.tensors))),
         marking_checkpoints(),
+        showing_sizes_as(examples.shown_as),
     ):
         fakes = call.fake_inputs(examples, dynamic)
         pair = split(trace(call.run, fakes, model, examples), call.torch_calls)
@@ -62,9 +64,11 @@ def export(
         if assignments := call.assignments.all:
             check_calls_repeat(FlatCall(model, *arguments), dynamic, assignments[0].change.path)
     check_observed_layouts(call.torch_calls)
-    written = writer.write(
-        pair, call.inputs, examples.env, keep=kept, guarded=True, size_names=examples.named_sizes
-    )
+    with showing_sizes_as(examples.shown_as):
+        names = examples.named_sizes
+        written = writer.write(
+            pair, call.inputs, examples.env, keep=kept, guarded=True, size_names=names
+        )
     document = {**written.document, "metadata": {"python": call.convention(written.results)}}
     write_atomically(Path(path), writer.to_text(document).encode())
 
