@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(graphopt VERSION 0.1.0 LANGUAGES C CXX)
 
 option(GRAPHOPT_BUILD_TESTS "Build the C++ tests and the examples" OFF)
-option(GRAPHOPT_BUILD_PYTHON "Build the Python extension" OFF)
+option(GRAPHOPT_BUILD_PYTHON "Make the build tree usable from Python" OFF)
 option(GRAPHOPT_FUZZ "Instrument the compiler for libFuzzer" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -23,14 +23,12 @@ list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Dependencies)
 include(GraphoptAddLibrary)
 
-add_subdirectory(src/bridge)
 add_subdirectory(src)
-add_subdirectory(src/frontend/torch)
 add_subdirectory(tools)
 add_subdirectory(src/runtime)
-# It loads or links these as it runs, so whatever uses it needs them built.
+include(TorchParts)
+# It links these into compiled libraries, so whatever uses it needs them built.
 add_dependencies(graphopt graphopt_runtime graphopt_torch)
-add_dependencies(graphopt_cli graphopt_readers)
 
 if(GRAPHOPT_BUILD_PYTHON)
   add_subdirectory(python)
@@ -39,14 +37,9 @@ include(Install)
 
 if(GRAPHOPT_BUILD_TESTS)
   enable_testing()
-  add_subdirectory(examples/import_in_cpp)
-  add_subdirectory(examples/merge_products)
-  add_subdirectory(examples/train_in_c)
+  add_subdirectory(tests/aids)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/fuzz)
-  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    add_subdirectory(tests/cuda/emulation)
-  endif()
   # Never built here: the target only shows these to clang-tidy.
   add_library(built_elsewhere OBJECT EXCLUDE_FROM_ALL benchmarks/peaks.cpp
               examples/own_pass/main.cpp examples/vendor_target/kernels.cpp

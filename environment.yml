@@ -10,7 +10,6 @@ dependencies:
   - fmt=12.1.0
   - cli11=2.7.2
   - xxhash=0.8.3
-  - dlpack=1.3
   - catch2=3.16.0
   - pybind11=3.0.4
   - cxx-compiler=2.0.0

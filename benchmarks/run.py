@@ -50,6 +50,11 @@ def parse_arguments() -> argparse.Namespace:
         action="store_true",
         help="measure nothing; write the latest figures into docs/performance.md and its chart",
     )
+    parser.add_argument(
+        "--docs-summary",
+        action="store_true",
+        help="the same, but only as this machine's rows in the table of other CPUs",
+    )
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.names if name not in cases | SUITES.keys()]:
         parser.error(f"there is no suite or case '{unknown[0]}'")
@@ -83,7 +88,7 @@ def measurer(suite: Suite) -> Iterator[Callable[[str, Settings], Figures]]:
 
 def run_suite(name: str, cases: Sequence[str], settings: Settings) -> None:
     suite = SUITES[name]
-    print(f"\n{suite.title}, on {torch.get_num_threads()} threads:\n")
+    print(f"\n{suite.title}, on {results.machine()}:\n")
     print(tables.suite_header(suite), flush=True)
     found = {}
     with measurer(suite) as measure:
@@ -124,8 +129,8 @@ def profile_suite(name: str, cases: Sequence[str], seconds: float, peaks: roofli
 
 def main() -> None:
     arguments = parse_arguments()
-    if arguments.docs:
-        results.write_page()
+    if arguments.docs or arguments.docs_summary:
+        (results.write_summary if arguments.docs_summary else results.write_page)()
         return
     if not (selected := select(arguments)):
         raise SystemExit("error: those suites have none of those cases")

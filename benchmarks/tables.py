@@ -45,6 +45,11 @@ def mean_rows(suite: Suite, results: Mapping[str, Figures]) -> list[str]:
     return [row(["geometric mean", *[""] * len(suite.columns), f"**{mean}**"])]
 
 
+def mean_and_range(suite: Suite, results: Mapping[str, Figures]) -> list[str]:
+    ratios = [suite.ratio(figures) for figures in results.values()]
+    return [suite.ratio_format.format(f(ratios)) for f in (statistics.geometric_mean, min, max)]
+
+
 def table(suite: Suite, results: Mapping[str, Figures]) -> str:
     rows = [case_row(suite, case, figures) for case, figures in results.items()]
     return "\n".join([suite_header(suite), *rows, *mean_rows(suite, results)])

@@ -22,7 +22,7 @@ include(FindPackageHandleStandardArgs)
 find_package_handle_standard_args(
   Libtorch REQUIRED_VARS Libtorch_CPU_LIBRARY Libtorch_C10_LIBRARY Libtorch_INCLUDE_DIR
   VERSION_VAR Libtorch_VERSION HANDLE_VERSION_RANGE
-  REASON_FAILURE_MESSAGE "Install PyTorch 2.14 for this Python, or add its folder to CMAKE_PREFIX_PATH.")
+  REASON_FAILURE_MESSAGE "Install PyTorch 2.11 or later for this Python, or add its folder to CMAKE_PREFIX_PATH.")
 
 if(Libtorch_FOUND AND NOT TARGET Libtorch::cpu)
   add_library(Libtorch::cpu INTERFACE IMPORTED)

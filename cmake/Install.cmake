@@ -1,22 +1,11 @@
 # Everything is found relative to libgraphopt, so the installed tree may be moved.
 if(SKBUILD)
-  # In a wheel, PyTorch is a neighbour of the package.
   set(home graphopt/native/)
-  set(library_path $ORIGIN $ORIGIN/../../../torch/lib)
-  set_target_properties(_graphopt PROPERTIES INSTALL_RPATH $ORIGIN/torch/lib)
-  install(TARGETS _graphopt DESTINATION .)
   install(FILES python/_graphopt_cli.py python/_graphopt.pyi DESTINATION .)
 else()
   set(home "")
-  cmake_path(GET Libtorch_CPU_LIBRARY PARENT_PATH torch_libraries)
-  set(library_path $ORIGIN ${torch_libraries})
 endif()
-# Bundles ship the bridge, whose assertions would otherwise name the folders that it was built in.
-foreach(folder ${PROJECT_SOURCE_DIR} ${Libtorch_INCLUDE_DIR})
-  target_compile_options(graphopt_torch PRIVATE -fmacro-prefix-map=${folder}/=)
-endforeach()
-set(libraries graphopt graphopt_torch graphopt_readers)
-set_target_properties(${libraries} PROPERTIES INSTALL_RPATH "${library_path}")
+set_target_properties(graphopt graphopt_torch PROPERTIES INSTALL_RPATH $ORIGIN)
 set_target_properties(graphopt_cli PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
 set_target_properties(graphopt graphopt_cli PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
@@ -24,9 +13,23 @@ target_include_directories(graphopt_abi INTERFACE $<INSTALL_INTERFACE:${home}inc
                                                   $<INSTALL_INTERFACE:${home}lib/graphopt/include>)
 install(TARGETS graphopt graphopt_abi graphopt_cli EXPORT graphopt
         RUNTIME DESTINATION ${home}bin LIBRARY DESTINATION ${home}lib)
-install(TARGETS graphopt_torch graphopt_readers graphopt_runtime DESTINATION ${home}lib)
+install(TARGETS graphopt_torch graphopt_runtime DESTINATION ${home}lib)
 install(DIRECTORY include/graphopt DESTINATION ${home}include)
-install(DIRECTORY ${PROJECT_BINARY_DIR}/lib/graphopt DESTINATION ${home}lib)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/lib/graphopt/include ${PROJECT_BINARY_DIR}/lib/graphopt/src
+        DESTINATION ${home}lib/graphopt)
+
+# See TorchParts.cmake.
+set(parts ${home}lib/graphopt/parts)
+install(DIRECTORY include src DESTINATION ${parts} FILES_MATCHING PATTERN *.h)
+install(DIRECTORY src/bridge DESTINATION ${parts}/src)
+install(DIRECTORY src/frontend/torch DESTINATION ${parts}/src/frontend)
+install(DIRECTORY python/native DESTINATION ${parts}/python)
+install(DIRECTORY ${GRAPHOPT_JSON_HEADERS} DESTINATION ${parts}/third_party)
+if(GRAPHOPT_PREBUILT_PARTS)
+  cmake_path(GET Libtorch_CPU_LIBRARY PARENT_PATH torch_libraries)
+  set_target_properties(${GRAPHOPT_PREBUILT_PARTS} PROPERTIES INSTALL_RPATH "$ORIGIN/../..;${torch_libraries}")
+  install(TARGETS ${GRAPHOPT_PREBUILT_PARTS} DESTINATION ${home}lib/graphopt/prebuilt)
+endif()
 
 include(CMakePackageConfigHelpers)
 set(package ${home}lib/cmake/graphopt)

@@ -1,8 +1,8 @@
 # Each folder may include only those before it.
-set(layers support ir format loops ops targets passes rules frontend codegen verify report deploy driver)
+set(layers support libtorch ir format loops ops targets passes rules frontend codegen verify report deploy driver)
 list(TRANSFORM layers APPEND "/*.cpp" OUTPUT_VARIABLE patterns)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
-list(FILTER sources EXCLUDE REGEX /frontend/torch/[^/]*$)
+list(FILTER sources EXCLUDE REGEX "/(frontend/torch|libtorch/forwarder)/[^/]*$")
 
 add_library(graphopt SHARED ${sources})
 add_library(graphopt::graphopt ALIAS graphopt)
@@ -19,12 +19,30 @@ if(GRAPHOPT_FUZZ)
 endif()
 # g++ sees uninitialized members in every move of a std::variant.
 target_compile_options(graphopt PUBLIC $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-set_property(SOURCE support/version.cpp APPEND PROPERTY COMPILE_DEFINITIONS
-             GRAPHOPT_VERSION="${PROJECT_VERSION}" GRAPHOPT_TORCH_VERSION="${Libtorch_VERSION}")
+set_property(SOURCE support/stable_hash.cpp PROPERTY INCLUDE_DIRECTORIES ${GRAPHOPT_XXHASH_DIR})
 
+function(define_in source)
+  set_property(SOURCE ${source} APPEND PROPERTY COMPILE_DEFINITIONS ${ARGN})
+endfunction()
+define_in(support/version.cpp GRAPHOPT_VERSION="${PROJECT_VERSION}")
 # Compiled libraries are built by this compiler, and find oneDNN where this build does.
-set_property(SOURCE codegen/building.cpp codegen/cpu/backend.cpp APPEND PROPERTY COMPILE_DEFINITIONS
-             GRAPHOPT_DEFAULT_CXX="${CMAKE_CXX_COMPILER}" GRAPHOPT_ONEDNN_DIR="${GRAPHOPT_ONEDNN_DIR}")
+define_in(support/process.cpp GRAPHOPT_DEFAULT_CXX="${CMAKE_CXX_COMPILER}")
+define_in(codegen/cpu/backend.cpp GRAPHOPT_ONEDNN_DIR="${GRAPHOPT_ONEDNN_DIR}")
+define_in(deploy/surroundings.cpp GRAPHOPT_ONEDNN_DIR="${GRAPHOPT_ONEDNN_DIR}"
+          GRAPHOPT_ONEDNN_VERSION="${dnnl_VERSION}")
+set(torch_folder "")
+if(Libtorch_FOUND)
+  cmake_path(GET Libtorch_INCLUDE_DIR PARENT_PATH torch_folder)
+endif()
+define_in(libtorch/installation.cpp GRAPHOPT_CONFIGURED_TORCH="${torch_folder}"
+          GRAPHOPT_CONFIGURED_TORCH_VERSION="${Libtorch_VERSION}")
+# Where `graphopt setup` keeps parts, from lib/. pip removes only its own files, so in a wheel they
+# stay out of the package, whose leftover folder would still be importable.
+if(SKBUILD)
+  define_in(libtorch/parts.cpp GRAPHOPT_BUILT_PARTS="../../../graphopt.parts")
+else()
+  define_in(libtorch/parts.cpp GRAPHOPT_BUILT_PARTS="graphopt/built")
+endif()
 
 include(Embed)
 set(cpu codegen/cpu/prelude)

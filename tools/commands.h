@@ -16,6 +16,7 @@ void inspect_command(int argc, char** argv);
 void bundle_command(int argc, char** argv);
 void identify_command(int argc, char** argv);
 void ops_command(int argc, char** argv);
+void setup_command(int argc, char** argv);
 
 // False if it has only printed the help or the version.
 bool parse(CLI::App& app, int argc, char** argv);

@@ -4,6 +4,7 @@
 
 #include "commands.h"
 #include "driver/file_job.h"
+#include "driver/reuse.h"
 #include "graphopt/compile.h"
 #include "graphopt/text.h"
 #include "support/format.h"
@@ -25,6 +26,7 @@ struct Command {
   std::vector<std::string> dumps;
   bool no_fallback = false;
   bool quiet = false;
+  std::string reuse_key;
   CompileOptions options;
 };
 
@@ -104,6 +106,8 @@ void declare_checks(CLI::App& app, Command& command) {
              command.depfile_for, "Spell the depfile's paths for only one of them")
       ->needs("--depfile");
   app.add_flag("-q,--quiet", command.quiet, "Print no summary and no progress");
+  // For the torch.compile backend, which passes those of its flags that name no file.
+  app.add_option("--reuse", command.reuse_key)->group("")->needs("--quiet");
 }
 
 // "name=12" or "name=1.5MB"
@@ -174,6 +178,11 @@ void run(Command& command) {
   options.rules = command.input.load_rules();
   options.target = find_target(command.target);
   watch(command);
+  if (!command.reuse_key.empty()) {
+    const std::string fault = compile_or_reuse(files_of(command), options, command.reuse_key);
+    if (!fault.empty()) std::cerr << "it compiles without its cache, since " << fault << '\n';
+    return;
+  }
   const Report report = compile_files(files_of(command), options);
   clear_progress();
   if (command.quiet && options.explain.empty()) return;
@@ -193,7 +202,8 @@ void compile_command(int argc, char** argv) {
       "  graphopt inspect FILE              describes a graph or a compiled library\n"
       "  graphopt identify FILE             says what kind of file it is\n"
       "  graphopt bundle LIB.so -o FOLDER   makes a folder that runs elsewhere\n"
-      "  graphopt ops                       lists the built-in ops");
+      "  graphopt ops                       lists the built-in ops\n"
+      "  graphopt setup                     builds ahead of time what must match PyTorch");
   app.set_version_flag("--version", fmt::format("graphopt {}", version()));
   Command command;
   command.input.declare(app,

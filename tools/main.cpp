@@ -19,7 +19,8 @@ int main(int argc, char** argv) try {
       {"inspect", inspect_command},
       {"identify", identify_command},
       {"bundle", bundle_command},
-      {"ops", ops_command}};
+      {"ops", ops_command},
+      {"setup", setup_command}};
   const auto command = commands.find(argc > 1 ? argv[1] : "");
   command != commands.end() ? command->second(argc - 1, argv + 1) : compile_command(argc, argv);
   return 0;

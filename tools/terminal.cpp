@@ -2,25 +2,20 @@
 
 #include <unistd.h>
 
-#include <cstdlib>
 #include <filesystem>
 #include <iostream>
 #include <utility>
 
+#include "support/environment.h"
 #include "support/format.h"
 
 namespace graphopt::cli {
 namespace {
 
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value != nullptr ? value : "";
-}
-
-bool is_terminal() { return isatty(STDERR_FILENO) == 1 && variable("TERM") != "dumb"; }
+bool is_terminal() { return isatty(STDERR_FILENO) == 1 && environment_variable("TERM") != "dumb"; }
 
 std::string styled(std::string_view text, const char* style) {
-  if (!is_terminal() || !variable("NO_COLOR").empty()) return std::string(text);
+  if (!is_terminal() || !environment_variable("NO_COLOR").empty()) return std::string(text);
   return fmt::format("\033[{}m{}\033[0m", style, text);
 }
 

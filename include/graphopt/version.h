@@ -3,7 +3,7 @@
 namespace graphopt {
 
 const char* version();
-/// Of the PyTorch that graphopt was built against. It works with any of that minor version.
+/// Of the PyTorch that this process would use, as docs/install.md finds it; or "none".
 const char* torch_version();
 
 }  // namespace graphopt

@@ -1,11 +1,15 @@
 """Finds and runs the graphopt command."""
 
 import functools
+import os
 import shutil
 import subprocess
+import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+import torch
 
 from graphopt._errors import Error, UnsupportedError
 
@@ -17,27 +21,45 @@ cmake_prefix_path = str(Path(__file__).parent / "native")
 
 def run_cli(arguments: Sequence[object]) -> str:
     """Returns what it prints."""
+    with open(os.memfd_create("printed"), encoding="utf-8", errors="replace") as printed:
+        run_cli_into(printed.fileno(), arguments)
+        printed.seek(0)
+        return printed.read()
+
+
+def run_cli_into(output: int, arguments: Sequence[object]) -> None:
+    """What it prints goes to the file descriptor `output`. Its warnings become Python's."""
     with subprocess.Popen(
         [str(executable()), *map(str, arguments)],
+        env={**os.environ, "GRAPHOPT_TORCH": str(Path(torch.__file__).parent)},
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
+        stdout=output,
         stderr=subprocess.PIPE,
         encoding="utf-8",
         errors="replace",
     ) as run:
         try:
-            printed, complaint = run.communicate()
+            complaint = "".join(_without_progress(run.stderr or ())).strip()
+            status = run.wait()
         except BaseException:
             # Unlike subprocess.run's SIGKILL, this lets it stop its compilers and remove its files.
             run.terminate()
             run.wait()
             raise
-    if run.returncode != 0:
-        message = complaint.strip() or f"graphopt ended with status {run.returncode}"
-        raise (UnsupportedError if run.returncode == _EXIT_UNSUPPORTED else Error)(message)
+    if status != 0:
+        message = complaint or f"graphopt ended with status {status}"
+        raise (UnsupportedError if status == _EXIT_UNSUPPORTED else Error)(message)
     if complaint:
-        warnings.warn(f"graphopt: {complaint.strip()}", stacklevel=1)
-    return printed
+        warnings.warn(f"graphopt: {complaint}", stacklevel=1)
+
+
+def _without_progress(lines: Iterable[str]) -> Iterator[str]:
+    """A build for PyTorch takes a while, so its lines are shown as they come."""
+    for line in lines:
+        if line.startswith("[graphopt] "):
+            print(line, end="", file=sys.stderr, flush=True)
+        else:
+            yield line
 
 
 @functools.cache

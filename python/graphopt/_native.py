@@ -1,14 +1,43 @@
-"""The C++ extension. It must match the installed PyTorch, so it is loaded when first used."""
+"""The C++ extension. It must match the installed PyTorch, so it is built when first used."""
 
-import importlib
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import sysconfig
+import threading
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from graphopt._cli import run_cli_into
+
 __all__ = ["extension"]
+
+_NAME = "_graphopt"
+_loading = threading.Lock()
+
+
+@functools.cache
+def _load() -> ModuleType:
+    # The file stays open: dlopen would take a later one with the same number for this one.
+    image = os.memfd_create(_NAME)
+    headers = sysconfig.get_path("include")
+    run_cli_into(image, ["setup", f"--python-headers={headers}", "--print-extension"])
+    loader = importlib.machinery.ExtensionFileLoader(_NAME, f"/proc/self/fd/{image}")
+    spec = importlib.machinery.ModuleSpec(_NAME, loader, origin=loader.path)
+    module = sys.modules[_NAME] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
 
 
 class _LoadedOnFirstUse:
     def __getattr__(self, name: str) -> Any:
-        return getattr(importlib.import_module("_graphopt"), name)
+        if name.startswith("_"):  # Tools that inspect a module's globals must not start a build.
+            raise AttributeError(name)
+        with _loading:
+            found = vars(self)[name] = getattr(_load(), name)
+        return found
 
 
 if TYPE_CHECKING:

@@ -1,11 +1,22 @@
-"""Imported first: the extension would crash, or fail obscurely, with another PyTorch."""
+"""Imported first, since an older PyTorch would fail obscurely on the package's other imports."""
+
+import warnings
 
 import torch
 
-SUPPORTED_TORCH = "2.14"
+# src/libtorch/installation.h has the same two.
+OLDEST_SUPPORTED = (2, 11)
+NEWEST_TRIED = (2, 16)
 
-if not str(torch.__version__).startswith(f"{SUPPORTED_TORCH}."):
+_release = tuple(map(int, str(torch.__version__).split(".")[:2]))
+if _release < OLDEST_SUPPORTED:
     raise ImportError(
-        f"graphopt was built for PyTorch {SUPPORTED_TORCH}, but {torch.__version__} is installed; "
-        f"run: pip install 'torch=={SUPPORTED_TORCH}.*'"
+        "graphopt needs PyTorch {}.{} or later, ".format(*OLDEST_SUPPORTED)
+        + f"but {torch.__version__} is installed"
+    )
+if _release > NEWEST_TRIED:
+    warnings.warn(
+        "graphopt has been tried with PyTorch up to {}.{}, ".format(*NEWEST_TRIED)
+        + f"and will attempt {torch.__version__}",
+        stacklevel=1,
     )

@@ -12,9 +12,9 @@ inline void check_torch_version() {
   const uint64_t major = found >> 56;
   const uint64_t minor = (found >> 48) & 0xff;
   TORCH_CHECK(major == TORCH_VERSION_MAJOR && minor == TORCH_VERSION_MINOR,
-              "graphopt was built for PyTorch ", TORCH_VERSION_MAJOR, ".", TORCH_VERSION_MINOR,
-              ", but has found ", major, ".", minor,
-              "; install that version, or build graphopt again");
+              "this part of graphopt was built for PyTorch ", TORCH_VERSION_MAJOR, ".",
+              TORCH_VERSION_MINOR, ", but the process has loaded ", major, ".", minor,
+              "; check that LD_LIBRARY_PATH names no other libtorch");
 }
 
 }  // namespace graphopt::bridge

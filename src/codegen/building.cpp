@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
 #include <future>
 #include <mutex>
 
@@ -23,13 +22,6 @@ size_t usable_cores() {
 
 }  // namespace
 
-std::string host_compiler() {
-  const char* chosen = std::getenv("GRAPHOPT_CXX");  // NOLINT(concurrency-mt-unsafe)
-  if (chosen != nullptr && *chosen != '\0') return chosen;
-  std::error_code missing;
-  return std::filesystem::exists(GRAPHOPT_DEFAULT_CXX, missing) ? GRAPHOPT_DEFAULT_CXX : "g++";
-}
-
 std::string Workshop::run(const Command& command) const {
   constexpr size_t kLongestLog = 4000;  // about a screenful, which has the first errors
   const auto [succeeded, output] = run_program(command, folder());
@@ -40,7 +32,7 @@ std::string Workshop::run(const Command& command) const {
 
 void Workshop::compile(const std::vector<Unit>& units, const std::string& identity,
                        const Progress& progress) {
-  const Cache cache;
+  const Cache cache = Cache::of_user();
   const auto key = [&](const Unit& unit) {
     return fmt::format("{}{}\n{}", identity, fmt::join(unit.command, " "), unit.text);
   };

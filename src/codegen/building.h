@@ -5,13 +5,9 @@
 
 #include "codegen/backend.h"
 #include "support/files.h"
+#include "support/process.h"
 
 namespace graphopt {
-
-using Command = std::vector<std::string>;
-
-// The system's C++ compiler.
-std::string host_compiler();
 
 struct Unit {
   std::string text;

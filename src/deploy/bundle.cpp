@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "graphopt/library.h"
+#include "libtorch/parts.h"
 #include "report/description.h"
 #include "support/elf.h"
 #include "support/file_kinds.h"
@@ -81,9 +82,18 @@ class Bundler {
     fail<SystemError>("cannot find {}\n  help: bundle the library where it was compiled", name);
   }
 
+  // The installed library of this name only finds or builds the bridge, which a bundle cannot do.
+  void add_bridge(const fs::path& place) {
+    const TemporaryDirectory scratch(folder_);
+    const fs::path bridge = scratch.path() / place.filename();
+    replace_files({{bridge, libtorch::obtain({libtorch::bridge()}).front(), true}});
+    add(bridge, place, "$ORIGIN");
+  }
+
   void add_dependency(const std::string& name) {
     const fs::path place = fs::path("lib") / fs::path(name).filename();
     if (comes_with_system(name) || fs::exists(folder_ / place)) return;
+    if (name == "libgraphopt_torch.so") return add_bridge(place);
     const fs::path file = fs::canonical(locate(name));
     if (const auto [first, is_new] = names_.emplace(file, name); !is_new)
       return fs::create_symlink(first->second, folder_ / place);

@@ -1,7 +1,5 @@
 #include "frontend/reading.h"
 
-#include <dlfcn.h>
-
 #include <utility>
 
 #include "format/weight_files.h"
@@ -11,6 +9,7 @@
 #include "graphopt/read.h"
 #include "graphopt/text.h"
 #include "ir/lexer.h"
+#include "libtorch/parts.h"
 #include "support/encoding.h"
 #include "support/file_kinds.h"
 #include "support/format.h"
@@ -25,7 +24,7 @@ void check_holds_graph(const std::filesystem::path& path, FileKind kind) {
 std::unique_ptr<Graph> read_archive(const std::filesystem::path& path, const std::string& name,
                                     const ReadOptions& options, std::shared_ptr<OpTable> ops) {
   static const auto read = reinterpret_cast<decltype(&graphopt_read_archive)>(
-      dlsym(load_companion("libgraphopt_readers.so"), "graphopt_read_archive"));
+      libtorch::readers_function("graphopt_read_archive"));
   auto graph = std::make_unique<Graph>(ops);
   ReadOptions rest = options;
   in_context([&] { return name; }, [&] { read(path, rest, ops, graph); });

@@ -1,7 +1,5 @@
 #include "ops/torch_ops.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <deque>
 #include <ranges>
@@ -12,22 +10,18 @@
 #include "ir/dlpack_types.h"
 #include "ir/subgraphs.h"
 #include "ir/writes.h"
+#include "libtorch/parts.h"
 #include "loops/lowering.h"
 #include "ops/collectives.h"
 #include "ops/mutation.h"
 #include "ops/naming_conventions.h"
-#include "support/files.h"
 #include "support/format.h"
 
 namespace graphopt::ops {
 namespace {
 
-void* bridge_symbol(const char* name) {
-  static void* const library = load_companion("libgraphopt_torch.so");
-  return dlsym(library, name);
-}
-
-#define GRAPHOPT_BRIDGE(function) reinterpret_cast<decltype(&(function))>(bridge_symbol(#function))
+#define GRAPHOPT_BRIDGE(function) \
+  reinterpret_cast<decltype(&(function))>(libtorch::bridge_function(#function))
 
 // A call as bridge.h spells it, and what fills its slots.
 struct TorchCall {

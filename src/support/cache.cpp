@@ -2,17 +2,21 @@
 // names nor a damaged file can give a wrong value.
 #include "support/cache.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <charconv>
-#include <cstdlib>
 #include <vector>
 
+#include "support/environment.h"
 #include "support/files.h"
 #include "support/format.h"
 #include "support/outputs.h"
+#include "support/stable_hash.h"
 
 namespace graphopt {
 namespace fs = std::filesystem;
@@ -21,47 +25,51 @@ namespace {
 constexpr size_t kChecksumLength = 16;
 constexpr uintmax_t kDefaultMebibytes = 1024;
 
-std::string checksum(std::string_view bytes) {
-  return fmt::format("{:016x}", std::hash<std::string_view>()(bytes));
-}
+std::string checksum(std::string_view bytes) { return fmt::format("{:016x}", stable_hash(bytes)); }
 
-std::string setting(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value != nullptr ? value : "";
-}
-
-// As in python/graphopt/_compiler.py.
 fs::path cache_root() {
-  if (std::string chosen = setting("GRAPHOPT_CACHE_DIR"); !chosen.empty()) return chosen;
-  if (const std::string caches = setting("XDG_CACHE_HOME"); !caches.empty())
+  if (std::string chosen = environment_variable("GRAPHOPT_CACHE_DIR"); !chosen.empty())
+    return chosen;
+  if (const std::string caches = environment_variable("XDG_CACHE_HOME"); !caches.empty())
     return fs::path(caches) / "graphopt";
-  const std::string home = setting("HOME");
+  const std::string home = environment_variable("HOME");
   return home.empty() ? fs::path() : fs::path(home) / ".cache/graphopt";
 }
 
-uintmax_t byte_limit() {
-  const std::string text = setting("GRAPHOPT_CACHE_MIB");
+// Returns what is wrong, or nothing.
+std::string make_private_folder(const fs::path& folder) {
+  std::error_code ignored;
+  fs::create_directories(folder.parent_path(), ignored);
+  struct stat status{};
+  if ((mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST) ||
+      stat(folder.c_str(), &status) != 0)
+    return fmt::format("{} cannot be made: {}", folder.string(), describe_errno(errno));
+  if (status.st_uid != geteuid() || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0)
+    return fmt::format("others can write to {}", folder.string());
+  return "";
+}
+
+}  // namespace
+
+Cache Cache::of_user(const std::string& subfolder) {
+  const fs::path root = cache_root();
+  const fs::path own = root / fmt::format("user-{}", geteuid());
+  std::string fault =
+      root.empty() ? "neither HOME nor GRAPHOPT_CACHE_DIR is set" : make_private_folder(own);
+  if (fault.empty() && !subfolder.empty()) fault = make_private_folder(own / subfolder);
+  Cache cache(fault.empty() ? own / subfolder : fs::path());
+  cache.fault_ = std::move(fault);
+  return cache;
+}
+
+uintmax_t Cache::chosen_limit() {
+  const std::string text = environment_variable("GRAPHOPT_CACHE_MIB");
   if (text.empty()) return kDefaultMebibytes << 20;
   uint32_t mebibytes = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), mebibytes);
   if (error != std::errc() || *end != '\0')
     fail("GRAPHOPT_CACHE_MIB must be a whole number, not '{}'", text);
   return uintmax_t{mebibytes} << 20;
-}
-
-}  // namespace
-
-Cache::Cache() {
-  const fs::path root = cache_root();
-  if (root.empty()) return;
-  const fs::path folder = root / fmt::format("user-{}", geteuid());
-  std::error_code ignored;
-  fs::create_directories(root, ignored);
-  mkdir(folder.c_str(), S_IRWXU);
-  struct stat status{};
-  if (stat(folder.c_str(), &status) == 0 && status.st_uid == geteuid() &&
-      (status.st_mode & (S_IWGRP | S_IWOTH)) == 0)
-    folder_ = folder;
 }
 
 fs::path Cache::path_of(std::string_view key) const { return folder_ / (checksum(key) + ".entry"); }
@@ -91,27 +99,38 @@ void Cache::store(std::string_view key, std::string_view value) const {
   }
 }
 
-void Cache::trim() const {
+void Cache::trim(uintmax_t most_bytes) const {
   struct File {
     fs::file_time_type used;
     uintmax_t bytes;
     fs::path path;
   };
-  const uintmax_t limit = byte_limit();
   std::vector<File> files;
   uintmax_t total = 0;
   std::error_code failure;
   for (fs::directory_iterator entry(folder_, failure);
        !failure && entry != fs::directory_iterator(); entry.increment(failure)) {
-    // Another process may be trimming too.
+    // A subfolder has no size, and another process may have removed a file meanwhile.
     std::error_code gone;
     const File file{entry->last_write_time(gone), entry->file_size(gone), entry->path()};
-    if (gone) continue;
+    if (gone || file.bytes == 0) continue;  // The lock is empty, and must stay.
     total += files.emplace_back(file).bytes;
   }
   std::ranges::sort(files, {}, &File::used);
-  for (auto oldest = files.begin(); total > limit; total -= oldest++->bytes)
+  for (auto oldest = files.begin(); total > most_bytes; total -= oldest++->bytes)
     fs::remove(oldest->path, failure);
+}
+
+Descriptor Cache::lock(const std::function<void()>& before_waiting) const {
+  // NFS locks only a file that is open for writing. Where locking fails, work is merely repeated.
+  const int file =
+      folder_.empty() ? -1 : open((folder_ / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+  if (flock(file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    before_waiting();
+    while (flock(file, LOCK_EX) != 0 && errno == EINTR) {
+    }
+  }
+  return Descriptor(file);
 }
 
 }  // namespace graphopt

@@ -9,9 +9,9 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "graphopt/version.h"
 #include "support/descriptor.h"
 #include "support/encoding.h"
+#include "support/environment.h"
 #include "support/file_kinds.h"
 #include "support/format.h"
 #include "support/leftovers.h"
@@ -31,8 +31,7 @@ std::string read_or_fail(const fs::path& path, size_t most_bytes) {
 
 fs::path temporary_folder() {
   for (const char* name : {"TMPDIR", "TMP", "TEMP", "TEMPDIR"}) {
-    const char* chosen = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-    if (chosen != nullptr && *chosen != '\0') return chosen;
+    if (std::string chosen = environment_variable(name); !chosen.empty()) return chosen;
   }
   return "/tmp";
 }
@@ -80,16 +79,6 @@ fs::path library_directory() {
   Dl_info info{};
   invariant(dladdr(&anchor, &info) != 0, "that libgraphopt is loaded");
   return fs::weakly_canonical(info.dli_fname).parent_path();
-}
-
-void* load_companion(const char* file) {
-  void* handle = dlopen((library_directory() / file).c_str(), RTLD_NOW | RTLD_LOCAL);
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message per thread.
-  if (handle == nullptr) {
-    fail<SystemError>("cannot load libtorch: {}\n  note: graphopt was built against PyTorch {}",
-                      dlerror(), torch_version());
-  }
-  return handle;
 }
 
 void check_for_full_temporary_folder(std::string_view message) {

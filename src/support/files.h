@@ -23,11 +23,8 @@ std::string read_file(const std::filesystem::path& path);
 // For a file in the temporary folder. The user's files are written by outputs.h.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
-// The folder that holds libgraphopt, and with it the runtime and the libtorch bridge.
+// The folder that holds libgraphopt, and with it the runtime and the sources of the parts.
 std::filesystem::path library_directory();
-
-// Loads for good one of the libraries there, which bring in libtorch.
-void* load_companion(const char* file);
 
 // Throws a SystemError that names the temporary folder, if a failure's message says it is full.
 void check_for_full_temporary_folder(std::string_view message);

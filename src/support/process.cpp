@@ -7,8 +7,10 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <sstream>
 
 #include "support/descriptor.h"
+#include "support/environment.h"
 #include "support/format.h"
 #include "support/leftovers.h"
 
@@ -68,7 +70,30 @@ bool wait_for_success(pid_t id) {
 
 }  // namespace
 
-Finished run_program(std::vector<std::string> command, const fs::path& folder) {
+std::string host_compiler() {
+  if (std::string chosen = environment_variable("GRAPHOPT_CXX"); !chosen.empty()) return chosen;
+  std::error_code missing;
+  return fs::exists(GRAPHOPT_DEFAULT_CXX, missing) ? GRAPHOPT_DEFAULT_CXX : "g++";
+}
+
+fs::path find_program(const std::string& name) {
+  std::vector<fs::path> places = {name};
+  if (name.find('/') == std::string::npos) {
+    places.clear();
+    std::istringstream folders(environment_variable("PATH"));
+    for (std::string folder; std::getline(folders, folder, ':');) {
+      if (!folder.empty()) places.push_back(fs::path(folder) / name);
+    }
+  }
+  for (const fs::path& place : places) {
+    std::error_code missing;
+    if (fs::is_regular_file(place, missing) && access(place.c_str(), X_OK) == 0)
+      return fs::absolute(place);
+  }
+  return {};
+}
+
+Finished run_program(Command command, const fs::path& folder) {
   if (command[0].find('/') != std::string::npos) command[0] = fs::absolute(command[0]);
   // In memory, where a complaint about a full disk still fits.
   const Descriptor output(memfd_create("output", MFD_CLOEXEC));

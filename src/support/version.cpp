@@ -3,6 +3,5 @@
 namespace graphopt {
 
 const char* version() { return GRAPHOPT_VERSION; }
-const char* torch_version() { return GRAPHOPT_TORCH_VERSION; }
 
 }  // namespace graphopt

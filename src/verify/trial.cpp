@@ -11,6 +11,7 @@
 #include "format/json_args.h"
 #include "format/json_text.h"
 #include "ir/consumers.h"
+#include "libtorch/parts.h"
 #include "ops/torch_ops.h"
 #include "support/files.h"
 #include "support/format.h"
@@ -307,7 +308,7 @@ Trial try_graph(const Graph& graph) {
 
 Trial try_original(const Graph& graph, const std::filesystem::path& archive) {
   static const auto open = reinterpret_cast<decltype(&graphopt_open_original)>(
-      dlsym(load_companion("libgraphopt_readers.so"), "graphopt_open_original"));
+      libtorch::readers_function("graphopt_open_original"));
   std::unique_ptr<OriginalModel> opened;
   open(archive, graph, opened);
   return [&graph, model = std::shared_ptr(std::move(opened)),

@@ -1,4 +1,7 @@
-"""Does graphopt's main jobs with whichever copy is installed. scripts/check_install runs it."""
+"""Does graphopt's main jobs with whichever copy is installed. scripts/check_install runs it.
+
+It does so in one folder under each release of PyTorch, so it also runs what the first one compiled.
+"""
 
 import subprocess
 from pathlib import Path
@@ -19,6 +22,7 @@ def step(model, run, x):
 
 
 def main():
+    torch.manual_seed(0)
     narrow = nn.Conv2d(8, 8, 3, groups=4)  # oneDNN's, where there is one
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Sigmoid(), narrow, nn.Flatten(), nn.Linear(128, 4))
     x = torch.randn(2, 3, 8, 8)
@@ -36,6 +40,15 @@ def main():
     torch.export.save(torch.export.export(model, (x,)), "model.pt2")
     subprocess.run(["graphopt", "model.pt2", "-o", "kept.so", "--keep=aten.linear"], check=True)
     torch.testing.assert_close(graphopt.load("kept.so")(x), model(x))
+
+    torch.jit.trace(model, x).save("model.pt")
+    subprocess.run(["graphopt", "model.pt", "-o", "traced.so", "--verify"], check=True)
+    torch.testing.assert_close(graphopt.load("traced.so")(x), model(x))
+
+    if not Path("sorts.so").exists():
+        graphopt.export(lambda x: x.sort().values, (x,), "sorts.json")
+        subprocess.run(["graphopt", "sorts.json", "-o", "sorts.so"], check=True)
+    torch.testing.assert_close(graphopt.load("sorts.so")(x), x.sort().values)
     print(f"{Path(graphopt.__file__).parent} works with PyTorch {torch.__version__}")
 
 

@@ -18,6 +18,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from installation import ORIGINAL
+
 ROOT = Path(__file__).resolve().parents[2]
 PAIR = ROOT / "examples/own_pass/scaled.ir"
 FENCE = re.compile(r"^```(.*)\n((?s:.*?))^```$", re.MULTILINE)
@@ -46,7 +48,7 @@ def follow_console(text):
 
 def save(name, text):
     Path(name).write_text(text)
-    headers = f"-I{ROOT}/include -I{ROOT}/build/lib/graphopt/include"
+    headers = f"-I{ROOT}/include -I{ORIGINAL}/lib/graphopt/include"
     checks = {
         ".rules": f"graphopt {PAIR} --emit ir -o - --rules {name}",
         ".target": f"graphopt --describe-target {name}",

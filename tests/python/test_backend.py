@@ -182,6 +182,11 @@ def test_bad_options(options, message):
         strictly(lambda x: x + 1, **options)(torch.ones(2))
 
 
+def cached_libraries(folder):
+    entries = folder.glob("*/*.entry")
+    return [entry for entry in entries if entry.read_bytes().startswith(b"output 1 of")]
+
+
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """Compiles a fixed function afresh, and returns the identity of each cache entry."""
@@ -193,7 +198,7 @@ def cache(tmp_path, monkeypatch):
         reports = []
         assert strictly(lambda x: x + 1, on_report=reports.append, **options)(torch.ones(())) == 2
         assert len(reports) == 1
-        return {entry: entry.stat().st_ino for entry in folder.glob("*/*.zip")}
+        return {entry: entry.stat().st_ino for entry in cached_libraries(folder)}
 
     return compile_and_list
 
@@ -246,4 +251,4 @@ assert torch.compile(lambda x: x + 1, backend="graphopt")(torch.ones(())) == 2
         subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(2)
     ]
     assert [process.wait() for process in processes] == [0, 0]
-    assert len(list(tmp_path.glob("*/*.zip"))) == 1
+    assert len(cached_libraries(tmp_path)) == 1

@@ -12,25 +12,22 @@ import torch
 
 import graphopt
 from cli import refusal, succeed
+from installation import ORIGINAL, environment_of, install
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD = Path(shutil.which("graphopt")).parents[1]
 PAIR = ROOT / "examples/own_pass/scaled.ir"
 RULE = "rule r(x):\n    match tanh(x)\n    replace sigmoid(x * 2) * 2 - 1\n"
 
 
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("install")
-    subprocess.run(["cmake", "--install", BUILD, "--prefix", folder / "first"], check=True)
-    return (folder / "first").rename(folder / "moved here")
+    return install(tmp_path_factory.mktemp("install"))
 
 
 @pytest.fixture
 def outside(prefix, tmp_path):
-    """Runs a command that can find only the installed graphopt, and returns what it prints."""
-    folders = [entry for entry in os.environ["PATH"].split(":") if entry != str(BUILD / "bin")]
-    environment = os.environ | {"PATH": ":".join([str(prefix / "bin"), *folders])}
+    """Runs a command that finds the installed graphopt, and returns what it prints."""
+    environment = environment_of(prefix)
 
     def run(*command, **variables):
         options = {"cwd": tmp_path, "env": environment | variables, "stderr": subprocess.STDOUT}
@@ -48,17 +45,17 @@ def assert_is_scaled_tanh(library):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, expected)))
 
 
-def test_the_installed_command_needs_nothing_from_the_build(outside, tmp_path):
+def test_the_installed_command_needs_nothing_from_the_build(outside, prefix, tmp_path):
     loaded = outside("graphopt", PAIR, "-o", "out.so", "--verify", LD_DEBUG="files")
-    assert "moved here/bin/../lib/libgraphopt_torch.so" in loaded or "moved here/lib" in loaded
-    assert str(BUILD) not in loaded
+    assert str(prefix) in loaded
+    assert str(ORIGINAL) not in loaded
     assert_is_scaled_tanh(tmp_path / "out.so")
 
 
 def test_a_project_links_the_library_and_adds_a_pass(outside, tmp_path):
     shutil.copytree(ROOT / "examples/own_pass", tmp_path / "source")
     outside("cmake", "-S", "source", "-B", "out", "-G", "Ninja")
-    assert str(BUILD) not in (tmp_path / "out/build.ninja").read_text()
+    assert str(ORIGINAL) not in (tmp_path / "out/build.ninja").read_text()
     outside("ninja", "-C", "out")
     assert "reciprocals x2" in outside("out/own_pass", PAIR, "out.so")
     assert_is_scaled_tanh(tmp_path / "out.so")
@@ -101,6 +98,28 @@ def test_the_source_tree_can_be_a_subdirectory(outside, tmp_path):
     assert "tests/" not in steps
 
 
+@pytest.mark.parametrize(("onednn", "is_used"), [("3.3.9", False), ("3.4", True)])
+def test_the_build_needs_no_network_no_pytorch_and_no_old_onednn(
+    outside, tmp_path, onednn, is_used
+):
+    (tmp_path / "dnnl-config-version.cmake").write_text(f"""
+        if({onednn} VERSION_GREATER_EQUAL PACKAGE_FIND_VERSION)
+          set(PACKAGE_VERSION_COMPATIBLE TRUE)
+        endif()""")
+    (tmp_path / "dnnl-config.cmake").write_text(f"""
+        set(DNNL_CPU_RUNTIME OMP)
+        add_library(DNNL::dnnl SHARED IMPORTED)
+        set_target_properties(DNNL::dnnl PROPERTIES IMPORTED_LOCATION {tmp_path}/libstand_in.so)""")
+    (tmp_path / "libstand_in.so").touch()
+    given = [f"-Ddnnl_DIR={tmp_path}", f"-DCMAKE_PREFIX_PATH={sys.prefix}"]
+    given += [f"-DGRAPHOPT_DLPACK_HEADER={ORIGINAL}/lib/graphopt/include/dlpack/dlpack.h"]
+    given += ["-DCMAKE_DISABLE_FIND_PACKAGE_Libtorch=ON", "-DFETCHCONTENT_FULLY_DISCONNECTED=ON"]
+    assert "fetched" not in outside("cmake", "-S", ROOT, "-B", "out", "-G", "Ninja", *given)
+    steps = outside("ninja", "-C", "out", "-t", "commands")
+    assert "torch_cpu" not in steps
+    assert (f'GRAPHOPT_ONEDNN_DIR=\\"{tmp_path}\\"' in steps) == is_used
+
+
 def test_the_public_headers_need_only_the_standard_library(prefix):
     headers = [f"-include{header}" for header in (prefix / "include/graphopt").iterdir()]
     paths = [f"-I{prefix}/include", f"-I{prefix}/lib/graphopt/include"]
@@ -132,9 +151,3 @@ def test_a_bundle_replaces_nothing(tmp_path):
     assert "exists already" in refusal(2, "bundle", tmp_path / "out.so", "-o", tmp_path)
     assert "not a library that graphopt" in refusal(2, "bundle", PAIR, "-o", tmp_path / "new")
     assert os.listdir(tmp_path) == ["out.so"]
-
-
-def test_another_pytorch_is_a_clear_error():
-    code = "import torch; torch.__version__ = '2.15.0'; import graphopt"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "built for PyTorch 2.14, but 2.15.0 is installed" in result.stderr

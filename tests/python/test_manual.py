@@ -11,14 +11,17 @@ import pytest
 from cli import run
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/*.md"))]
+PAGES = [
+    page
+    for pattern in ("*", "docs/*", "examples/*/*")
+    for page in sorted(ROOT.glob(f"{pattern}.md"))
+]
 WITH_CODE = [page for page in PAGES if "```" in page.read_text()]
 
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_page_can_be_followed(page, tmp_path):
-    for folder in ("examples", "build"):
-        (tmp_path / folder).symlink_to(ROOT / folder)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     command = [sys.executable, Path(__file__).with_name("manual.py"), page]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)

@@ -181,10 +181,13 @@ def test_a_bundle_names_no_folder_of_the_machine_that_made_it():
     for name in ("g.so", "graphopt-bundle.json"):
         shipped = Path("shipped", name).read_bytes()
         assert not [folder for folder in folders if folder in shipped]
-    # A bundle with libtorch is too large to make here. Of its files, this one is graphopt's.
-    assert not re.search(
-        rb'["\0]/[^\0"]*\.(h|cpp)["\0]', (installed / "libgraphopt_torch.so").read_bytes()
-    )
+    # A bundle with libtorch is too large to make here. Of its files, the bridge is graphopt's.
+    built = [*installed.glob("graphopt/prebuilt/*bridge*"), *installed.glob("../../../*.parts/*")]
+    bridges = [
+        image for file in built if b"\0graphopt_torch_infer\0" in (image := file.read_bytes())
+    ]
+    assert bridges
+    assert not any(re.search(rb'["\0]/[^\0"]*\.(h|cpp)["\0]', image) for image in bridges)
 
 
 RULES_WITH_PLACES = """

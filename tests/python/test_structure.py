@@ -19,21 +19,36 @@ MODULES = {
 PYTHONS_OWN = {"_fields", "_getframe", "_make", "_replace"}
 
 
-def folders_included_by(folder):
-    texts = [file.read_text() for file in folder.rglob("*") if file.suffix in (".h", ".cpp")]
-    names = {name for text in texts for name in re.findall(r'#include "(\w+)/', text)}
-    return {name for name in names - {folder.name} if (SOURCE / name).is_dir()}
+def includes_between_folders(depth):
+    """For each folder of src/, cut to that depth, the others whose headers it includes."""
+
+    def folder_of(file):
+        return "/".join(file.relative_to(SOURCE).parent.parts[:depth])
+
+    graph = {}
+    for file in (*SOURCE.rglob("*.h"), *SOURCE.rglob("*.cpp")):
+        headers = [SOURCE / name for name in re.findall(r'#include "(.*)"', file.read_text())]
+        others = {folder_of(header) for header in headers if header.exists()} - {folder_of(file)}
+        graph.setdefault(folder_of(file), set()).update(others)
+    return graph
 
 
-def test_the_folders_include_each_other_without_a_cycle():
-    graph = {folder.name: folders_included_by(folder) for folder in SOURCE.iterdir()}
-    order = list(graphlib.TopologicalSorter(graph).static_order())
+@pytest.mark.parametrize("depth", [1, None], ids=["stages", "subfolders"])
+def test_the_folders_include_each_other_without_a_cycle(depth):
+    order = list(graphlib.TopologicalSorter(includes_between_folders(depth)).static_order())
     assert order.index("ir") < order.index("passes") < order.index("driver")
 
 
 def test_the_graph_and_its_passes_know_no_code_generator():
+    graph = includes_between_folders(1)
     for name in ("ir", "passes", "rules"):
-        assert not folders_included_by(SOURCE / name) & {"codegen", "driver"}
+        assert not graph[name] & {"codegen", "driver"}
+
+
+def test_only_the_parts_include_libtorch():
+    sources = [file for file in SOURCE.rglob("*") if file.suffix in (".h", ".cpp")]
+    users = [file for file in sources if re.search("#include <(ATen|c10|torch)/", file.read_text())]
+    assert {str(file.parent.relative_to(SOURCE)) for file in users} == {"bridge", "frontend/torch"}
 
 
 def imports(tree):

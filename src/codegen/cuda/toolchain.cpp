@@ -3,10 +3,9 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <ranges>
 
 #include "codegen/building.h"
+#include "support/environment.h"
 #include "support/format.h"
 #include "support/stable_hash.h"
 
@@ -15,25 +14,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value != nullptr ? value : "";
-}
-
-fs::path find_nvcc() {
-  std::vector<fs::path> places = {variable("GRAPHOPT_NVCC")};
-  if (places[0].empty()) {
-    if (!variable("CUDA_HOME").empty()) places.emplace_back(variable("CUDA_HOME") + "/bin/nvcc");
-    const std::string search_path = variable("PATH");
-    for (const auto folder : std::views::split(search_path, ':')) {
-      if (!folder.empty())
-        places.push_back(fs::path(std::string(folder.begin(), folder.end())) / "nvcc");
-    }
-    places.emplace_back("/usr/local/cuda/bin/nvcc");
-  }
-  for (const fs::path& place : places) {
-    if (std::error_code missing; fs::is_regular_file(place, missing)) return fs::absolute(place);
-  }
+fs::path require_nvcc() {
+  if (fs::path nvcc = find_nvcc(); !nvcc.empty()) return nvcc;
   fail<SystemError>(
       "the CUDA target needs nvcc, which was not found\n  help: install the CUDA toolkit and "
       "cuDNN, and put nvcc on PATH or name it in GRAPHOPT_NVCC; --emit source needs neither");
@@ -111,10 +93,22 @@ uint64_t hash_of_files(const fs::path& folder) {
 
 }  // namespace
 
+fs::path find_nvcc() {
+  if (const std::string chosen = environment_variable("GRAPHOPT_NVCC"); !chosen.empty())
+    return find_program(chosen);
+  Command places = {"nvcc", "/usr/local/cuda/bin/nvcc"};
+  if (const std::string home = environment_variable("CUDA_HOME"); !home.empty())
+    places.insert(places.begin(), home + "/bin/nvcc");
+  for (const std::string& place : places) {
+    if (fs::path found = find_program(place); !found.empty()) return found;
+  }
+  return {};
+}
+
 std::string build_library(const Backend& backend, const Source& source,
                           const std::vector<Input>& inputs, const std::string& arch,
                           const Progress& progress) {
-  const fs::path nvcc = find_nvcc();
+  const fs::path nvcc = require_nvcc();
   const fs::path installed = library_directory() / "graphopt";
   const Command driver = {nvcc, "-ccbin", host_compiler(), arch_flag(arch)};
   // With no contraction, an expression gives the same bits wherever it is fused. The names of
@@ -131,12 +125,12 @@ std::string build_library(const Backend& backend, const Source& source,
     units.push_back({std::move(text), compile});
   compile.insert(compile.end(), {"-I", installed / "src", "-I", installed / "include"});
   for (const std::string& text : runtime_units(source))
-    units.push_back({fmt::format("// {}\n{}", hash_of_files(installed), text), compile});
+    units.push_back({fmt::format("// {}\n{}", hash_of_files(installed / "src"), text), compile});
 
   Workshop workshop;
-  const std::string identity = workshop.run({nvcc, "--version"}) +
-                               workshop.run({host_compiler(), "--version"}) +
-                               variable("NVCC_PREPEND_FLAGS") + variable("NVCC_APPEND_FLAGS");
+  const std::string identity =
+      workshop.run({nvcc, "--version"}) + workshop.run({host_compiler(), "--version"}) +
+      environment_variable("NVCC_PREPEND_FLAGS") + environment_variable("NVCC_APPEND_FLAGS");
   try {
     workshop.compile(units, identity, progress);
   } catch (const SystemError& error) {

@@ -3,7 +3,3 @@ add_executable(rules_tests backward_test.cpp engine_test.cpp language_test.cpp m
 target_include_directories(rules_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(rules_tests PRIVATE graphopt Catch2::Catch2WithMain)
 add_test(NAME rules COMMAND rules_tests)
-
-# The Python tests load it.
-add_library(test_plugin MODULE plugin.cpp)
-target_link_libraries(test_plugin PRIVATE graphopt Libtorch::cpu)

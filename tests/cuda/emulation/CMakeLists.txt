@@ -6,6 +6,6 @@ target_compile_options(cuda_emulation PUBLIC -Wno-unknown-pragmas)
 set_property(SOURCE cublaslt.cpp cudnn.cpp PROPERTY COMPILE_OPTIONS -fsanitize=address)
 
 # Never built here: the target only shows these to clang-tidy.
-file(GLOB runtime ${PROJECT_SOURCE_DIR}/src/runtime/cuda/*.cpp)
+file(GLOB runtime ../../../src/runtime/cuda/*.cpp)
 add_library(cuda_sources OBJECT EXCLUDE_FROM_ALL ${runtime} headers.cpp)
 target_link_libraries(cuda_sources PRIVATE cuda_emulation)
