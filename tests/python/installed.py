@@ -42,7 +42,8 @@ def main():
     torch.testing.assert_close(graphopt.load("kept.so")(x), model(x))
 
     torch.jit.trace(model, x).save("model.pt")
-    subprocess.run(["graphopt", "model.pt", "-o", "traced.so", "--verify"], check=True)
+    flags = ["--shape=input=2x3x8x8", "--verify"]
+    subprocess.run(["graphopt", "model.pt", "-o", "traced.so", *flags], check=True)
     torch.testing.assert_close(graphopt.load("traced.so")(x), model(x))
 
     if not Path("sorts.so").exists():

@@ -57,6 +57,11 @@ const char* graphopt_torch_schema(const char* op) {
   return real != nullptr ? real(op) : nullptr;
 }
 
+const char* graphopt_torch_tags(const char* op) {
+  GRAPHOPT_FIND_REAL(graphopt_torch_tags);
+  return real != nullptr ? real(op) : nullptr;
+}
+
 GraphoptTorchCall* graphopt_torch_prepare(const char* call, graphopt_error* error) {
   GRAPHOPT_FIND_REAL(graphopt_torch_prepare);
   if (real != nullptr) return real(call, error);
