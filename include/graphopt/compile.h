@@ -95,7 +95,9 @@ struct Report {
   std::map<std::string, int64_t> fallbacks;   ///< calls of each ATen op that libtorch runs
   std::map<std::string, int64_t> native_ops;  ///< calls of each that the target takes whole
   std::map<std::string, int64_t> custom_ops;  ///< calls of each other op that it runs
-  std::map<std::string, int64_t> routines;    ///< calls of each library routine
+  /// How each of those is declared, by its full name. The op that is registered must agree.
+  std::map<std::string, std::string> custom_schemas;
+  std::map<std::string, int64_t> routines;  ///< calls of each library routine
   int64_t forward_kernels = 0;
   int64_t backward_kernels = 0;
   int64_t distinct_kernels = 0;

@@ -162,6 +162,7 @@ def derived_attributes(module: nn.Module) -> set[str]:
 
 # Ops
 
+parse_schema = torch._C.parse_schema
 has_kernel = torch._C._dispatch_has_kernel
 has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
 

@@ -67,6 +67,17 @@ std::optional<c10::OperatorHandle> find_op(std::string name) {
       {name.substr(0, dot), overload == "default" ? "" : overload});
 }
 
+// Arguments are passed by position. A declaration may name them as it likes, but one that has the
+// registered names in another order would swap them.
+void check_order_of_names(const nlohmann::json& declared, const c10::FunctionSchema& schema) {
+  for (size_t i = 0; i < declared.size(); ++i) {
+    const auto name = declared[i].get<std::string>();
+    const std::optional<int> position = schema.argumentIndexWithName(name);
+    TORCH_CHECK(!position || std::cmp_equal(*position, i), "it is declared with '", name,
+                "' as argument ", i + 1, ", but is registered as ", schema);
+  }
+}
+
 GraphoptTorchCall parse_call(const nlohmann::json& text) {
   const auto name = text.at("op").get<std::string>();
   const auto op = find_op(name);
@@ -82,6 +93,7 @@ GraphoptTorchCall parse_call(const nlohmann::json& text) {
   const auto& values = text.at("args");
   TORCH_CHECK(values.is_array() && values.size() == parameters.size(), "expected ",
               parameters.size(), " arguments, found ", values.dump());
+  if (text.contains("names")) check_order_of_names(text.at("names"), op->schema());
   for (size_t i = 0; i < parameters.size(); ++i) {
     call.arguments.push_back(parse_argument(values[i], parameters[i], call.tensor_count));
     if (parameters[i].alias_info() == nullptr || !parameters[i].alias_info()->isWrite()) continue;

@@ -7,7 +7,7 @@
 // It lists every argument of the schema in order, spelled as in the graph format, except that
 // {"tensor": i}, {"int_slot": i} and {"float_slot": i} stand for what is passed when it runs.
 // "tensors" counts the tensors passed in. The op's tensor results follow those, with lists
-// flattened and undefined tensors counted.
+// flattened and undefined tensors counted. An optional "names" has the parameters' declared names.
 //
 // Functions that return int give a graphopt_status, and on failure fill in `error`.
 #pragma once

@@ -46,8 +46,12 @@ struct TorchCall {
         return Json();
       }));
     }
-    text = Json{{"op", call.op().name()}, {"tensors", tensors.size()}, {"args", args}}.dump(
-        -1, ' ', true, Json::error_handler_t::replace);
+    Json whole = {{"op", call.op().name()}, {"tensors", tensors.size()}, {"args", args}};
+    if (!call.op().is_torch_builtin()) {
+      for (const Parameter& parameter : call.op().schema.parameters)
+        whole["names"].push_back(parameter.name);
+    }
+    text = whole.dump(-1, ' ', true, Json::error_handler_t::replace);
   }
 
   using Prepared = std::unique_ptr<GraphoptTorchCall, void (*)(GraphoptTorchCall*)>;

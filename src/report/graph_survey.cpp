@@ -31,6 +31,8 @@ void survey_result(const Graph& graph, const Target& target, Report& report) {
                    : is_fallback(*node, target)   ? report.fallbacks
                                                   : report.native_ops;
     ++counts[short_op_name(node->op())];
+    if (&counts == &report.custom_ops)
+      report.custom_schemas[node->op().name()] = node->op().schema.text;
     if (&counts == &report.fallbacks) report.fallback_nodes.push_back(describe(*node));
   }
   for (const Value* saved : graph.saved()) {

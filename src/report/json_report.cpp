@@ -54,6 +54,7 @@ std::string to_json(const Report& report) {
       {"fallback_nodes", report.fallback_nodes},
       {"native_ops", report.native_ops},
       {"custom_ops", report.custom_ops},
+      {"custom_schemas", report.custom_schemas},
       {"routines", report.routines},
       {"forward_kernels", report.forward_kernels},
       {"backward_kernels", report.backward_kernels},

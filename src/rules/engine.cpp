@@ -9,6 +9,7 @@
 #include "rules/match/modules.h"
 #include "rules/rewrite/editing.h"
 #include "rules/rewrite/packing.h"
+#include "rules/rewrite/rehearsal.h"
 #include "support/format.h"
 
 namespace graphopt::rules {
@@ -61,6 +62,9 @@ Engine::Engine(Graph& graph, const std::optional<RuleSet>& rules,
     for (const Rule& rule : entry.rules) {
       check_calls(rule, graph.ops());
       progress_[rule.name].report = {.name = rule.name, .location = rule.location};
+      // In a group, a site's operands may have other types by the time that it is rewritten.
+      progress_[rule.name].needs_rehearsal =
+          !entry.is_group && calls_declared_op(rule, graph.ops());
     }
   }
   for (const std::string& name : explained) {
@@ -240,8 +244,8 @@ void Engine::find_patterns(const Rule& rule, const Consumer& consume) {
   const auto objection = [&](const Site& site) -> std::string {
     if (!selection.contains(*site.outputs[0]->producer()))
       return "it is not in a module that the rule selects";
-    const std::string reason = rewriter_.object_to(site);
-    return reason.empty() && is_fusing_ ? object_to_fusion(site, rewriter_.flow()) : reason;
+    if (std::string reason = rewriter_.object_to(site); !reason.empty()) return reason;
+    return is_fusing_ ? object_to_fusion(site, rewriter_.flow()) : object_to_operands(site);
   };
   Matcher matcher(rule, objection, progress.is_explained);
   index_.search(rule, progress.is_explained, [&](const Node& node) {
@@ -263,8 +267,9 @@ void Engine::find_modules(const Rule& rule, const Consumer& consume) {
   for (const ModuleSelection::Region& region : ModuleSelection(graph_, rule).regions()) {
     std::variant<Site, Miss> outcome = match_region(rule, region);
     if (const Site* site = std::get_if<Site>(&outcome)) {
-      if (std::string objection = rewriter_.object_to(*site); !objection.empty())
-        outcome = Miss{1, std::move(objection)};
+      std::string objection = rewriter_.object_to(*site);
+      if (objection.empty()) objection = object_to_operands(*site);
+      if (!objection.empty()) outcome = Miss{1, std::move(objection)};
     }
     if (const Miss* miss = std::get_if<Miss>(&outcome)) {
       const Module& module = graph_.modules[region.module];
@@ -284,15 +289,21 @@ void Engine::find_saved(const Rule& rule, const Consumer& consume) {
     if (node == nullptr || !value->exits().empty() || is_pin(*node)) continue;
     Site site{.rule = &rule, .bindings = Bindings(rule.variables.size()), .outputs = {value}};
     site.bindings[rule.patterns[0]->operands[0]->slot] = value;
-    const std::optional<Miss> miss = selection.contains(*node)
-                                         ? complete(site, {}, true)
-                                         : Miss{0, "it is not in a module that the rule selects"};
+    std::optional<Miss> miss = selection.contains(*node)
+                                   ? complete(site, {}, true)
+                                   : Miss{0, "it is not in a module that the rule selects"};
+    if (std::string objection = miss ? "" : object_to_operands(site); !objection.empty())
+      miss = {1, std::move(objection)};
     if (miss) {
       note_miss(rule, value->id(), describe(*node), *miss);
     } else {
       consume(std::move(site));
     }
   }
+}
+
+std::string Engine::object_to_operands(const Site& site) {
+  return progress_[site.rule->name].needs_rehearsal ? rehearse(graph_, site) : "";
 }
 
 void Engine::note_miss(const Rule& rule, int place, const std::string& where, const Miss& miss) {

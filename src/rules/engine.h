@@ -42,6 +42,7 @@ class Engine {
   struct Progress {
     RuleReport report;
     bool is_explained = false;
+    bool needs_rehearsal = false;
     // By place, so that a later attempt there replaces an earlier one.
     std::map<int, Miss> misses;
     // The values that it was applied to and that are still there.
@@ -67,6 +68,7 @@ class Engine {
   void find_patterns(const Rule& rule, const Consumer& consume);
   void find_modules(const Rule& rule, const Consumer& consume);
   void find_saved(const Rule& rule, const Consumer& consume);
+  std::string object_to_operands(const Site& site);
   void note_miss(const Rule& rule, int place, const std::string& where, const Miss& miss);
   Rewrite apply(const Site& site);
   void watch_for_loop(const Site& site, const Rewrite& rewrite);

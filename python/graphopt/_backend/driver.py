@@ -17,6 +17,7 @@ from graphopt._capture.layouts import calls_in
 from graphopt._capture.origins import attribute_path
 from graphopt._capture.pair import Pair, split
 from graphopt._capture.size_names import name_size_inputs, showing_sizes_as
+from graphopt._declarations import check_declarations
 from graphopt._errors import MistracedError, UnsupportedError
 from graphopt._rules.rule import Rule
 from graphopt._torch import descriptors, detect_fake_mode
@@ -99,6 +100,7 @@ class Driver:
         except UnsupportedError as error:
             self.leave_to_pytorch(error)
             return None
+        check_declarations(compiled.report["custom_schemas"])
         if options.on_report:
             options.on_report(compiled.report)
         return Output(pair, written, compiled.image)

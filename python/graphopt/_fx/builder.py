@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental import symbolic_shapes
 
+from graphopt._declarations import check_declarations
 from graphopt._errors import Error, UnsupportedError
 from graphopt._fx.expressions import symbols_in
 from graphopt._fx.sizes import Json, Sizes, value_of
@@ -52,6 +53,7 @@ def _is_view(op: OpOverload) -> bool:
 
 class Builder:
     def __init__(self, document: Json, symbols: dict[str, Any], mode: FakeTensorMode) -> None:
+        check_declarations(document.get("schemas", {}))
         self.graph = fx.Graph()
         self.sizes = Sizes(self.graph, symbols)
         self._document = document

@@ -163,7 +163,8 @@ void check_calls(const Rule& rule, OpTable& ops) {
   }
 }
 
-Arg build_call(Builder& builder, const Expr& call, Arg::List positional, const Keywords& keywords) {
+Arg build_call(Builder& builder, const Expr& call, Arg::List positional, const Keywords& keywords,
+               const std::function<void(const Call&)>& before_adding) {
   Graph& graph = builder.graph();
   if (const Composite* composite = find_composite(call)) {
     const Arg::List args = composite->op.schema.bind(std::move(positional), keywords);
@@ -199,6 +200,7 @@ Arg build_call(Builder& builder, const Expr& call, Arg::List positional, const K
   }
   if (best == nullptr)
     fail("the arguments do not fit {}: {}{}", call.name, refusal, list_schemas(candidates));
+  if (before_adding) before_adding({graph, *best, best_args});
   return results_of(*builder.add(*best, std::move(best_args)));
 }
 

@@ -13,6 +13,8 @@ bool fits(const Expr& call, const Schema& schema);
 void check_calls(const Rule& rule, OpTable& ops);
 
 // A tensor, or a list if the op has several results.
-Arg build_call(Builder& builder, const Expr& call, Arg::List positional, const Keywords& keywords);
+// `before_adding`, if there is one, is shown the overload that was chosen, with its arguments.
+Arg build_call(Builder& builder, const Expr& call, Arg::List positional, const Keywords& keywords,
+               const std::function<void(const Call&)>& before_adding);
 
 }  // namespace graphopt::rules

@@ -42,6 +42,9 @@ std::variant<Types, std::string> apply(const ShapeCase& shapes, const Call& call
     if (!is_dense(type)) fail("{}: {} has gaps or overlaps", sizes->location, type);
     types.emplace_back(std::move(type));
   }
+  for (const auto& [condition, what] : evaluator.needs()) {
+    if (!condition.example()) return "it needs " + what;
+  }
   for (const auto& [condition, what] : evaluator.needs()) call.require(condition, what);
   return types;
 }
@@ -49,15 +52,22 @@ std::variant<Types, std::string> apply(const ShapeCase& shapes, const Call& call
 struct ShapeFunction {
   std::vector<ShapeCase> cases;
 
-  Types operator()(const Call& call) const {
+  // The types from the first case that fits, or why none does.
+  [[nodiscard]] std::variant<Types, std::string> try_cases(const Call& call) const {
     std::vector<std::string> refusals;
     for (const ShapeCase& shapes : cases) {
       auto outcome = apply(shapes, call);
-      if (Types* types = std::get_if<Types>(&outcome)) return std::move(*types);
+      if (std::holds_alternative<Types>(outcome)) return outcome;
       refusals.push_back(std::get<std::string>(outcome));
     }
-    fail("{} does not take these arguments: {}", short_op_name(call.op()),
-         fmt::join(refusals, "; "));
+    return fmt::format("{} does not take these arguments: {}", short_op_name(call.op()),
+                       fmt::join(refusals, "; "));
+  }
+
+  Types operator()(const Call& call) const {
+    auto outcome = try_cases(call);
+    if (const auto* refusal = std::get_if<std::string>(&outcome)) fail("{}", *refusal);
+    return std::get<Types>(std::move(outcome));
   }
 };
 
@@ -123,6 +133,15 @@ void pair_with_writer(Op& op, const Op& writer) {
   op.decompose = [&writer](Builder& builder, const Call& call) {
     return builder.add(writer, {call.args().begin(), call.args().end()})->results();
   };
+}
+
+bool has_shape_cases(const Op& op) { return op.infer.target<ShapeFunction>() != nullptr; }
+
+std::string refusal_by_shape_cases(const Call& call) {
+  if (!has_shape_cases(call.op())) return "";
+  const auto outcome = call.op().infer.target<ShapeFunction>()->try_cases(call);
+  const auto* refusal = std::get_if<std::string>(&outcome);
+  return refusal != nullptr ? *refusal : "";
 }
 
 void add_shape_cases(Op& op, std::vector<ShapeCase> cases) {

@@ -23,4 +23,8 @@ void add_shape_cases(Op& op, std::vector<ShapeCase> cases);
 // Has `op` run as `writer`, whose own results and new values are its results.
 void pair_with_writer(Op& op, const Op& writer);
 
+bool has_shape_cases(const Op& op);
+// Why none of them fits the call, or nothing.
+std::string refusal_by_shape_cases(const Call& call);
+
 }  // namespace graphopt::rules

@@ -278,7 +278,8 @@ Arg Evaluator::call(const Expr& expr) {
                       }
                       if (!has_tensors && keywords.empty() && is_arithmetic(expr.name))
                         return arithmetic(expr.name, positional);
-                      return build_call(builder(), expr, std::move(positional), keywords);
+                      return build_call(builder(), expr, std::move(positional), keywords,
+                                        before_adding);
                     });
 }
 

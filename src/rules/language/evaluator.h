@@ -15,6 +15,9 @@ class Evaluator {
   explicit Evaluator(Bindings& bindings, Builder* builder = nullptr)
       : bindings_(bindings), builder_(builder) {}
 
+  // See build_call.
+  std::function<void(const Call&)> before_adding;
+
   Arg evaluate(const Expr& expr);
   Condition test(const Expr& expr);
   void run(const std::vector<Assignment>& steps);

@@ -437,6 +437,10 @@ void parse_blocks(std::string_view text, const std::string& file, OpTable& ops,
                   const BlockReader& read_block) {
   Functions functions;
   FileParser(kPrelude, "<prelude>", ops, functions).run(read_block);
+  ExprRef& linear = functions.at("linear").body;
+  Expr addition = *linear;
+  addition.adds_bias = true;
+  linear = std::make_shared<const Expr>(std::move(addition));
   FileParser(text, file, ops, functions).run(read_block);
 }
 

@@ -42,6 +42,7 @@ struct Expr {
   Arg literal;
   int slot = -1;           // a variable's
   bool is_tensor = false;  // or holds tensors
+  bool adds_bias = false;  // it is the addition inside `linear`
   std::string location;
   int depth = 1;
   int size = 1;

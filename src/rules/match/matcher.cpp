@@ -230,7 +230,8 @@ bool Matcher::variable(const Expr& pattern, Value* value, Then then) {
     return is_part ? this->value(*pattern.operands[0], value, named) : named();
   }
   if (*bound == Arg(value)) return then();
-  if (!bound->is<Value*>() || !reader_.are_equivalent(bound->as<Value*>(), value)) {
+  std::vector<Node*> steps;
+  if (!bound->is<Value*>() || !reader_.are_equivalent(bound->as<Value*>(), value, steps)) {
     return refuse([&] {
       return fmt::format("'{}' is {} in one place, but {} in another", pattern.name, *bound,
                          Arg(value));
@@ -320,7 +321,10 @@ bool Matcher::arguments(const Expr& call, Node& node, bool swaps, Then then) {
         return false;
       }
     }
-    return values(pairs, then);
+    const auto fits = [&](const Pair& pair) {
+      return fits_as_bias(call, *pair.pattern, *pair.value);
+    };
+    return std::ranges::all_of(pairs, fits) && values(pairs, then);
   });
 }
 
@@ -362,11 +366,23 @@ bool Matcher::sum_or_product(const Expr& call, Value* value, Then then) {
       return product(first, *fused, value->type().rank(),
                      [&] { return this->value(second, fused->addend, then); });
     };
-    if (fused && fused->addend != nullptr && attempt(with_addend)) return true;
+    if (fused && fused->addend != nullptr && fits_as_bias(call, second, *fused->addend) &&
+        attempt(with_addend))
+      return true;
   }
   return std::ranges::any_of(std::array{0, 1}, [&](size_t i) {
     return absent(*call.operands[1 - i],
                   [&] { return this->value(*call.operands[i], value, then); });
+  });
+}
+
+// A residual is added to a linear layer's product just as its bias is, but has more dims.
+bool Matcher::fits_as_bias(const Expr& call, const Expr& operand, const Value& value) {
+  if (!call.adds_bias || &operand != call.operands[1].get() || value.type().rank() <= 1)
+    return true;
+  return refuse([&] {
+    return fmt::format("{} is {}, but a bias is a vector ({})", value.name(), value.type(),
+                       without_folders(call.location));
   });
 }
 

@@ -61,6 +61,7 @@ class Matcher {
   bool arguments(const Expr& call, Node& node, bool swaps, Then then);
   bool argument(const Expr* pattern, const Arg& found, Check check, std::vector<Pair>& pairs);
   bool sum_or_product(const Expr& call, Value* value, Then then);
+  bool fits_as_bias(const Expr& call, const Expr& operand, const Value& value);
   bool absent(const Expr& pattern, Then then);
   bool product(const Expr& pattern, const Product& found, int rank, Then then);
   bool reshape(const Expr& call, Value* value, Then then);

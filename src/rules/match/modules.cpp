@@ -160,6 +160,11 @@ std::variant<Site, Miss> match_region(const Rule& rule, const ModuleSelection::R
     }
     site.bindings[variable.slot] = value;
   }
+  // The replacement would compute without a bias or an adapter that the rule does not know of.
+  for (const std::string& name : std::views::keys(state)) {
+    if (!rule.replacements.empty() && std::ranges::count(call.keywords, name) == 0)
+      return miss(fmt::format("the rule does not take the module's '{}'", name));
+  }
   if (site.outputs.empty()) return miss("the module has no outputs");
   if (std::optional<Miss> failed = complete(site, {}, true)) return *std::move(failed);
   return site;

@@ -116,28 +116,29 @@ Value* Reader::origin(Value* value, std::vector<Node*>& nodes) const {
   return value;
 }
 
-bool Reader::are_equivalent(Value* a, Value* b, int depth) const {
+bool Reader::are_equivalent(Value* a, Value* b, int depth, std::vector<Node*>& nodes) const {
   if (a == b) return true;
   if (a->type().dtype != b->type().dtype || a->type().sizes != b->type().sizes) return false;
-  std::vector<Node*> skipped;
-  a = origin(a, skipped);
-  b = origin(b, skipped);
+  a = origin(a, nodes);
+  b = origin(b, nodes);
   if (a == b) return true;
-  const Node* first = a->producer();
-  const Node* second = b->producer();
+  Node* first = a->producer();
+  Node* second = b->producer();
   if (depth == 0 || first == nullptr || second == nullptr || &first->op() != &second->op() ||
       !first->is_pure() || a->index() != b->index()) {
     return false;
   }
-  return are_equivalent(Arg(first->args()), Arg(second->args()), depth - 1);
+  nodes.insert(nodes.end(), {first, second});
+  return are_equivalent(Arg(first->args()), Arg(second->args()), depth - 1, nodes);
 }
 
-bool Reader::are_equivalent(const Arg& a, const Arg& b, int depth) const {
+bool Reader::are_equivalent(const Arg& a, const Arg& b, int depth,
+                            std::vector<Node*>& nodes) const {
   if (a.is<Value*>() && b.is<Value*>())
-    return are_equivalent(a.as<Value*>(), b.as<Value*>(), depth);
+    return are_equivalent(a.as<Value*>(), b.as<Value*>(), depth, nodes);
   if (!a.is<Arg::List>() || !b.is<Arg::List>()) return a == b;
   return std::ranges::equal(a.as<Arg::List>(), b.as<Arg::List>(), [&](const Arg& x, const Arg& y) {
-    return are_equivalent(x, y, depth);
+    return are_equivalent(x, y, depth, nodes);
   });
 }
 

@@ -42,9 +42,10 @@ class Reader {
   [[nodiscard]] Chain permutations(Value* value, std::vector<DimOrder>& orders) const;
   // The earliest value with the same elements at the same indices. Adds the nodes in between.
   Value* origin(Value* value, std::vector<Node*>& nodes) const;
-  // Whether the two are one value, or are computed in the same way from the same values.
-  [[nodiscard]] bool are_equivalent(Value* a, Value* b) const {
-    return are_equivalent(a, b, kTwinDepth);
+  // Whether the two are one value, or are computed in the same way from the same values. Adds the
+  // nodes that compute them from those.
+  [[nodiscard]] bool are_equivalent(Value* a, Value* b, std::vector<Node*>& nodes) const {
+    return are_equivalent(a, b, kTwinDepth, nodes);
   }
 
   [[nodiscard]] std::optional<Product> product(Value* value) const;
@@ -53,8 +54,8 @@ class Reader {
   static constexpr int kTwinDepth = 4;
 
   [[nodiscard]] bool is_identity(const Node& node) const;
-  [[nodiscard]] bool are_equivalent(Value* a, Value* b, int depth) const;
-  [[nodiscard]] bool are_equivalent(const Arg& a, const Arg& b, int depth) const;
+  bool are_equivalent(Value* a, Value* b, int depth, std::vector<Node*>& nodes) const;
+  bool are_equivalent(const Arg& a, const Arg& b, int depth, std::vector<Node*>& nodes) const;
   Value* matrices(Value* operand, const Shape& sizes, std::vector<Node*>& nodes) const;
 
   bool sees_through_detach_;

@@ -52,6 +52,24 @@ bool stops_gradient(const Node& node, const GradientFlow& flow) {
          std::ranges::any_of(node.operands(), has_parts);
 }
 
+// A captured tensor and its twin get one gradient between them, which is right only if autograd
+// would pass each one's back in the same way.
+std::string object_to_twins(const Site& site, const GradientFlow& flow) {
+  for (const auto& [slot, twin] : site.twins) {
+    Value* captured = site.bindings[slot]->as<Value*>();
+    if (flow.parts(*captured).empty() && flow.parts(*twin).empty()) continue;
+    std::vector<Node*> steps;
+    static_cast<void>(Reader(false).are_equivalent(captured, twin, steps));
+    for (const Node* step : steps) {
+      const auto is_known = [&](const Value* value) { return !value || flow.is_known(*value); };
+      if (!stops_gradient(*step, flow) && std::ranges::all_of(step->results(), is_known)) continue;
+      return fmt::format("'{}' is computed twice, and {} may give the two different gradients",
+                         site.rule->variables[slot].name, describe(*step));
+    }
+  }
+  return "";
+}
+
 class Replacer {
  public:
   Replacer(Graph& graph, Site& site, GradientFlow& flow, Retyper& retyper,
@@ -277,7 +295,7 @@ std::string object_to_backward(const Site& site, const GradientFlow& flow) {
       }
     }
   }
-  return "";
+  return object_to_twins(site, flow);
 }
 
 bool gives_every_gradient(const Site& site, const GradientFlow& flow) {
