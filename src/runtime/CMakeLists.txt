@@ -6,6 +6,7 @@ if(GRAPHOPT_ONEDNN_DIR)
   list(FILTER onednn_sources EXCLUDE REGEX absent.cpp$)
 else()
   list(FILTER onednn_sources INCLUDE REGEX absent.cpp$)
+  list(FILTER sources EXCLUDE REGEX /onednn.cpp$)
 endif()
 add_library(graphopt_runtime STATIC ${sources} ${onednn_sources})
 target_include_directories(graphopt_runtime PUBLIC ${PROJECT_SOURCE_DIR}/src

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "graphopt/abi.h"
-#include "runtime/support/work.h"
+#include "runtime/work.h"
 
 namespace graphopt::runtime {
 namespace {

@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "runtime/routine.h"
-#include "runtime/support/work.h"
+#include "runtime/work.h"
 
 namespace graphopt::runtime {
 namespace {

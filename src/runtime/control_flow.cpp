@@ -3,7 +3,7 @@
 #include <span>
 
 #include "runtime/plan_cache.h"
-#include "runtime/support/work.h"
+#include "runtime/work.h"
 
 namespace graphopt::runtime {
 namespace {

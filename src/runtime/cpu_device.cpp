@@ -7,7 +7,7 @@
 #include "runtime/device.h"
 #include "runtime/failure.h"
 #include "runtime/routine.h"
-#include "runtime/support/work.h"
+#include "runtime/work.h"
 
 namespace graphopt::runtime {
 namespace {

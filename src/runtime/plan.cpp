@@ -10,8 +10,8 @@
 #include "runtime/failure.h"
 #include "runtime/guards.h"
 #include "runtime/plan_cache.h"
-#include "runtime/support/work.h"
 #include "runtime/trace.h"
+#include "runtime/work.h"
 
 namespace graphopt::runtime {
 namespace {

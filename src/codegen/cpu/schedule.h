@@ -16,7 +16,7 @@ std::vector<Launch> schedule(std::vector<Launch> launches, std::vector<Buffer>& 
 // neither do the results.
 Sym rows_per_part(const Kernel& kernel);
 
-// In the units of runtime/support/work.h.
+// In the units of runtime/work.h.
 Sym work(const Kernel& kernel);
 
 }  // namespace graphopt::cpu

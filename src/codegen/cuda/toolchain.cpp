@@ -124,8 +124,9 @@ std::string build_library(const Backend& backend, const Source& source,
   for (std::string& text : kernel_units(backend, source))
     units.push_back({std::move(text), compile});
   compile.insert(compile.end(), {"-I", installed / "src", "-I", installed / "include"});
+  const uint64_t sources = hash_of_files(installed / "src") + hash_of_files(installed / "include");
   for (const std::string& text : runtime_units(source))
-    units.push_back({fmt::format("// {}\n{}", hash_of_files(installed / "src"), text), compile});
+    units.push_back({fmt::format("// {}\n{}", sources, text), compile});
 
   Workshop workshop;
   const std::string identity =

@@ -10,7 +10,7 @@
 
 #include "runtime/kernels/kernels.h"
 #include "runtime/routine.h"
-#include "runtime/support/work.h"
+#include "runtime/work.h"
 
 namespace graphopt::runtime {
 

@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "runtime/support/isa.h"
+#include "runtime/isa.h"
 
 namespace graphopt::runtime {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "runtime/support/isa.h"
+#include "runtime/isa.h"
 
 #ifdef __AVX2__
 #include <immintrin.h>

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "runtime/support/matrix.h"
-#include "runtime/support/work.h"
+#include "runtime/work.h"
 
 namespace graphopt::runtime {
 

@@ -10,7 +10,7 @@
 #include "runtime/routine.h"
 #include "runtime/support/matrix.h"
 #include "runtime/support/precision.h"
-#include "runtime/support/work.h"
+#include "runtime/work.h"
 
 namespace graphopt::runtime {
 namespace {

@@ -8,7 +8,7 @@
 #include "runtime/kernels/kernels.h"
 #include "runtime/routine.h"
 #include "runtime/support/precision.h"
-#include "runtime/support/work.h"
+#include "runtime/work.h"
 
 namespace graphopt::runtime {
 namespace {

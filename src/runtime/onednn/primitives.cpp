@@ -3,8 +3,8 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "runtime/isa.h"
 #include "runtime/onednn/onednn.h"
-#include "runtime/support/isa.h"
 #include "runtime/support/precision.h"
 
 namespace graphopt::runtime {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "runtime/routine.h"
-#include "runtime/support/work.h"
+#include "runtime/work.h"
 
 namespace graphopt::runtime {
 

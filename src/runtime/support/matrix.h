@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "runtime/kernels/kernels.h"
-#include "runtime/support/work.h"
+#include "runtime/work.h"
 
 namespace graphopt::runtime {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "runtime/kernels/kernels.h"
-#include "runtime/support/work.h"
+#include "runtime/work.h"
 
 namespace graphopt::runtime {
 namespace {

@@ -1,4 +1,4 @@
-#include "runtime/support/isa.h"
+#include "runtime/isa.h"
 
 #include <unistd.h>
 
