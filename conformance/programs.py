@@ -262,12 +262,15 @@ def generate(seed: int) -> Program:
         ):
             continue
         try:
+            # Some releases trace an invalid graph for this, which eager accepts only when empty.
+            if "attention" in expression and not values[x].is_floating_point():
+                continue
             if (
                 re.search("@|attention|linear|embedding", expression)
                 and values[x].shape[-2:].numel() > 2000
             ):
                 continue
-            value = eval(expression, _scope(), values)
+            value = eval(expression, _scope() | values)
         except _REJECTIONS:
             continue
         if value.numel() > _MOST_ELEMENTS or value.ndim > 6:

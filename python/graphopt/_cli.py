@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from graphopt._errors import Error, UnsupportedError
+from graphopt._files import memory_file
 
 _EXIT_UNSUPPORTED = 3
 
@@ -21,7 +22,7 @@ cmake_prefix_path = str(Path(__file__).parent / "native")
 
 def run_cli(arguments: Sequence[object]) -> str:
     """Returns what it prints."""
-    with open(os.memfd_create("printed"), encoding="utf-8", errors="replace") as printed:
+    with open(memory_file("printed"), encoding="utf-8", errors="replace") as printed:
         run_cli_into(printed.fileno(), arguments)
         printed.seek(0)
         return printed.read()

@@ -1,6 +1,7 @@
 """File operations that leave nothing half done."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import signal
@@ -58,6 +59,15 @@ def _copy_access(original: Path, heir: Path) -> None:
         mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
     with contextlib.suppress(PermissionError):  # on a file system without permissions
         heir.chmod(mode)
+
+
+def memory_file(name: str) -> int:
+    """A file descriptor that needs no file system. conda's Python lacks os.memfd_create."""
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 @contextlib.contextmanager

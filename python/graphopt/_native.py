@@ -3,7 +3,6 @@
 import functools
 import importlib.machinery
 import importlib.util
-import os
 import sys
 import sysconfig
 import threading
@@ -11,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from graphopt._cli import run_cli_into
+from graphopt._files import memory_file
 
 __all__ = ["extension"]
 
@@ -21,7 +21,7 @@ _loading = threading.Lock()
 @functools.cache
 def _load() -> ModuleType:
     # The file stays open: dlopen would take a later one with the same number for this one.
-    image = os.memfd_create(_NAME)
+    image = memory_file(_NAME)
     headers = sysconfig.get_path("include")
     run_cli_into(image, ["setup", f"--python-headers={headers}", "--print-extension"])
     loader = importlib.machinery.ExtensionFileLoader(_NAME, f"/proc/self/fd/{image}")

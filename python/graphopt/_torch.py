@@ -1,7 +1,7 @@
 """Every private name of PyTorch that the package uses, and every difference between its releases.
 
-A difference is found by testing for the feature. Each test says which releases take its branch,
-so that the branch can go when they do.
+A difference is found by testing for the feature, where there is one to test. Each test says which
+releases take its branch, so that the branch can go when they do.
 """
 
 import contextlib
@@ -30,6 +30,7 @@ from torch._functorch.partitioners import default_partition
 from torch._guards import ChainedSource, Guard, Source, TracingContext, detect_fake_mode, tracing
 from torch._higher_order_ops.auto_functionalize import auto_functionalized, can_auto_functionalize
 from torch._higher_order_ops.effects import _get_effect, _register_effectful_op
+from torch._higher_order_ops.wrap import TagActivationCheckpoint
 from torch._library import opaque_object
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._library.utils import zip_schema
@@ -63,6 +64,7 @@ from torch.utils._python_dispatch import (
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from graphopt._patching import replaced, replaced_entries
+from graphopt._version import RELEASE
 
 # The imports above that other modules use as they are.
 __all__ = [
@@ -208,6 +210,42 @@ def wrapping_convolution_choice(wrap: Callable[[Kernel], Kernel]) -> AbstractCon
     return replaced(torch._C, "_select_conv_backend", wrap(torch._C._select_conv_backend))
 
 
+def checking_one_hot() -> AbstractContextManager[None]:
+    """Before 2.14, a traced one_hot gives a row of zeros for a class that is out of range."""
+    if RELEASE >= (2, 14):
+        return contextlib.nullcontext()
+    op, key = torch.ops.aten.one_hot.default, DispatchKey.CompositeImplicitAutograd
+    pieces = op.py_kernels.get(key) or native_kernel(op, key)
+
+    def checked(classes: Tensor, num_classes: int = -1) -> Any:
+        result = pieces(classes, num_classes)
+        is_valid = (classes >= 0) & (classes < result.shape[-1])
+        torch._assert_async(
+            is_valid.all(), "one_hot: a class is negative, or not below num_classes"
+        )
+        return result
+
+    return python_kernels(op, {key: checked})
+
+
+def correct_logsumexp_types(graph: fx.Graph) -> None:
+    """2.11 and 2.12 trace the logsumexp of float64 attention as float32."""
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    for node in graph.find_nodes(op="call_function", target=attention):
+        output, traced = node.meta["val"]
+        if output.dtype != torch.float64 or traced.dtype == torch.float64:
+            continue
+        with traced.fake_mode:
+            right = traced.double()
+        node.meta["val"] = (output, right)
+        holders = [user for user in node.users if user.args[1] == 1]
+        for holder in holders:
+            holder.meta["val"] = right
+            holders += [
+                user for user in holder.users if user.target is torch.ops.aten.detach.default
+            ]
+
+
 # Symbolic sizes
 
 sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]
@@ -292,6 +330,26 @@ def number_selective_checkpoint(context: object, number: int) -> None:
         context.ac_graph_id = number
 
 
+def tagging_functions_in_checkpoints() -> AbstractContextManager[None]:
+    """In 2.11, Dynamo's checkpoint does not mark the nodes of an autograd.Function inside it."""
+    if not (tag_nodes := getattr(TagActivationCheckpoint, "tag_nodes", None)):
+        return contextlib.nullcontext()
+
+    def tag_inside(region: fx.GraphModule) -> None:
+        for node in region.graph.nodes:
+            if node.target is torch.ops.higher_order.autograd_function_apply:
+                forward = getattr(region, node.args[0].target)
+                for inner in forward.graph.nodes:
+                    inner.meta |= {key: node.meta[key] for key in ("ac_graph_id", "recompute")}
+                tag_inside(forward)
+
+    def tag_all(region: fx.GraphModule, is_sac: bool) -> fx.GraphModule:
+        tag_inside(tag_nodes(region, is_sac))
+        return region
+
+    return replaced(TagActivationCheckpoint, "tag_nodes", staticmethod(tag_all))
+
+
 def checkpoint_context_fn(region: fx.GraphModule) -> Callable[[], Any] | None:
     """The `context_fn` that the model gave to a checkpoint that Dynamo has traced."""
     return region.meta.get("_checkpoint_context_fn")
@@ -311,6 +369,13 @@ def exporting() -> Iterator[None]:
     """torch.compiler.is_exporting() holds, and backward is traced outside autocast, as it runs."""
     with _compiling_state_context(), torch._functorch.config.patch(backward_pass_autocast="off"):
         yield
+
+
+def would_lose_a_write(module: fx.GraphModule) -> bool:
+    """Before 2.14, Dynamo may take a 0-dim float64 tensor for a number, and drop writes to it."""
+    unused = [node for node in module.graph.nodes if node.op.startswith("call") and not node.users]
+    numbers = [getattr(node.meta.get("example_value"), "item_memo", None) for node in unused]
+    return RELEASE < (2, 14) and any(isinstance(number, torch.SymFloat) for number in numbers)
 
 
 def is_marked_boxed(function: object) -> bool:
@@ -351,15 +416,21 @@ class Carried(_OpaqueBase):  # type: ignore[misc]
         self.value = value
 
 
+class _FakeCarried(FakeScriptObject, _OpaqueBase):  # type: ignore[misc]
+    """2.11 wants a FakeScriptObject in the graph, and then returns it from DDP's first call."""
+
+
 if _HAS_CUSTOM_CLASSES:
     _opaque.register_custom_class(Carried, typ="symbolic")
 else:
     _opaque.register_opaque_type(Carried, typ="reference")
+if not _HAS_OPAQUE_NODES:
+    _opaque.register_opaque_type(_FakeCarried, typ="reference")
 
 
 def fake_carried() -> object:
     """The meta["val"] of a node whose value is a Carried."""
-    return Carried(None) if _HAS_OPAQUE_NODES else FakeScriptObject(None, Carried.__name__, None)
+    return Carried(None) if _HAS_OPAQUE_NODES else _FakeCarried(None, Carried.__name__, None)
 
 
 def is_opaque(node: fx.Node) -> bool:

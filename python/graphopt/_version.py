@@ -8,13 +8,13 @@ import torch
 OLDEST_SUPPORTED = (2, 11)
 NEWEST_TRIED = (2, 16)
 
-_release = tuple(map(int, str(torch.__version__).split(".")[:2]))
-if _release < OLDEST_SUPPORTED:
+RELEASE = tuple(map(int, str(torch.__version__).split(".")[:2]))
+if RELEASE < OLDEST_SUPPORTED:
     raise ImportError(
         "graphopt needs PyTorch {}.{} or later, ".format(*OLDEST_SUPPORTED)
         + f"but {torch.__version__} is installed"
     )
-if _release > NEWEST_TRIED:
+if RELEASE > NEWEST_TRIED:
     warnings.warn(
         "graphopt has been tried with PyTorch up to {}.{}, ".format(*NEWEST_TRIED)
         + f"and will attempt {torch.__version__}",

@@ -26,4 +26,5 @@ def install(folder):
 
 
 def environment_of(prefix):
-    return os.environ | {"PATH": f"{prefix}/bin:{os.environ['PATH']}", "GRAPHOPT_TORCH": str(TORCH)}
+    found_first = {"PATH": f"{prefix}/bin:{os.environ['PATH']}", "CMAKE_PREFIX_PATH": str(prefix)}
+    return os.environ | found_first | {"GRAPHOPT_TORCH": str(TORCH)}

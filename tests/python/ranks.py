@@ -18,6 +18,11 @@ import graphopt
 from agreement import assert_agrees, leaf
 
 RANKS = 2
+# Earlier releases of PyTorch call these two all_gather_tensor and reduce_scatter_tensor.
+all_gather, reduce_scatter = (
+    getattr(collectives, f"{name}_single", None) or getattr(collectives, f"{name}_tensor")
+    for name in ("all_gather", "reduce_scatter")
+)
 
 
 def fast(function, reports=None, **options):
@@ -128,8 +133,8 @@ def order(rank, _folder):
     def exchange(x):
         first, twin = all_reduce(x), all_reduce(x if rank == 0 else x + 1)
         dropped = all_reduce(x * 3)
-        gathered = collectives.all_gather_single(x, 0, dist.group.WORLD) + 1
-        scattered = collectives.reduce_scatter_single(x, "sum", 0, dist.group.WORLD) + 1
+        gathered = all_gather(x, 0, dist.group.WORLD) + 1
+        scattered = reduce_scatter(x, "sum", 0, dist.group.WORLD) + 1
         return [twin * 2, first * 2, gathered, scattered, *([dropped + 1] if rank == 0 else [])]
 
     torch.manual_seed(rank)

@@ -10,6 +10,7 @@ from conformance.database import Case, Sample
 from conformance.observation import observe
 from conformance.reference import Reference
 from conftest import ROOT
+from releases import IS_PINNED
 
 # Entries that have been wrong, or crashed.
 TROUBLESOME = (
@@ -20,7 +21,9 @@ TROUBLESOME = (
 
 @pytest.mark.parametrize("selection", ["--slice=150", "--programs=160", TROUBLESOME])
 def test_each_outcome_is_the_pinned_one(selection):
-    command = [sys.executable, "-m", "conformance", selection, "--pins=check"]
+    """Under another release than the pinned one, it is enough that none is wrong or crashes."""
+    command = [sys.executable, "-m", "conformance", selection]
+    command += ["--pins=check"] if IS_PINNED else []
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
 

@@ -25,6 +25,8 @@ needs_nvcc = pytest.mark.skipif(NVCC is None, reason="nvcc is not installed")
 
 def machine_code(library):
     """For each generated kernel's fast form, by its hash."""
+    if not shutil.which("cuobjdump"):
+        pytest.skip("cuobjdump is not installed")
     listing = subprocess.check_output(["cuobjdump", "-sass", library], text=True)
     forms = [part.split("\n", 1) for part in listing.split("Function : ")[1:]]
     fast = ((re.search(r"kernel_(\w{16})_code3runIi", name), code) for name, code in forms)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emul
 
 
 def python(script, *arguments, environment=os.environ):
-    search_path = f"{ROOT}:{ROOT}/benchmarks:{os.environ['PYTHONPATH']}"
+    search_path = ":".join([f"{ROOT}", f"{ROOT}/benchmarks", *sys.path])
     command = [sys.executable, ROOT / "tests/cuda" / script, *arguments]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.run(command, env=environment | {"PYTHONPATH": search_path}, **options)

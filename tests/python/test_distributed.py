@@ -55,6 +55,7 @@ def test_a_rule_may_not_swap_collectives(tmp_path):
     assert "would move forward node first" in compile_text(tmp_path, nodes, rules).stderr
 
 
+@pytest.mark.skipif(not hasattr(torch.ops._c10d_functional, "isend"), reason="PyTorch has none")
 def test_point_to_point_ops_are_refused(tmp_path):
     refused = compile_text(tmp_path, '%y = _c10d_functional.isend(%x, 1, 0, "0")\noutput %y')
     assert refused.returncode == 3

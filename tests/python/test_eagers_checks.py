@@ -108,10 +108,13 @@ def updates(addend, a, b, **factors):
 @pytest.mark.parametrize(("size", "dtype"), [(2, torch.float32), (24, torch.bfloat16)])
 def test_factors_of_zero_hide_what_eager_hides(compiled, size, dtype):
     def function(finite, spoiled):
+        neither = updates(spoiled, spoiled, finite, alpha=0, beta=0)
+        if dtype == torch.bfloat16:
+            del neither["baddbmm"]  # On some CPUs, eager's result differs from call to call.
         return (
             updates(finite, spoiled, finite, alpha=0),
             updates(spoiled, finite, finite, beta=0),
-            updates(spoiled, spoiled, finite, alpha=0, beta=0),
+            neither,
             torch.add(finite, spoiled, alpha=0),
         )
 

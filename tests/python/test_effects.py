@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import graphopt
 from agreement import leaf
+from releases import traces_group_norm_rightly
 
 pytestmark = pytest.mark.filterwarnings("ignore:graphopt leaves a graph")
 
@@ -367,6 +368,12 @@ def through_a_custom_op(x):
 def test_a_layout_that_is_observed_is_eagers(compiled, function):
     x = torch.randn(2, 4, 3, 3).to(memory_format=torch.channels_last)
     torch.testing.assert_close(torch.compile(function, backend="graphopt")(x), function(x))
+    if (
+        function in (through_reshape, through_contiguous, by_strides)
+        and traces_group_norm_rightly()
+    ):
+        torch.testing.assert_close(graphopt.load(compiled(function, x))(x), function(x))
+        return
     with pytest.raises(graphopt.UnsupportedError, match="strides"):
         compiled(function, x)
 

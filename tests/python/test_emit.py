@@ -156,7 +156,8 @@ def train_with_inductor(model, width, rules, dynamic):
     compiled = torch.compile(model, backend="graphopt", dynamic=dynamic, options=options)
     for sizes in ((3, 8), (5, 14)) if dynamic else ((3, 8),):
         x = torch.randn(*sizes, width)
-        saved = [tensor.shape for tensor in compiled(x).grad_fn.saved_tensors]
+        y = compiled(x)
+        saved = [tensor.shape for tensor in y.grad_fn.saved_tensors]
         torch.testing.assert_close(step(model, compiled, x), step(model, model, x))
         yield sizes, saved
     (report,) = reports

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import graphopt
 from agreement import leaf, observe
+from releases import RELEASE
 
 MASKS = [torch.arange(7) < count for count in (0, 3, 7, 0)]
 
@@ -46,7 +47,15 @@ def layers(x, mask):
     }
 
 
-@pytest.mark.parametrize("function", [reductions, means, layers])
+# These are errors, and not wrong results.
+NOT_TRACED_WHEN_EMPTY = pytest.mark.xfail(
+    RELEASE < (2, 14), reason="PyTorch cannot trace it for an empty selection", raises=RuntimeError
+)
+
+
+@pytest.mark.parametrize(
+    "function", [pytest.param(reductions, marks=NOT_TRACED_WHEN_EMPTY), means, layers]
+)
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_results_and_gradients_are_eagers(compiled, function):
     x = leaf(7, 5)
@@ -64,7 +73,7 @@ def test_results_and_gradients_are_eagers(compiled, function):
         lambda rows: rows.amin(0),
         lambda rows: rows.max(0)[0],
         lambda rows: torch.linalg.vector_norm(rows, torch.inf, dim=0),
-        lambda rows: torch.linalg.vector_norm(rows, -1),
+        pytest.param(lambda rows: torch.linalg.vector_norm(rows, -1), marks=NOT_TRACED_WHEN_EMPTY),
     ],
 )
 def test_choosing_among_nothing_raises(choose):

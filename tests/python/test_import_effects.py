@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import graphopt
 from cli import refusal, succeed
+from releases import traces_group_norm_rightly
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
@@ -354,8 +355,9 @@ def test_strides_that_export_got_wrong_are_refused():
         return y.as_strided(y.shape, y.stride()) * 1
 
     x = torch.randn(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
-    assert "lies in memory" in refused(*save("exported", Calling(function), x))
-    x = x.contiguous()
+    if not traces_group_norm_rightly():
+        assert "lies in memory" in refused(*save("exported", Calling(function), x))
+        x = x.contiguous()
     assert_same_calls(compiled(*save("exported", Calling(function), x)), Calling(function), x)
 
 

@@ -47,7 +47,9 @@ def test_the_graph_and_its_passes_know_no_code_generator():
 
 def test_only_the_parts_include_libtorch():
     sources = [file for file in SOURCE.rglob("*") if file.suffix in (".h", ".cpp")]
-    users = [file for file in sources if re.search("(?m)^#include <(ATen|c10|torch)/", file.read_text())]
+    users = [
+        file for file in sources if re.search("(?m)^#include <(ATen|c10|torch)/", file.read_text())
+    ]
     assert {str(file.parent.relative_to(SOURCE)) for file in users} == {"bridge", "frontend/torch"}
 
 

@@ -110,7 +110,7 @@ def test_a_compiled_library_is_tied_to_no_libtorch(tmp_path):
 def test_a_graph_of_built_in_ops_needs_no_pytorch(start, tmp_path):
     pair = ROOT / "examples/own_pass/scaled.ir"
     assert "[graphopt]" not in finish(start(pair, "-o", "out.so", GRAPHOPT_TORCH=tmp_path))
-    printed = finish(start("sort.ir", "-o", "out.so", GRAPHOPT_TORCH=tmp_path), 4)
+    printed = finish(start("sort.ir", "-o", "out.so", "--verify", GRAPHOPT_TORCH=tmp_path), 4)
     assert f"{tmp_path} does not hold lib/libtorch_cpu.so" in printed
 
 

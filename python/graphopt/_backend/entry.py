@@ -35,7 +35,9 @@ from graphopt._torch import (
     descriptors,
     make_boxed_func,
     original_symbol,
+    tagging_functions_in_checkpoints,
     waits_for_collectives,
+    would_lose_a_write,
 )
 
 
@@ -53,10 +55,14 @@ def compile_graph(
     libraries pass them whatever the backend, so they are accepted and change nothing.
     """
     settings = parse_options(options or {})
-    if settings.rules:
-        _fix_float_attributes(module)
     guard_against_new_hooks()
     driver = Driver(module, settings)
+    if would_lose_a_write(module):
+        reason = "this PyTorch would lose a write to a 0-dim float64 tensor; 2.14 does not"
+        driver.leave_to_pytorch(UnsupportedError(reason))
+        return eagerly(module)
+    if settings.rules:
+        _fix_float_attributes(module)
     gpu = None if settings.compiler else gpu_among(example_inputs)
     compilation = Handoff(driver) if settings.compiler else _Compilation(driver, gpu)
     through_aot_autograd = aot_autograd(
@@ -70,7 +76,12 @@ def compile_graph(
     try:
         check_no_setters(driver.calls)
         check_observed_layouts(driver.calls)
-        with tracing_whole(whole), tracing_checks_plainly(), tracing_without_vendor_ops(bool(gpu)):
+        with (
+            tracing_whole(whole),
+            tracing_checks_plainly(),
+            tracing_without_vendor_ops(bool(gpu)),
+            tagging_functions_in_checkpoints(),
+        ):
             wrapped: Callable[..., Any] = through_aot_autograd(module, example_inputs)
     except MistracedError as error:
         driver.leave_to_pytorch(error)

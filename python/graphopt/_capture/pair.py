@@ -13,7 +13,7 @@ from graphopt._capture import writes
 from graphopt._capture.layouts import Call, check_written_slices
 from graphopt._capture.symbols import SYMBOLIC
 from graphopt._errors import MistracedError, UnsupportedError
-from graphopt._torch import OpOverload, descriptors, pytree, schema_of
+from graphopt._torch import OpOverload, correct_logsumexp_types, descriptors, pytree, schema_of
 
 aten = torch.ops.aten
 
@@ -134,6 +134,7 @@ def _phase(nodes: Iterable[fx.Node], inputs: list[fx.Node]) -> Phase:
 
 def split(module: fx.GraphModule, calls: Sequence[Call]) -> Pair:
     """`calls` are those that were traced."""
+    correct_logsumexp_types(module.graph)
     nodes = list(module.graph.nodes)
     placeholders = [node for node in nodes if node.op == "placeholder"]
     for node in nodes:

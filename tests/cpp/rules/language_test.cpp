@@ -64,9 +64,12 @@ TEST_CASE("a shape function takes the first case that fits") {
   )";
   CHECK_THAT(compile_text(kGraph, op + "      replace mylib::split(x, float16)[0]").artifact,
              ContainsSubstring("%split: f16[2, 2]{1, 2}, %split_1: i8[] = mylib.split(%x, f16)"));
-  check_refused(op + "      replace mylib::split(x, float16, 3)[0]",
-                "needs 4 to be a multiple of 3");
-  check_refused(op + "      replace mylib::split(x[None:1], float16)[0]", "is false: 1 > 1");
+  const auto miss = [&](const char* call) {
+    return rewrite(kGraph, op + "      replace " + call).closest_miss();
+  };
+  CHECK_THAT(miss("mylib::split(x, float16, 3)[0]"),
+             ContainsSubstring("needs 4 to be a multiple of 3"));
+  CHECK_THAT(miss("mylib::split(x[None:1], float16)[0]"), ContainsSubstring("is false: 1 > 1"));
 }
 
 TEST_CASE("errors give the file, the line and the column") {
