@@ -363,12 +363,12 @@ bool Matcher::sum_or_product(const Expr& call, Value* value, Then then) {
     const Expr& first = *call.operands[i];
     const Expr& second = *call.operands[1 - i];
     const auto with_addend = [&] {
-      return product(first, *fused, value->type().rank(),
-                     [&] { return this->value(second, fused->addend, then); });
+      return product(first, *fused, value->type().rank(), [&] {
+        return fits_as_bias(call, second, *fused->addend) &&
+               this->value(second, fused->addend, then);
+      });
     };
-    if (fused && fused->addend != nullptr && fits_as_bias(call, second, *fused->addend) &&
-        attempt(with_addend))
-      return true;
+    if (fused && fused->addend != nullptr && attempt(with_addend)) return true;
   }
   return std::ranges::any_of(std::array{0, 1}, [&](size_t i) {
     return absent(*call.operands[1 - i],
