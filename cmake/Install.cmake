@@ -5,9 +5,9 @@ if(SKBUILD)
 else()
   set(home "")
 endif()
-set_target_properties(graphopt graphopt_torch PROPERTIES INSTALL_RPATH $ORIGIN)
+set_target_properties(graphopt PROPERTIES INSTALL_RPATH $ORIGIN)
 set_target_properties(graphopt_cli PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
-set_target_properties(graphopt graphopt_cli PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+set_target_properties(graphopt graphopt_cli graphopt_torch PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
 target_include_directories(graphopt_abi INTERFACE $<INSTALL_INTERFACE:${home}include>
                                                   $<INSTALL_INTERFACE:${home}lib/graphopt/include>)

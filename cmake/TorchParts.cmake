@@ -8,7 +8,6 @@ target_include_directories(graphopt_torch PUBLIC src)
 target_link_libraries(graphopt_torch PUBLIC graphopt_abi PRIVATE ${CMAKE_DL_LIBS})
 set(exports ${PROJECT_SOURCE_DIR}/src/bridge/exports.map)
 target_link_options(graphopt_torch PRIVATE LINKER:--version-script=${exports})
-set_target_properties(graphopt_torch PROPERTIES BUILD_RPATH $ORIGIN)
 
 # The readers pass JSON values to libgraphopt, so they must have the very headers that it had.
 get_target_property(json_folders nlohmann_json::nlohmann_json INTERFACE_INCLUDE_DIRECTORIES)

@@ -4,18 +4,29 @@
 #include <dlfcn.h>
 
 #include <cstdio>
+#include <filesystem>
 
 #include "bridge/bridge.h"
 #include "libtorch/parts.h"
 
 namespace {
 
+// Found as this library loads, before the working folder can change. A search path would not do:
+// under a sanitizer, dlopen ignores its caller's.
+const std::filesystem::path kCompiler = [] {
+  static const char anchor = 0;
+  Dl_info info{};
+  dladdr(&anchor, &info);
+  std::error_code ignored;
+  return std::filesystem::canonical(info.dli_fname, ignored).replace_filename("libgraphopt.so");
+}();
+
 // The compiler's library finds or builds the bridge. It is loaded only now, since most callers of
 // compiled libraries never need it.
 class Bridge {
  public:
   Bridge() {
-    void* compiler = dlopen("libgraphopt.so", RTLD_NOW | RTLD_LOCAL);
+    void* compiler = dlopen(kCompiler.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (compiler == nullptr) {
       // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message per thread.
       std::snprintf(failure_.message, sizeof failure_.message, "%s", dlerror());
