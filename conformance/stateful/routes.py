@@ -104,9 +104,9 @@ class TorchScript(ExportedProgram):
     def save(self, path: Path) -> list[str]:
         model = self.new_model()
         if self.seed % 8 < 4:
-            script = torch.jit.script(model)
+            script = torch.jit._script.script(model)
         else:
-            script = torch.jit.trace(model, arguments(0), check_trace=False)
+            script = torch.jit._trace.trace(model, arguments(0), check_trace=False)
             script.load_state_dict(self.new_model().state_dict())  # Tracing was a call.
         script.save(path)
         return [

@@ -57,11 +57,10 @@ fs::path prescribed_folder() {
 
 fs::path ask_python() {
   if (find_program("python3").empty()) return {};
-  const auto [succeeded, output] =
-      run_program({"python3", "-W", "ignore", "-c",
-                   "import importlib.util as u; "
-                   "print(u.find_spec('torch').submodule_search_locations[0], end='')"},
-                  "/");
+  constexpr const char* kScript =
+      "import importlib.util as u; "
+      "print(u.find_spec('torch').submodule_search_locations[0], end='')";
+  const auto [succeeded, output] = run_program({"python3", "-W", "ignore", "-c", kScript}, "/");
   return succeeded ? output : "";
 }
 

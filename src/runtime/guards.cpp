@@ -41,7 +41,7 @@ std::string list(std::span<const i64> values) {
 std::string source_of_symbol(const Program& program, int symbol) {
   if (symbol >= program.observations.count) return "the data";
   const auto& [input, of, dim] = program.observations[symbol];
-  const std::string name = std::string("'") + program.inputs[input].name + "'";
+  std::string name = std::string("'") + program.inputs[input].name + "'";
   if (of == Observation::Of::Value) return name;
   if (of == Observation::Of::Offset) return "the storage offset of " + name;
   return (of == Observation::Of::Size ? "size " : "stride ") + to_string(dim) + " of " + name;

@@ -41,7 +41,7 @@ def main():
     subprocess.run(["graphopt", "model.pt2", "-o", "kept.so", "--keep=aten.linear"], check=True)
     torch.testing.assert_close(graphopt.load("kept.so")(x), model(x))
 
-    torch.jit.trace(model, x).save("model.pt")
+    torch.jit._trace.trace(model, x).save("model.pt")
     flags = ["--shape=input=2x3x8x8", "--verify"]
     subprocess.run(["graphopt", "model.pt", "-o", "traced.so", *flags], check=True)
     torch.testing.assert_close(graphopt.load("traced.so")(x), model(x))

@@ -41,7 +41,7 @@ def prepare(page):
     if page == "import.md":
         model, x = nn.Conv2d(3, 8, 3), torch.randn(1, 3, 224, 224)
         torch.export.save(torch.export.export(model, (x,)), "model.pt2")
-        torch.jit.trace(model, x).save("model.pt")
+        torch.jit._trace.trace(model, x).save("model.pt")
     if page == "distributed.md":
         torch.distributed.init_process_group(
             "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1

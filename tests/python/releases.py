@@ -1,4 +1,8 @@
-"""What the tests must know of the PyTorch that they run under."""
+"""What the tests must know of the PyTorch that they run under.
+
+They also call TorchScript by its private names, such as torch.jit._trace.trace, since 2.16 has
+dropped the public ones.
+"""
 
 from pathlib import Path
 

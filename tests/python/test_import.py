@@ -36,9 +36,9 @@ def saved(tmp_path):
             with path.open("wb") as file:
                 torch.export.save(program.run_decompositions() if decompose else program, file)
         elif kind == "traced":
-            torch.jit.trace(model, args, strict=False, check_trace=False).save(path)
+            torch.jit._trace.trace(model, args, strict=False, check_trace=False).save(path)
         else:
-            torch.jit.script(model).save(path)
+            torch.jit._script.script(model).save(path)
         return path
 
     return save

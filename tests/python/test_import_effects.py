@@ -30,9 +30,9 @@ def save(kind, model, *args):
         torch.export.save(torch.export.export(model, args), "model.pt2")
         return ["model.pt2"]
     if kind == "traced":
-        torch.jit.trace(model, args, check_trace=False).save("model.pt")
+        torch.jit._trace.trace(model, args, check_trace=False).save("model.pt")
     else:
-        torch.jit.script(model).save("model.pt")
+        torch.jit._script.script(model).save("model.pt")
     hints = []
     for position, x in enumerate(args):
         layout = "" if x.is_contiguous() else ":channels_last"
@@ -44,7 +44,7 @@ def as_pytorch_loads(kind):
     """Capture runs the model, so the state in the file need not be the initial one."""
     if kind == "exported":
         return torch.export.load("model.pt2").module()
-    return torch.jit.load("model.pt")
+    return torch.jit._serialization.load("model.pt")
 
 
 def compiled(*arguments):
@@ -326,8 +326,13 @@ def test_traced_sizes_round_as_in_the_file(sizes):
         thirds, in_double = (n / 3 * 0.9).long(), (n * 0.7).long()
         return once, twice, x[..., :thirds], x[..., :in_double], x * n**-0.5
 
-    torch.jit.trace(Calling(function), torch.ones(1, 1, 16), check_trace=False).save("model.pt")
-    library, trace = compiled("model.pt", f"--shape=0=1x1x{sizes}"), torch.jit.load("model.pt")
+    torch.jit._trace.trace(Calling(function), torch.ones(1, 1, 16), check_trace=False).save(
+        "model.pt"
+    )
+    library, trace = (
+        compiled("model.pt", f"--shape=0=1x1x{sizes}"),
+        torch.jit._serialization.load("model.pt"),
+    )
     with torch.jit.optimized_execution(False):
         for length in range(4, 400) if sizes == "L" else [10]:
             x = torch.randn(1, 1, length)

@@ -27,7 +27,7 @@ def originals(tmp_path_factory):
     with torch.no_grad():
         model.weight.view(torch.uint8)[:, :2] = torch.tensor([*b"\r\n"])
     torch.export.save(torch.export.export(model, (torch.ones(4),)), folder / "m.pt2")
-    torch.jit.trace(model, torch.ones(4)).save(folder / "m.pt")
+    torch.jit._trace.trace(model, torch.ones(4)).save(folder / "m.pt")
     succeed(folder / "m.pt2", "--emit=json", "-o", folder / "g.json")
     return folder
 

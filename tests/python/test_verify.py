@@ -46,7 +46,7 @@ class Accumulating(nn.Module):
 
 def saved(kind, model, x):
     if kind == "scripted":
-        torch.jit.script(model).save("model.pt")
+        torch.jit._script.script(model).save("model.pt")
         return "model.pt", "--shape=0=N~4x3"
     if kind == "json":
         graphopt.export(model, (x,), "model.json", dynamic=({0: "n"},))
@@ -105,7 +105,7 @@ class Talkative(nn.Module):
 def test_a_script_runs_with_its_hooks_and_prints_nothing():
     model = Talkative()
     model.register_forward_hook(scaled)
-    torch.jit.script(model).save("model.pt")
+    torch.jit._script.script(model).save("model.pt")
     flags = ["--shape=x=N~4", "--shape=more.0=1", "--verify", "--emit=ir", "-q"]
     result = run("model.pt", "-o", "-", *flags)
     assert (result.returncode, result.stderr) == (0, "")
@@ -119,7 +119,7 @@ def test_the_file_is_the_reference_and_not_its_reading():
         def forward(self, x):
             return (x + 2**24) * 1.0 - 2**24
 
-    torch.jit.trace(Wrapping(), torch.ones(64, dtype=torch.long)).save("model.pt")
+    torch.jit._trace.trace(Wrapping(), torch.ones(64, dtype=torch.long)).save("model.pt")
     assert "without any rule" in refusal(1, "model.pt", "-o", "-", "--shape=0=64", "--verify")
 
 
