@@ -173,6 +173,9 @@ void run(Command& command) {
   if (!command.opset.empty() && (options.emit == Emit::Library || options.emit == Emit::Source))
     fail("--opset goes with --emit json, ir or dot");
   const auto start = std::chrono::steady_clock::now();
+  // With the files' hashes from before and after they are parsed, one that is saved meanwhile
+  // cannot put the old text's result under the new text's key.
+  if (!command.reuse_key.empty()) command.reuse_key += describe_inputs(files_of(command));
   read_checks(command);
   options.shapes = command.input.hints();
   options.rules = command.input.load_rules();

@@ -40,14 +40,14 @@ std::string describe_processor() {
   return text;
 }
 
+}  // namespace
+
 std::string describe_inputs(const FileJob& job) {
   std::string text = fmt::format("{:x}", stable_hash(read_user_file(job.input)));
   for (const fs::path& file : job.other_inputs)
     text += fmt::format(" {:x}", stable_hash(read_user_file(file)));
   return text;
 }
-
-}  // namespace
 
 std::string compile_or_reuse(const FileJob& job, const CompileOptions& options,
                              const std::string& settings) {

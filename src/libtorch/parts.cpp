@@ -107,8 +107,10 @@ void* load(const Part& part) {
   void* handle = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) {
     // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message per thread.
-    fail<SystemError>("cannot load {} with PyTorch {} from {}: {}", part.name, torch.version,
-                      torch.folder.string(), dlerror());
+    fail<SystemError>(
+        "cannot load {} with PyTorch {} from {}: {}\n  help: to build it again, delete {} and {}",
+        part.name, torch.version, torch.folder.string(), dlerror(), user_cache().folder().string(),
+        installation_cache().folder().string());
   }
   return handle;
 }

@@ -37,6 +37,8 @@ def train(model, run, batch):
 
 @pytest.mark.parametrize("build", ARCHITECTURES)
 def test_it_trains_as_in_eager(build):
+    if build.__name__ == "deberta" and not hasattr(torch.jit, "script"):
+        pytest.skip("transformers cannot import this model without torch.jit.script")
     model, batch = build()
     twin = copy.deepcopy(without_randomness(model))
     reports = []

@@ -316,3 +316,12 @@ def test_a_module_that_is_used_twice_keeps_its_own_parameters(exported):
 def test_pytorchs_errors_use_the_names_of_the_dims(exported, dynamic, names):
     with pytest.raises(RuntimeError, match=names):
         exported(lambda x, y: x + y, (leaf(3), leaf(4)), dynamic=dynamic)
+
+
+def test_pytorchs_own_dims_may_name_sizes(exported):
+    dim = torch.export.Dim
+    dynamic = ({0: dim("batch"), 1: dim.AUTO, 2: dim.STATIC, 3: None},)
+    sizes = exported(torch.sin, (leaf(2, 3, 4, 5),), dynamic=dynamic)["forward"]["inputs"][0][
+        "type"
+    ]["sizes"]
+    assert (sizes[0], type(sizes[1]), sizes[2:]) == ("batch", str, [4, 5])

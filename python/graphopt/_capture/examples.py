@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from graphopt._capture.symbols import RESERVED_WORDS
@@ -29,9 +30,16 @@ def requested_dims(request: Any, tensor: Tensor, label: str) -> Dims:
         return {}
     if not isinstance(request, Mapping):
         raise TypeError(f"dynamic must give {label} a bool, None, or names as in {{0: 'batch'}}")
-    for dim, name in request.items():
+    dims: Dims = {}
+    for dim, given in request.items():
         if not isinstance(dim, int) or not -tensor.ndim <= dim < tensor.ndim:
             raise ValueError(f"dynamic names dim {dim!r} of {label}, which has {tensor.ndim} dims")
+        if given is None or given is Dim.STATIC:
+            continue
+        if given is Dim.AUTO or given is Dim.DYNAMIC:
+            dims |= {dim % tensor.ndim: None} if tensor.shape[dim] > 1 else {}
+            continue
+        name = dims[dim % tensor.ndim] = given.__name__ if isinstance(given, Dim) else given
         if not (isinstance(name, str) and name.isidentifier() and name.isascii()):
             raise ValueError(f"dynamic must name a dim with an ASCII identifier, not {name!r}")
         if name in RESERVED_WORDS:
@@ -41,7 +49,7 @@ def requested_dims(request: Any, tensor: Tensor, label: str) -> Dims:
                 f"dim {dim} of {label} ('{name}') needs an example size of 2 or more, "
                 "because PyTorch traces sizes of 0 and 1 as constants"
             )
-    return {dim % tensor.ndim: name for dim, name in request.items()}
+    return dims
 
 
 def request_at(request: Any, keys: Sequence[str]) -> Any:
