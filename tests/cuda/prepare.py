@@ -190,8 +190,9 @@ def main():
         getattr(preparer, kind)(titles[0], *arguments)
         return {titles[0]: "built"}
 
-    # Each forked process would otherwise import PyTorch's tracer again.
-    graphopt.export(torch.sin, [torch.ones(2, requires_grad=True)], preparer.graph("warm-up"))
+    # Each forked process would otherwise import PyTorch's tracer again. This has no backward, which
+    # in a CUDA build of PyTorch would start threads that forbid a fork.
+    graphopt.export(torch.sin, [torch.ones(2)], preparer.graph("warm-up"))
     preparer.graph("warm-up").unlink()
     outcomes = functools.reduce(dict.__or__, isolated(build, [[title] for title in jobs], str), {})
     if failed := [title for title, outcome in outcomes.items() if outcome != "built"]:
