@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import graphopt
 from agreement import assert_agrees, leaf
+from releases import RELEASE
 
 RANKS = 2
 # Earlier releases of PyTorch call these two all_gather_tensor and reduce_scatter_tensor.
@@ -141,7 +142,10 @@ def order(rank, _folder):
     x = torch.randn(1 << 18)  # large enough to be read before it arrives
     torch.testing.assert_close(fast(exchange)(x), exchange(x))
     pending = collectives.all_reduce(x, "sum", dist.group.WORLD)
-    torch.testing.assert_close(fast(lambda y: y + 1)(pending), all_reduce(x) + 1)
+    # 2.11 traces the wait into the graph, which is then left to PyTorch.
+    options = {"fallback": RELEASE < (2, 12)}
+    add_one = torch.compile(lambda y: y + 1, backend="graphopt", options=options)
+    torch.testing.assert_close(add_one(pending), all_reduce(x) + 1)
 
 
 def rule(rank, folder):
