@@ -185,6 +185,8 @@ def main():
     preparer, jobs = Preparer(options.folder, options.arch), all_jobs(options)
 
     def build(titles):
+        # After a fork, PyTorch remakes its thread pool on first use, which is not thread-safe.
+        torch.set_num_threads(1)
         kind, *arguments = jobs[titles[0]]
         torch.manual_seed(0)
         getattr(preparer, kind)(titles[0], *arguments)
