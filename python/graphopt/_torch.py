@@ -373,9 +373,11 @@ def exporting() -> Iterator[None]:
 
 def would_lose_a_write(module: fx.GraphModule) -> bool:
     """Before 2.14, Dynamo may take a 0-dim float64 tensor for a number, and drop writes to it."""
+    if RELEASE >= (2, 14):
+        return False
     unused = [node for node in module.graph.nodes if node.op.startswith("call") and not node.users]
     numbers = [getattr(node.meta.get("example_value"), "item_memo", None) for node in unused]
-    return RELEASE < (2, 14) and any(isinstance(number, torch.SymFloat) for number in numbers)
+    return any(isinstance(number, torch.SymFloat) for number in numbers)
 
 
 def is_marked_boxed(function: object) -> bool:
