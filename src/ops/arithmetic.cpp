@@ -279,6 +279,14 @@ bool has_valid_lerp_weight(const Call& call) {
   return rank_within("weight", 0, 0)(call) || one_dtype({"self", "weight"})(call);
 }
 
+// PyTorch wraps a negative bound on an unsigned tensor around up to 2.14, and does not from 2.15.
+bool has_bounds_in_range(const Call& call) {
+  const auto may_be_negative = [&](const char* name) {
+    return call.arg(name).is<Sym>() && !always(less_equal(0, call.sym(name)));
+  };
+  return result_dtype_of(call) != DType::U8 || !(may_be_negative("min") || may_be_negative("max"));
+}
+
 std::vector<Requirement> requirements() {
   return {
       {"lerp", one_dtype({"self", "end"})},
@@ -291,6 +299,7 @@ std::vector<Requirement> requirements() {
       {"add sub rsub", has_fitting_alpha},
       {"masked_fill", fit_the_result({"value"})},
       {"clamp clamp_min clamp_max", fit_the_result({"min", "max"})},
+      {"clamp clamp_min clamp_max", has_bounds_in_range},
       {"pow", fit_the_result({"exponent"})},
       {"pow", has_valid_exponent},
       {"addcmul addcdiv lerp", fit_the_arithmetic({"value", "weight"})},

@@ -55,8 +55,17 @@ def test_a_bad_argument_raises_eagers_error(function):
         torch.compile(function, backend="graphopt")(x)
 
 
+def test_a_negative_bound_on_unsigned_integers_means_what_it_does_in_this_release():
+    def function(x):
+        return x.clamp(-1, 2), x.clamp_min(-3)
+
+    x = torch.tensor([0, 1, 200], dtype=torch.uint8)
+    torch.testing.assert_close(torch.compile(function, backend="graphopt")(x), function(x))
+
+
 INPUTS = {"x": "f32[4, 4]", "d": "f64[4, 4]", "h": "f16[4, 4]", "n": "i8[4, 4]", "m": "bool[4, 4]"}
 INPUTS |= {"i": "i64[4]", "s": "i16[4]", "v": "f32[4]", "w": "f64[4]", "image": "f32[1, 1, 8, 8]"}
+INPUTS |= {"u": "u8[4]"}
 
 
 @pytest.mark.parametrize(
@@ -65,6 +74,7 @@ INPUTS |= {"i": "i64[4]", "s": "i16[4]", "v": "f32[4]", "w": "f64[4]", "image": 
         ("add.Tensor(%n, %n, alpha={})", "127", "128"),
         ("add.Tensor(%n, %n, alpha={})", "2", "2.5"),
         ("clamp(%h, {})", "65504.0", "1e9"),
+        ("clamp(%u, {}, 2)", "0", "-1"),
         ("constant_pad_nd(%n, [1, 1], {})", "-128", "-129"),
         ("bernoulli.p(%x, {})", "1.0", "1.5"),
         ("normal_functional(%x, 0.0, {})", "0.0", "-1.0"),
