@@ -59,6 +59,14 @@ SUITES = {
         ratio=lambda figures: figures["symbolic"] / figures["static"],
         ratio_name="symbolic / static",
     ),
+    "derived": Suite(
+        "graphopt's training step from a .pt2 file with --train",
+        training.derived_times,
+        cases=("bert", "resnet18"),
+        columns=("exported pair", ".pt2"),
+        ratio=lambda figures: figures[".pt2"] / figures["exported pair"],
+        ratio_name=".pt2 / pair",
+    ),
     "inference": Suite("Inference with fixed weights", inference.times),
     "kernels": Suite(
         "Layers without products",

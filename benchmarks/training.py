@@ -1,14 +1,18 @@
 """Times training steps: forward and backward, with no optimizer."""
 
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._inductor import config as inductor_config
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+import graphopt
 import measure
 import roofline
 from measure import Figures, Settings, Step
@@ -36,11 +40,13 @@ def build(name: str) -> Workload:
 
 def make_step(workload: Workload, system: str, bf16: bool = False, **options: Any) -> Step:
     model, args = workload
-    parameters = list(model.parameters())
     run = measure.compiled(model, system, **options)
     if bf16:
         run = torch.autocast("cpu", torch.bfloat16)(run)
+    return _step_of(run, args, [*model.parameters()])
 
+
+def _step_of(run: Any, args: Sequence[Tensor], parameters: Sequence[Tensor]) -> Step:
     def step() -> measure.Answer:
         loss = run(*args)
         loss.backward()
@@ -95,6 +101,30 @@ def symbolic_times(name: str, settings: Settings) -> Figures:
     steps = {
         "static": make_step(workload, "graphopt"),
         "symbolic": make_step(workload, "graphopt", dynamic=True),
+    }
+    check(workload, steps)
+    return measure.median_seconds(steps, settings.seconds)
+
+
+def derived_times(name: str, settings: Settings) -> Figures:
+    """Both libraries come from the command line, and hold no Python."""
+    workload = model, args = build(name)
+    names = [*dict(model.named_parameters())]
+    with tempfile.TemporaryDirectory() as folder:
+        pair, archive, library = (Path(folder, x) for x in ("pair.json", "model.pt2", "out.so"))
+        graphopt.export(model, args, pair)
+        graphopt.compile(pair, library, flags=["--no-fallback"])
+        exported = graphopt.load(library, model)
+        torch.export.save(torch.export.export(model, args), archive)
+        graphopt.compile(archive, library, train=True, flags=["--no-fallback"])
+        derived = graphopt.load(library)
+    # Tied parameters may be stored under either name.
+    first_names = {x: name for name, x in model.named_parameters()}
+    every = dict(model.named_parameters(remove_duplicate=False))
+    stored = {first_names[every[name]]: x for name, x in derived.weights.items() if name in every}
+    steps = {
+        "exported pair": _step_of(exported, args, [*model.parameters()]),
+        ".pt2": _step_of(derived, args, [stored[name] for name in names]),
     }
     check(workload, steps)
     return measure.median_seconds(steps, settings.seconds)

@@ -20,7 +20,11 @@ from conformance.isolation import isolated
 from conformance.outcomes import FAULTS, PASSES, Outcome, Status
 from conformance.reference import Reference
 
-_COMPILERS = {"graphopt": with_graphopt.run, "inductor": with_inductor.run}
+_COMPILERS: dict[str, Callable[[Sequence[Reference]], with_graphopt.Results]] = {
+    "graphopt": with_graphopt.run,
+    "derived": functools.partial(with_graphopt.run, derives=True),
+    "inductor": with_inductor.run,
+}
 _SAMPLES_PER_LIBRARY = 96
 _PROGRAMS_PER_LIBRARY = 40
 
@@ -33,7 +37,7 @@ def _parse_options() -> argparse.Namespace:
     add("--samples", type=int, default=4, help="the most per entry and dtype, or 0 for all")
     add("--slice", type=int, metavar="N", help="run only N pairs of an entry and a dtype")
     add("--seed", type=int, default=0, help="chooses the slice and the samples")
-    add("--compiler", choices=_COMPILERS, default="graphopt")
+    add("--compiler", choices=_COMPILERS, default="graphopt", help="derived is graphopt --train")
     add("--results", type=Path, metavar="FILE", help="keep each outcome there, and resume from it")
     add("--failures", action="store_true", help="also rerun what did not pass in --results")
     add("--default-dtype", choices=("float32", "float64", "bfloat16", "float16"), default="float32")

@@ -15,6 +15,7 @@ from conformance.observation import Observation, copy_of, observe, separate
 from conformance.outcomes import Outcome, Status, failure
 from conformance.reference import Reference, strides_that_matter
 from graphopt._cli import run_cli
+from graphopt._runtime.structure import tuple_of
 
 Results = Iterator[tuple[Reference, Outcome]]
 
@@ -23,9 +24,11 @@ Results = Iterator[tuple[Reference, Outcome]]
 class _Captured:
     reference: Reference
     document: Json
+    derives: bool
 
 
-def run(references: Sequence[Reference]) -> Results:
+def run(references: Sequence[Reference], derives: bool = False) -> Results:
+    """With `derives`, the captured backward is dropped, and --train makes another."""
     with tempfile.TemporaryDirectory(prefix="conformance-") as name:
         graph = Path(name, "in.json")
         batch = []
@@ -40,8 +43,10 @@ def run(references: Sequence[Reference]) -> Results:
             except Exception as error:
                 yield reference, failure(Status.NOT_CAPTURABLE, error)
             else:
-                captured = _Captured(reference, json.loads(graph.read_text()))
-                if "symbols" in captured.document:  # which merging does not rename
+                captured = _Captured(reference, json.loads(graph.read_text()), derives)
+                if derives and "backward" not in captured.document:
+                    yield reference, Outcome(Status.NOT_CAPTURABLE, "it has no gradient")
+                elif "symbols" in captured.document:  # which merging does not rename
                     yield from _run_together([captured], graph)
                 else:
                     batch.append(captured)
@@ -54,9 +59,10 @@ def _run_together(batch: Sequence[_Captured], graph: Path) -> Results:
     references = [each.reference for each in batch]
     library, report_file = graph.with_suffix(".so"), graph.with_name("report.json")
     document = merged([each.document for each in batch]) if batch[1:] else batch[0].document
-    graph.write_text(json.dumps(document))
+    flags = ["--train"] if batch[0].derives else []
+    graph.write_text(json.dumps(_without_backward(document) if flags else document))
     try:
-        run_cli([graph, "-o", library, "--quiet", "--report", report_file])
+        run_cli([graph, "-o", library, "--quiet", "--report", report_file, *flags])
         loaded = graphopt.load(library)
         joint = observe(
             lambda *inputs: y if isinstance(y := loaded(*inputs), tuple) else (y,),
@@ -80,6 +86,20 @@ def _run_together(batch: Sequence[_Captured], graph: Path) -> Results:
         status, detail = _verdict(each, found[n])
         status = status or (Status.LIBTORCH if own[0] else Status.GENERATED)
         yield each.reference, Outcome(status, detail, 1, sorted(own[0]), sorted(own[1] - own[0]))
+
+
+def _without_backward(document: Json) -> Json:
+    """The same inputs need gradients as before."""
+    forward = {key: value for key, value in document["forward"].items() if key != "saved"}
+    wanted = {gradient["input"] for gradient in document["backward"]["gradients"]}
+    inputs = [*enumerate(entry["name"] for entry in forward["inputs"])]
+    convention = {
+        "arguments": [{"name": name, "tensor": n} for n, name in inputs],
+        "result": tuple_of([{"tensor": n} for n in range(len(forward["outputs"]))]),
+        "frozen": [n for n, name in inputs if name not in wanted],
+    }
+    rest = {key: value for key, value in document.items() if key != "backward"}
+    return {**rest, "forward": forward, "metadata": {"python": convention}}
 
 
 def _narrowed(batch: Sequence[_Captured], message: str) -> list[Sequence[_Captured]]:

@@ -1,5 +1,5 @@
 # Each folder may include only those before it.
-set(layers support libtorch ir format loops ops targets passes rules frontend codegen verify report deploy driver)
+set(layers support libtorch ir format loops ops targets passes autodiff rules frontend codegen verify report deploy driver)
 list(TRANSFORM layers APPEND "/*.cpp" OUTPUT_VARIABLE patterns)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
 list(FILTER sources EXCLUDE REGEX "/(frontend/torch|libtorch/forwarder)/[^/]*$")

@@ -27,6 +27,9 @@ struct Command {
   bool no_fallback = false;
   bool quiet = false;
   std::string reuse_key;
+  int host_socket = -1;
+  std::vector<std::string> host_passes;
+  std::vector<std::string> host_derivatives;
   CompileOptions options;
 };
 
@@ -83,6 +86,9 @@ void declare_output(CLI::App& app, Command& command) {
   app.add_flag("--tf32-products", options.tf32_products,
                "Let a GPU round the operands of f32 products to TF32");
   app.add_flag("--tf32-convolutions", options.tf32_convolutions, "The same for convolutions");
+  add_repeatable(app, "--disable", "NAME", options.disable,
+                 "Turn off a built-in fusion or an optional pass");
+  app.add_flag("--train", options.train, "Derive the backward of a graph that has none");
   app.add_flag("--freeze", options.freeze,
                "For inference: fold and pack the weights once, not on each call");
 }
@@ -106,8 +112,28 @@ void declare_checks(CLI::App& app, Command& command) {
              command.depfile_for, "Spell the depfile's paths for only one of them")
       ->needs("--depfile");
   app.add_flag("-q,--quiet", command.quiet, "Print no summary and no progress");
-  // For the torch.compile backend, which passes those of its flags that name no file.
+}
+
+// These are for the Python package alone.
+void declare_hidden(CLI::App& app, Command& command) {
+  // The key has those of its flags that name no file.
   app.add_option("--reuse", command.reuse_key)->group("")->needs("--quiet");
+  app.add_option("--most-rewrites", command.options.most_rewrites)->group("");
+  app.add_option("--host", command.host_socket)->group("");
+  app.add_option("--host-pass", command.host_passes)->group("")->needs("--host");
+  app.add_option("--host-derivative", command.host_derivatives)->group("")->needs("--host");
+}
+
+std::unique_ptr<Host> connect_host(Command& command) {
+  if (command.host_socket < 0) return nullptr;
+  auto host = std::make_unique<Host>(command.host_socket);
+  CompileOptions& options = command.options;
+  if (!options.rules && !command.host_passes.empty()) options.rules.emplace();
+  for (const std::string& name : command.host_passes)
+    options.rules->add_pass(name, host->pass(name));
+  for (const std::string& op : command.host_derivatives)
+    options.derivatives[op] = host->derivative();
+  return host;
 }
 
 // "name=12" or "name=1.5MB"
@@ -180,9 +206,11 @@ void run(Command& command) {
   options.shapes = command.input.hints();
   options.rules = command.input.load_rules();
   options.target = find_target(command.target);
+  const std::unique_ptr<Host> host = connect_host(command);
   watch(command);
   if (!command.reuse_key.empty()) {
-    const std::string fault = compile_or_reuse(files_of(command), options, command.reuse_key);
+    const std::string fault =
+        compile_or_reuse(files_of(command), options, command.reuse_key, host.get());
     if (!fault.empty()) std::cerr << "it compiles without its cache, since " << fault << '\n';
     return;
   }
@@ -213,6 +241,7 @@ void compile_command(int argc, char** argv) {
                         "A graph as JSON or text, a .pt2 file or TorchScript; - is standard input");
   declare_output(app, command);
   declare_checks(app, command);
+  declare_hidden(app, command);
   if (parse(app, argc, argv)) run(command);
 }
 

@@ -3,6 +3,7 @@
 #include <complex>
 #include <concepts>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
@@ -12,7 +13,11 @@
 
 namespace graphopt {
 
+class Graph;
 class Value;
+
+/// A branch or a loop's body. It has no backward, and shares symbols with the graph around it.
+using Subgraph = std::shared_ptr<const Graph>;
 
 /// A named constant of one of PyTorch's enumerations, or the name of a device or an op.
 struct Tag {
@@ -47,6 +52,7 @@ class Arg {
   Arg(const char* value) : data_(std::string(value)) {}
   Arg(DType value) : data_(value) {}
   Arg(Tag value) : data_(std::move(value)) {}
+  Arg(Subgraph value) : data_(std::move(value)) {}
   Arg(List values) : data_(std::move(values)) {}
   template <class T>
     requires(!std::same_as<T, Arg>)
@@ -54,7 +60,7 @@ class Arg {
   // NOLINTEND(google-explicit-constructor)
 
   [[nodiscard]] bool is_none() const { return data_.index() == 0; }
-  /// T is Value*, bool, Sym, Real, std::complex<double>, std::string, DType, Tag or List.
+  /// T is Value*, bool, Sym, Real, std::complex<double>, std::string, DType, Tag, List or Subgraph.
   template <class T>
   [[nodiscard]] bool is() const {
     return std::holds_alternative<T>(data_);
@@ -89,7 +95,7 @@ class Arg {
   [[noreturn]] void fail_as_unexpected() const;
 
   std::variant<std::monostate, Value*, bool, Sym, Real, std::complex<double>, std::string, DType,
-               Tag, List>
+               Tag, List, Subgraph>
       data_;
 };
 

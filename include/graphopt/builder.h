@@ -29,6 +29,8 @@ class Builder {
 
   Node* add(const Op& op, std::vector<Arg> args, Keywords keywords = {});
   Node* add(std::string_view op, std::vector<Arg> args, Keywords keywords = {});
+  /// With types that PyTorch recorded, which are not checked. `args` are bound to the schema.
+  Node* add_typed(const Op& op, std::vector<Arg> args, const Types& recorded);
   /// The first result of a new node.
   Value* call(std::string_view op, std::vector<Arg> args, Keywords keywords = {});
 

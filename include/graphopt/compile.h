@@ -33,6 +33,8 @@ std::string to_string(Opset opset);
 /// The passes over the graph, some of which run twice or not at all; and those with what follows.
 const std::vector<std::string>& pass_names();
 std::vector<std::string> stage_names();
+/// The built-in fusions and the optional passes.
+std::vector<std::string> optional_names();
 
 struct Report;
 
@@ -46,6 +48,10 @@ struct CompileOptions {
   /// Whether a GPU may round the f32 operands of these to TF32.
   bool tf32_products = false;
   bool tf32_convolutions = false;
+  bool train = false;                ///< whether to derive a backward for a graph that has none
+  std::vector<std::string> disable;  ///< some of optional_names()
+  /// By full name, for custom ops that have no Op::derive.
+  std::map<std::string, Derivative> derivatives;
 
   /// A graph that they rewrite must have been read with their op table.
   std::optional<RuleSet> rules;
@@ -53,6 +59,8 @@ struct CompileOptions {
   std::vector<std::string> explain;       ///< the rules whose closest misses are reported
   /// Whether to run the library beside the graph as it was given. A difference is a CheckError.
   bool verify = false;
+  /// If set, only so many of Report::rewrites are made. Verification bisects with it.
+  std::optional<size_t> most_rewrites;
   /// The share of the usual saved bytes that forward may save. Backward recomputes the rest.
   double memory_budget = 1;
   std::shared_ptr<const Target> target = cpu_target();
@@ -78,6 +86,14 @@ struct RuleReport {
   int64_t recomputed_nodes = 0;     ///< the nodes of its matches that now run in backward
   std::vector<std::string> misses;  ///< the closest first, if the rule is explained
   std::string location;             ///< "norm.rules:4:1", unless it is a pass
+  int64_t derived_backwards = 0;    ///< the hits at which the replacement was differentiated
+  int64_t kept_backwards = 0;       ///< the hits at which the model's backward stayed
+};
+
+struct FusionReport {
+  std::string name;
+  int64_t hits = 0;
+  std::vector<std::string> refusals;  ///< the sites that fit its pattern but stayed, and why
 };
 
 /// What a compilation did. Byte counts are at the example sizes.
@@ -88,6 +104,11 @@ struct Report {
   std::vector<std::string> recorded_types;
   std::vector<std::string> fallback_nodes;  ///< those that `fallbacks` counts
   std::vector<RuleReport> rules;
+  std::vector<FusionReport> fusions;  ///< those that found a site
+  std::vector<std::string> rewrites;  ///< each site, group and pass in order, and then the target
+  /// What decided where the rules applied. At other sizes they would apply elsewhere.
+  std::vector<std::string> size_conditions;
+  std::vector<std::string> read_attributes;  ///< the names that rules read from modules
   /// With `verify`, the largest error of any result, relative to that result's size.
   std::optional<double> verified_error;
   int64_t saved_tensors = 0;  ///< other than inputs

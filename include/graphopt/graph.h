@@ -22,7 +22,21 @@ struct Module {
   std::string path;
   std::string class_name;
   int parent = -1;
+  /// In the order of the signature of `forward`, if capture recorded them. Tuples are lists.
+  std::optional<Keywords> arguments;
+  Keywords attributes;      ///< the plain ones, such as a norm's `eps`
+  bool has_hooks = false;   ///< its nodes may be a hook's, or those of a replaced `forward`
+  bool is_partial = false;  ///< the graph holds only a part of the call
 };
+
+/// How autograd would treat a node of a graph that has no backward yet.
+enum class Tracking : uint8_t {
+  On,
+  Off,     ///< it ran under no_grad
+  Custom,  ///< its gradient is not its op's, as inside an autograd.Function
+};
+std::string to_string(Tracking tracking);
+Tracking parse_tracking(std::string_view name);
 
 /// Where in the model a node came from.
 struct Origin {
@@ -32,6 +46,8 @@ struct Origin {
   /// The call of torch.utils.checkpoint that the node, or the node that it differentiates, ran in.
   int checkpoint = -1;
   bool is_saved_by_policy = false;  ///< a selective checkpoint saves its results
+  bool is_recomputed = false;       ///< a rule has asked that its results not be saved
+  Tracking tracking = Tracking::On;
   friend bool operator==(const Origin&, const Origin&) = default;
 };
 
@@ -49,6 +65,7 @@ class Value {
   [[nodiscard]] const TensorType& type() const { return type_; }
   void set_type(TensorType type) { type_ = std::move(type); }
 
+  [[nodiscard]] const Graph& graph() const { return *graph_; }
   /// Null unless this is a Result.
   [[nodiscard]] Node* producer() const { return producer_; }
   /// Its place among its producer's results, or among the graph's values of its kind.
@@ -71,6 +88,7 @@ class Value {
   int index_ = 0;
   std::string name_;
   TensorType type_;
+  const Graph* graph_ = nullptr;
   Node* producer_ = nullptr;
   std::vector<Node*> users_;
   std::vector<int> exits_;
@@ -177,6 +195,9 @@ struct Declarations {
   std::string metadata;              ///< JSON that is passed through, or empty
   std::string weights_id;            ///< ties a graph's file to that of its stored weights, if any
   std::string opset;                 ///< as --opset names it, once the graph has been optimized
+
+  /// Replaces the tensors among the modules' arguments, and drops an argument that gets a null.
+  void map_module_arguments(const std::function<Value*(Value*)>& replacement);
 };
 
 /// Nodes stand in one order in which each follows its operands' producers; the phases may
@@ -188,6 +209,8 @@ class Graph : public Declarations {
   Graph& operator=(const Graph&) = delete;
 
   [[nodiscard]] OpTable& ops() const { return *ops_; }
+  /// For another graph with the same ops.
+  [[nodiscard]] const std::shared_ptr<OpTable>& shared_ops() const { return ops_; }
   /// A deep copy that shares the op table.
   [[nodiscard]] std::unique_ptr<Graph> clone() const;
 

@@ -154,6 +154,17 @@ class Expansion {
   Fit fit_ = Fit::Elements;
 };
 
+/// What is asked of a node's derivative.
+struct Derivation {
+  const Node& node;
+  std::vector<Value*> tangents;  ///< the gradient of each result, or null where none arrives
+  std::vector<bool> is_wanted;   ///< for each of Node::operands, whether it needs a gradient
+};
+
+/// Builds a gradient, or null, for each of Node::operands. It may read the node's operands and
+/// results, and throws an UnsupportedError for a call that it does not cover.
+using Derivative = std::function<std::vector<Value*>(Builder&, const Derivation&)>;
+
 /// Names of torch.Tag values. graphopt reads "nondeterministic_seeded".
 using TorchTags = std::set<std::string, std::less<>>;
 
@@ -174,6 +185,8 @@ struct Op {
   std::function<Value*(const Node&)> simplify;
   /// Known for an op that only libtorch defines, if libtorch or the graph's file has told them.
   std::optional<TorchTags> tags;
+  /// Without one, an op has the derivative that libtorch's autograd has for it, if any.
+  Derivative derive;
 
   /// "aten.add.Tensor"
   [[nodiscard]] const std::string& name() const { return schema.name; }

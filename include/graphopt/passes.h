@@ -17,6 +17,9 @@ void remove_identities(Graph& graph);
 /// Computes, with libtorch, the small results that depend on constants alone.
 void fold_constants(Graph& graph);
 
+/// Starts each collective early and waits for it late, so that independent nodes run meanwhile.
+void overlap_collectives(Graph& graph);
+
 /// Rewrites each node into ops that have a lowering, or marks it opaque for libtorch to run.
 void decompose(Graph& graph);
 

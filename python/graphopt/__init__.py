@@ -3,6 +3,7 @@
 from graphopt import _version  # noqa: F401
 from graphopt._capture.export import export
 from graphopt._cli import cmake_prefix_path
+from graphopt._compiler.files import compile
 from graphopt._errors import Error, UnsupportedError
 from graphopt._fx.graphs import Graphs, to_fx
 from graphopt._rules.rule import Rule, rule
@@ -14,6 +15,7 @@ __all__ = [
     "Rule",
     "UnsupportedError",
     "cmake_prefix_path",
+    "compile",
     "export",
     "load",
     "rule",

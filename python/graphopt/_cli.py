@@ -20,15 +20,19 @@ _EXIT_UNSUPPORTED = 3
 cmake_prefix_path = str(Path(__file__).parent / "native")
 
 
-def run_cli(arguments: Sequence[object]) -> str:
-    """Returns what it prints."""
+def error_for_status(status: int, message: str) -> Error:
+    return (UnsupportedError if status == _EXIT_UNSUPPORTED else Error)(message)
+
+
+def run_cli(arguments: Sequence[object], inherited: Sequence[int] = ()) -> str:
+    """Returns what it prints. It inherits the file descriptors in `inherited`."""
     with open(memory_file("printed"), encoding="utf-8", errors="replace") as printed:
-        run_cli_into(printed.fileno(), arguments)
+        run_cli_into(printed.fileno(), arguments, inherited)
         printed.seek(0)
         return printed.read()
 
 
-def run_cli_into(output: int, arguments: Sequence[object]) -> None:
+def run_cli_into(output: int, arguments: Sequence[object], inherited: Sequence[int] = ()) -> None:
     """What it prints goes to the file descriptor `output`. Its warnings become Python's."""
     with subprocess.Popen(
         [str(executable()), *map(str, arguments)],
@@ -36,6 +40,7 @@ def run_cli_into(output: int, arguments: Sequence[object]) -> None:
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=subprocess.PIPE,
+        pass_fds=inherited,
         encoding="utf-8",
         errors="replace",
     ) as run:
@@ -48,8 +53,7 @@ def run_cli_into(output: int, arguments: Sequence[object]) -> None:
             run.wait()
             raise
     if status != 0:
-        message = complaint or f"graphopt ended with status {status}"
-        raise (UnsupportedError if status == _EXIT_UNSUPPORTED else Error)(message)
+        raise error_for_status(status, complaint or f"graphopt ended with status {status}")
     if complaint:
         warnings.warn(f"graphopt: {complaint}", stacklevel=1)
 

@@ -19,10 +19,22 @@ from torch._dynamo import OptimizedModule
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
-from torch._dynamo.source import ConstantSource
-from torch._dynamo.symbolic_convert import TensorifyState
+from torch._dynamo.source import AttrSource, ConstantSource, LocalSource
+from torch._dynamo.symbolic_convert import (
+    InliningInstructionTranslator,
+    InstructionTranslator,
+    TensorifyState,
+)
+from torch._dynamo.variables import (
+    BaseListVariable,
+    ConstantVariable,
+    ConstDictVariable,
+    TensorVariable,
+    nn_module,
+)
 from torch._export.utils import _compiling_state_context
 from torch._functorch._aot_autograd import descriptors, graph_compile
+from torch._functorch._aot_autograd.functional_utils import from_fun
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
@@ -32,6 +44,7 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized, can_
 from torch._higher_order_ops.effects import _get_effect, _register_effectful_op
 from torch._higher_order_ops.wrap import TagActivationCheckpoint
 from torch._library import opaque_object
+from torch._library.custom_ops import OPDEFS
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._library.utils import zip_schema
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -49,7 +62,7 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.node import _side_effectful_functions
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -68,6 +81,7 @@ from graphopt._version import RELEASE
 
 # The imports above that other modules use as they are.
 __all__ = [
+    "AttrSource",
     "ChainedSource",
     "ConstantSource",
     "DataDependentOutputException",
@@ -79,6 +93,7 @@ __all__ = [
     "Guard",
     "GuardBuilder",
     "HigherOrderOperator",
+    "LocalSource",
     "OpOverload",
     "OpOverloadPacket",
     "OutputType",
@@ -171,6 +186,13 @@ has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def custom_ops_with_derivatives() -> list[str]:
+    """torch.library.custom_op gives every op an autograd kernel, even without a formula."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("Autograd")
+    lacking = {name for name, op in OPDEFS.items() if op._backward_fn is None}
+    return sorted(name for name in {*names} - lacking if not name.startswith(("aten::", "prims::")))
 
 
 def native_kernel(op: OpOverload, key: DispatchKey) -> Kernel:
@@ -358,6 +380,73 @@ def checkpoint_context_fn(region: fx.GraphModule) -> Callable[[], Any] | None:
 # FX, Dynamo and AOTAutograd
 
 guard_globals = _get_closure_vars
+
+
+def traced_node(tensor: Tensor) -> fx.Node | None:
+    """The node that stands for the tensor's present value in the graph that is being traced."""
+    if not (mode := proxy_tensor.get_proxy_mode()) or not isinstance(tensor, FunctionalTensor):
+        return None
+    with DisableTorchFunction():
+        slot = proxy_tensor.get_proxy_slot(from_fun(tensor), mode.tracer, None)
+    return slot.proxy.node if slot else None
+
+
+def observe_dynamo(
+    on_module_call: Callable[[Any, Source, nn.Module], None], on_frame: Callable[[Any, bool], None]
+) -> None:
+    """From now on, tells of each module call and each frame that Dynamo starts to trace.
+
+    Both get Dynamo's translator. `on_frame` is also told whether the frame is the outermost.
+    """
+    record = nn_module.record_nn_module_stack
+
+    @contextlib.contextmanager
+    def recording(module_key: str, source: Source, tx: Any, mod: nn.Module) -> Iterator[None]:
+        with record(module_key, source, tx, mod):
+            on_module_call(tx, source, mod)
+            yield
+
+    def observe(kind: Any) -> None:
+        start = kind.__init__
+
+        @functools.wraps(start)
+        def starting(translator: Any, *args: Any, **kwargs: Any) -> None:
+            start(translator, *args, **kwargs)
+            on_frame(translator, kind is InstructionTranslator)
+
+        kind.__init__ = starting
+
+    nn_module.record_nn_module_stack = recording  # type: ignore[assignment]
+    observe(InstructionTranslator)
+    observe(InliningInstructionTranslator)
+
+
+def current_translator() -> Any:
+    """That of the frame that Dynamo is compiling, or None."""
+    with contextlib.suppress(AttributeError):
+        return InstructionTranslator.current_tx()
+    return None
+
+
+UNKNOWN = object()
+
+
+def tracked_value(tracker: Any) -> Any:
+    """A node of Dynamo's graph, a constant, a list or a dict of those, or UNKNOWN.
+
+    What the traced code has not looked at is unknown, since nothing guards it.
+    """
+    if tracker is None or not tracker.is_realized():
+        return UNKNOWN
+    tracker = tracker.unwrap()
+    if isinstance(tracker, TensorVariable):
+        return tracker.as_proxy().node
+    if isinstance(tracker, BaseListVariable):
+        return [*map(tracked_value, tracker.items)]
+    if isinstance(tracker, ConstDictVariable):
+        items = ((tracked_value(key.vt), value) for key, value in tracker.items.items())
+        return {key: tracked_value(value) for key, value in items if isinstance(key, str)}
+    return tracker.value if isinstance(tracker, ConstantVariable) else UNKNOWN
 
 
 def rename(node: fx.Node, name: str) -> None:

@@ -12,6 +12,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -27,6 +28,8 @@ struct GraphoptTorchCall {
   std::vector<graphopt::bridge::Argument> arguments;
   std::vector<bool> is_written;  // by tensor
   bool is_custom = false;
+  bool starts = false;  // a collective, which a later call finishes
+  bool finishes = false;
 };
 
 namespace graphopt::bridge {
@@ -89,6 +92,8 @@ GraphoptTorchCall parse_call(const nlohmann::json& text) {
   const std::string& space = op->operator_name().name;
   call.is_custom = !space.starts_with("aten::") && !space.starts_with("prims::") &&
                    !space.starts_with("_c10d_functional");
+  call.starts = text.value("starts", false);
+  call.finishes = text.value("finishes", false);
   const auto& parameters = op->schema().arguments();
   const auto& values = text.at("args");
   TORCH_CHECK(values.is_array() && values.size() == parameters.size(), "expected ",
@@ -178,11 +183,34 @@ void deliver(const GraphoptTorchCall& call, const std::vector<at::Tensor>& resul
   }
 }
 
+// The results of the collectives that have started, by the address that stands for each.
+thread_local std::unordered_map<const void*, at::Tensor> running_collectives;
+
+// The collective gets copies, since the library goes on to reuse its operands' memory.
+void start_collective(const GraphoptTorchCall& call, std::span<const DLTensor> tensors,
+                      const int64_t* integers, const double* reals) {
+  std::vector<at::Tensor> copies;
+  for (const DLTensor& operand : tensors.first(call.tensor_count))
+    copies.push_back(borrow(operand).clone(c10::MemoryFormat::Contiguous));
+  running_collectives[tensors.back().data] =
+      dispatch(call, stack_of(call, {copies, integers, reals})).at(0);
+}
+
+void finish_collective(const GraphoptTorchCall& call, std::span<const DLTensor> tensors) {
+  auto running = running_collectives.extract(tensors.front().data);
+  TORCH_CHECK(running, "this thread has not started its collective");
+  deliver(call, dispatch(call, {std::move(running.mapped())}), tensors.subspan(1));
+}
+
 void run(const GraphoptTorchCall& call, std::span<const DLTensor> tensors, const int64_t* integers,
          const double* reals) {
   TORCH_CHECK(tensors.size() >= call.tensor_count, "expected ", call.tensor_count,
               " tensors, found ", tensors.size());
   const BelowAutograd below_autograd;
+  // Empty tensors may share an address, and there is nothing to wait for in them.
+  if (call.starts && borrow(tensors.back()).numel() > 0)
+    return start_collective(call, tensors, integers, reals);
+  if (call.finishes && borrow(tensors.front()).numel() > 0) return finish_collective(call, tensors);
   const Operands operands(tensors.first(call.tensor_count),
                           call.is_custom ? lent_tensors : nullptr);
   const std::vector<at::Tensor> results =
@@ -239,6 +267,17 @@ const char* graphopt_torch_tags(const char* op) {
       names = handle->hasTag(at::Tag::nondeterministic_seeded) ? "nondeterministic_seeded" : "";
   });
   return names;
+}
+
+int graphopt_torch_differentiates(const char* op) {
+  using Key = c10::DispatchKey;
+  bool has_kernel = false;
+  guarded({}, nullptr, [&] {
+    const auto handle = find_op(op);
+    for (const Key key : {Key::Autograd, Key::AutogradCPU, Key::CompositeImplicitAutograd})
+      has_kernel = has_kernel || (handle && handle->hasKernelForDispatchKey(key));
+  });
+  return static_cast<int>(has_kernel);
 }
 
 GraphoptTorchCall* graphopt_torch_prepare(const char* call, graphopt_error* error) {

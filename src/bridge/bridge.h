@@ -9,6 +9,9 @@
 // "tensors" counts the tensors passed in. The op's tensor results follow those, with lists
 // flattened and undefined tensors counted. An optional "names" has the parameters' declared names.
 //
+// A collective with "starts": true returns at once, and leaves its result unwritten. This thread
+// later passes that tensor to a wait_tensor with "finishes": true, which gives the result.
+//
 // Functions that return int give a graphopt_status, and on failure fill in `error`.
 #pragma once
 
@@ -28,6 +31,9 @@ const char* graphopt_torch_schema(const char* op);
 // The names of the op's torch.Tag values, separated by spaces, or null if no such op is registered.
 // Only the tags that graphopt reads are named. Valid until this thread's next call.
 const char* graphopt_torch_tags(const char* op);
+
+// Whether the op is registered, and has an autograd kernel or is made of other ops.
+int graphopt_torch_differentiates(const char* op);
 
 // Returns null on failure.
 GraphoptTorchCall* graphopt_torch_prepare(const char* call, graphopt_error* error);

@@ -6,6 +6,7 @@
 #include "driver/compilation.h"
 #include "driver/optimization.h"
 #include "format/weights.h"
+#include "frontend/training.h"
 #include "graphopt/json.h"
 #include "graphopt/text.h"
 #include "loops/freezing.h"
@@ -42,13 +43,14 @@ std::unique_ptr<Backend> backend_for(const CompileOptions& options) {
 
 Source generate(const Graph& graph, const CompileOptions& options, Stages& stages);
 
-Source generate_subgraph(const std::string& json, const Graph& outer, CompileOptions options,
+Source generate_subgraph(const Graph& subgraph, const Graph& outer, CompileOptions options,
                          Report& outer_report) {
-  const auto graph = parse_json(json, {std::shared_ptr<OpTable>(), &outer.ops()}, "a subgraph");
+  const std::unique_ptr<Graph> graph = subgraph.clone();
   make_ports_contiguous(*graph);
   graph->keep = outer.keep;
   options.rules.reset();
   options.freeze = false;
+  options.most_rewrites.reset();
   rules::Engine engine = start_engine(*graph, options);
   Stages stages(options);
   optimize(*graph, engine, options, stages);
@@ -69,8 +71,8 @@ Source generate(const Graph& graph, const CompileOptions& options, Stages& stage
       stages.run("plan", [&] { return plan_memory(loops.buffers, launches); });
   std::vector<Source> subgraphs;
   subgraphs.reserve(loops.subgraphs.size());
-  for (const std::string& json : loops.subgraphs)
-    subgraphs.push_back(generate_subgraph(json, graph, unobserved(options), stages.report));
+  for (const Subgraph& subgraph : loops.subgraphs)
+    subgraphs.push_back(generate_subgraph(*subgraph, graph, unobserved(options), stages.report));
   Source source = stages.run(
       "emit", [&] { return emit_source(*backend, graph, loops, launches, memory, subgraphs); });
   source.description = describe_library(graph, options, stages.report);
@@ -85,6 +87,9 @@ Source generate(const Graph& graph, const CompileOptions& options, Stages& stage
 std::string run_stages(Graph& graph, rules::Engine& engine, const CompileOptions& options,
                        Stages& stages) {
   optimize(graph, engine, options, stages);
+  // Another target's kernels are verified as one more rewrite.
+  if (options.target != cpu_target())
+    stages.report.rewrites.push_back(fmt::format("target '{}'", options.target->name));
   if (options.emit == Emit::Json) return to_json(graph);
   if (options.emit == Emit::Ir) return to_text(graph);
   if (options.emit == Emit::Dot) return to_dot(graph);
@@ -97,20 +102,28 @@ std::string run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
   return stages.run("build", [&] { return backend->build(source, graph.inputs(), progress); });
 }
 
+void install_derivatives(OpTable& ops, const CompileOptions& options) {
+  for (const auto& [name, derivative] : options.derivatives) {
+    const Op* op = ops.find(name);
+    if (op == nullptr || op->derive || !ops.own().contains(op->name())) continue;
+    Op completed = *op;
+    completed.derive = derivative;
+    ops.add(std::move(completed));
+  }
+}
+
 double verify_rewrites(Graph& original, const std::filesystem::path& archive,
-                       std::vector<std::string> rewrites, const std::string& artifact,
+                       const std::vector<std::string>& rewrites, const std::string& artifact,
                        const CompileOptions& options) {
-  // Another target's kernels are checked as one more rewrite.
-  if (options.target != cpu_target())
-    rewrites.push_back(fmt::format("target '{}'", options.target->name));
   return verify_against_torch(original, archive, rewrites, [&](size_t steps) {
     if (steps == rewrites.size() && options.emit == Emit::Library) return artifact;
     CompileOptions partial = unobserved(options);
     if (steps < rewrites.size()) partial.target = cpu_target();
+    partial.most_rewrites = steps;
     partial.emit = Emit::Library;
     partial.allow_fallback = true;
     const std::unique_ptr<Graph> copy = original.clone();
-    rules::Engine stopping = start_engine(*copy, partial, steps);
+    rules::Engine stopping = start_engine(*copy, partial);
     Stages stages(partial);
     return run_stages(*copy, stopping, partial, stages);
   });
@@ -125,12 +138,21 @@ void check_options(const CompileOptions& options) {
         "only a library for the CPU can be verified\n  help: verify the rules with the CPU target");
   if (options.verify) check_temporary_folder_runs_code();
   check_budget_names(options);
+  const std::vector<std::string> names = optional_names();
+  for (const std::string& name : options.disable) {
+    if (std::ranges::count(names, name) == 0) {
+      fail("'{}' is neither a built-in fusion nor an optional pass\n  help: there are {}", name,
+           fmt::join(names, ", "));
+    }
+  }
 }
 
 Compilation compile_in(Stages& stages, Graph& graph, const CompileOptions& options,
                        const std::filesystem::path& archive) {
   if (options.after_pass) options.after_pass("read", graph);
   targets::declare_ops(*options.target, graph.ops());
+  install_derivatives(graph.ops(), options);
+  if (options.train) stages.pass("differentiate", graph, make_trainable);
   const std::unique_ptr<Graph> original = options.verify ? graph.clone() : nullptr;
   rules::Engine engine = start_engine(graph, options);
   if (options.wants_page) engine.log_to(stages.details.rewrites);
@@ -138,7 +160,7 @@ Compilation compile_in(Stages& stages, Graph& graph, const CompileOptions& optio
   Report& report = stages.report;
   if (options.verify) {
     report.verified_error = stages.run("verify", [&] {
-      return verify_rewrites(*original, archive, engine.steps(), artifact, options);
+      return verify_rewrites(*original, archive, report.rewrites, artifact, options);
     });
   }
   if (options.wants_page) report.page = report::to_html(graph, report, stages.details);

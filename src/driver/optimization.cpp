@@ -61,6 +61,15 @@ bool wants_some_ops_whole(const Job& job) {
          !targets::is_built_in(*job.options.target);
 }
 
+// The fusions build internal ops.
+bool opset_is_lowered(const Job& job) { return job.opset == Opset::Lowered; }
+
+bool has_collectives_to_overlap(const Job& job) {
+  return opset_is_lowered(job) && std::ranges::any_of(job.graph.nodes(), [](const Node* node) {
+           return node->op().traits.collective;
+         });
+}
+
 // False if graphopt emitted this graph, and is only asked to emit it again. What backward
 // recomputes has then been chosen, and simplifying would merge it with forward again.
 bool needs_optimizing(const Job& job) {
@@ -95,26 +104,27 @@ bool has_internal_ops_to_expand(const Job& job) {
 
 // What a pass does.
 
-// A built-in fusion could swallow an op that is wanted whole, and it builds internal ops.
-rules::Fusions fusions_of(const Job& job) {
-  if (wants_some_ops_whole(job) || job.opset != Opset::Lowered) return rules::Fusions::None;
-  return job.options.target == cpu_target() ? rules::Fusions::ForCpu : rules::Fusions::ForGpu;
-}
-
-void apply_rules_and_fusions(Job& job) { job.engine.rewrite(fusions_of(job)); }
+void apply_rules(Job& job) { job.engine.rewrite(); }
 
 void recompose_wanted_ops(Job& job) {
   Graph& graph = job.graph;
   const std::vector<std::string> wanted = ops::joined(ops::joined(graph.keep, job.options.keep),
                                                       targets::wanted_ops(*job.options.target));
   const std::vector<bool> saved_by_pieces = saved_outputs(graph);
-  rules::recompose(graph, wanted, /*is_as_captured=*/!has_rules(job));
+  rules::recompose(graph, job.engine, wanted, /*is_as_captured=*/!has_rules(job));
   // A recomposed op saves what eager's own op would. A softmax, for one, saves its result.
   const std::vector<bool> saved_by_whole_ops = saved_outputs(graph);
   for (size_t i = 0; i < saved_by_whole_ops.size(); ++i) {
     if (saved_by_whole_ops[i] && !saved_by_pieces[i]) job.outputs_that_eager_saves[i] = true;
   }
   rules::keep_whole(graph, job.options.keep);
+}
+
+void apply_fusions(Job& job) {
+  const Target& target = *job.options.target;
+  std::vector<std::string> whole = job.graph.keep;
+  if (!targets::is_built_in(target)) whole = ops::joined(whole, targets::wanted_ops(target));
+  job.engine.fuse({&target, std::move(whole), job.options.disable});
 }
 
 void simplify(Job& job) {
@@ -163,24 +173,31 @@ void decompose_new_ops(Job& job) {
 
 void expand_into_aten(Job& job) { expand_internal_ops(job.graph, job.target); }
 
+void overlap(Job& job) { overlap_collectives(job.graph); }
+
+enum class Need : uint8_t { Required, Optional };
+
 struct Pass {
-  const char* name;  // for --dump-after and the report
+  const char* name;  // for --dump-after, --disable and the report
   void (*run)(Job&);
   bool (*applies)(const Job&);
+  Need need = Need::Required;
 };
 
 constexpr std::array kPasses = {
-    Pass{"rewrite", apply_rules_and_fusions, every_time},
+    Pass{"rewrite", apply_rules, every_time},
     Pass{"recompose", recompose_wanted_ops, wants_some_ops_whole},
-    Pass{"simplify", simplify, needs_optimizing},
-    Pass{"fold", fold, has_constants_to_fold},
+    Pass{"fusions", apply_fusions, opset_is_lowered, Need::Optional},
+    Pass{"simplify", simplify, needs_optimizing, Need::Optional},
+    Pass{"fold", fold, has_constants_to_fold, Need::Optional},
     Pass{"decompose", mark_fallbacks, opset_is_whole},
     Pass{"decompose", decompose_for_target, opset_is_decomposed},
-    Pass{"simplify", simplify, has_pieces_to_simplify},
+    Pass{"simplify", simplify, has_pieces_to_simplify, Need::Optional},
     Pass{"partition", choose_what_forward_saves, needs_optimizing},
     Pass{"pack", pack_saved_values, has_rules},
     Pass{"decompose", decompose_new_ops, may_have_new_ops_to_decompose},
     Pass{"expand", expand_into_aten, has_internal_ops_to_expand},
+    Pass{"overlap", overlap, has_collectives_to_overlap, Need::Optional},
 };
 
 }  // namespace
@@ -190,25 +207,36 @@ void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options
   survey_input(graph, stages.report);
   Job job{graph, engine, options, opset_of(options), *target, saved_outputs(graph)};
   for (const Pass& pass : kPasses) {
-    if (pass.applies(job)) stages.pass(pass.name, graph, [&](Graph&) { pass.run(job); });
+    if (pass.applies(job) && std::ranges::count(options.disable, pass.name) == 0)
+      stages.pass(pass.name, graph, [&](Graph&) { pass.run(job); });
   }
   graph.opset = to_string(job.opset);
   stages.details.rules = engine.reports();
+  engine.tally().add_to(stages.report);
   survey_rules(stages.details.rules, options, stages.report);
   survey_result(graph, *target, stages.report);
   if (!options.allow_fallback) refuse_fallbacks(graph, *target);
 }
 
-rules::Engine start_engine(Graph& graph, const CompileOptions& options, size_t most_steps) {
+rules::Engine start_engine(Graph& graph, const CompileOptions& options) {
   // Rules with an expected count are explained too, so that a count that is missed has a reason.
   std::vector<std::string> explained = options.explain;
   std::ranges::copy(std::views::keys(options.expect), std::back_inserter(explained));
-  return {graph, options.rules, explained, most_steps};
+  return {graph, options.rules, explained, options.most_rewrites.value_or(SIZE_MAX)};
+}
+
+std::vector<std::string> optional_names() {
+  std::vector<std::string> names(rules::kFusionNames.begin(), rules::kFusionNames.end());
+  for (const Pass& pass : kPasses) {
+    if (pass.need == Need::Optional && std::ranges::count(names, pass.name) == 0)
+      names.emplace_back(pass.name);
+  }
+  return names;
 }
 
 const std::vector<std::string>& pass_names() {
   static const std::vector<std::string> names = [] {
-    std::vector<std::string> distinct = {"read"};
+    std::vector<std::string> distinct = {"read", "differentiate"};
     for (const Pass& pass : kPasses) {
       if (std::ranges::count(distinct, pass.name) == 0) distinct.emplace_back(pass.name);
     }

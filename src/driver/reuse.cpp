@@ -50,7 +50,7 @@ std::string describe_inputs(const FileJob& job) {
 }
 
 std::string compile_or_reuse(const FileJob& job, const CompileOptions& options,
-                             const std::string& settings) {
+                             const std::string& settings, const Host* host) {
   const Cache cache = Cache::of_user();
   const std::string key = fmt::format("{}\n{}{}{}", settings, describe_tools(),
                                       describe_processor(), describe_inputs(job));
@@ -69,6 +69,7 @@ std::string compile_or_reuse(const FileJob& job, const CompileOptions& options,
     return "";
   }
   compile_files(job, options);
+  if (host != nullptr && host->was_asked()) return "";
   for (size_t i = 0; i < outputs.size(); ++i) cache.store(key_of(i), read_file(outputs[i]));
   cache.trim();
   return cache.fault();

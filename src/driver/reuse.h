@@ -4,6 +4,7 @@
 #include <string>
 
 #include "driver/file_job.h"
+#include "driver/host.h"
 
 namespace graphopt {
 
@@ -14,6 +15,6 @@ std::string describe_inputs(const FileJob& job);
 // is `settings`, which must stand for all options that are not read from the job's files, and the
 // contents of those files, the tools and the CPU. Returns why the cache is unusable, if it is.
 std::string compile_or_reuse(const FileJob& job, const CompileOptions& options,
-                             const std::string& settings);
+                             const std::string& settings, const Host* host);
 
 }  // namespace graphopt

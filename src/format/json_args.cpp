@@ -42,7 +42,6 @@ Arg read_tagged(const Json& json, const SymbolScope& scope) {
     if (key == "int") return read_sym(value, scope);
     if (key == "float") return read_real(value, scope);
     if (key == "string") return as_string(value, "a string");
-    if (key == "graph") return value.dump(-1, ' ', true, Json::error_handler_t::replace);
     if (key == "dtype") return read_dtype(value);
     if (const auto kind = parse_tag_kind(key)) return Tag{*kind, as_string(value, key)};
     if (key == "complex" && as_array(value, "a complex number").size() == 2) {

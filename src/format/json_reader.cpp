@@ -36,6 +36,8 @@ class Reader {
     const Json& forward = member(root, "forward");
     place_ = {"forward"};
     in_context([] { return "forward"; }, [&] { read_forward(forward); });
+    place_.clear();
+    read_module_calls(root);
     forward_scope_ = std::exchange(scope_, constants);
     if (const Json* backward = optional_member(root, "backward")) {
       graph_.has_backward = true;
@@ -176,6 +178,35 @@ class Reader {
       graph_.metadata = metadata->dump();
   }
 
+  [[nodiscard]] Arg argument(const Json& json) const {
+    if (!json.is_object() || !json.contains("graph"))
+      return read_arg(json, symbols_, [&](const std::string& name) { return lookup(name); });
+    const std::string text = json["graph"].dump(-1, ' ', true, Json::error_handler_t::replace);
+    return Subgraph(parse_json(text, graph_.shared_ops(), "its graph"));
+  }
+
+  [[nodiscard]] std::optional<Keywords> named_values(const Json& entry, const char* key) const {
+    const Json* object = optional_member(entry, key);
+    if (object == nullptr) return std::nullopt;
+    Keywords values;
+    for (const auto& [name, json] : object->items()) values.emplace_back(name, argument(json));
+    return values;
+  }
+
+  // The arguments name forward's values, so they are read after those.
+  void read_module_calls(const Json& root) {
+    auto module = graph_.modules.begin();
+    each(root, "modules", Presence::Optional, [&](const Json& entry) {
+      module->arguments = named_values(entry, "arguments");
+      module->attributes = named_values(entry, "attributes").value_or(Keywords());
+      for (const auto& [name, value] : module->attributes)
+        value.for_each_value([](const Value*) { fail("an attribute cannot be a tensor"); });
+      module->has_hooks = entry.value("hooks", Json()) == true;
+      module->is_partial = entry.value("partial", Json()) == true;
+      ++module;
+    });
+  }
+
   void read_input(const Json& entry) {
     Input input{.label = optional_text(entry, "label")};
     if (optional_member(entry, "role") != nullptr) input.role = parse_role(text(entry, "role"));
@@ -188,21 +219,18 @@ class Reader {
   }
 
   [[nodiscard]] RecordedCall call_of(const Json& entry) const {
-    const auto arg = [&](const Json& json) {
-      return read_arg(json, symbols_, [&](const std::string& name) { return lookup(name); });
-    };
     RecordedCall call{.phase = phase_, .is_functional = entry.value("functional", Json()) == true};
     for (const Json& json : as_array(member(entry, "args"), "\"args\""))
-      call.positional.push_back(arg(json));
-    if (const Json* kwargs = optional_member(entry, "kwargs")) {
-      for (const auto& [name, json] : kwargs->items()) call.keywords.emplace_back(name, arg(json));
-    }
+      call.positional.push_back(argument(json));
+    call.keywords = named_values(entry, "kwargs").value_or(Keywords());
     for (const Json& result : as_array(member(entry, "results"), "\"results\""))
       call.results.push_back(result.is_null() ? std::nullopt : std::optional(type_of(result)));
     call.origin = {module_index(entry, "module"), optional_text(entry, "source"),
                    integer_or(entry, "seq", -1),
                    static_cast<int>(integer_or(entry, "checkpoint", -1)),
                    entry.value("saves", Json()) == true};
+    if (optional_member(entry, "autograd") != nullptr)
+      call.origin.tracking = parse_tracking(text(entry, "autograd"));
     call.op = text(entry, "op");
     if (const Json* symbol = optional_member(entry, "binds"))
       call.binds = read_sym(*symbol, symbols_);

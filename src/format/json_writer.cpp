@@ -1,7 +1,7 @@
 #include "format/json_text.h"
 #include "graphopt/json.h"
 #include "ir/interval.h"
-#include "ir/subgraphs.h"
+#include "ir/module_calls.h"
 #include "ir/value_names.h"
 #include "ir/writes.h"
 #include "support/encoding.h"
@@ -68,11 +68,28 @@ class Writer {
       if (value->is_used())
         root["constants"].emplace_back(typed(value))["data"] = encode_base64(*bytes);
     }
-    for (const Module& module : graph_.modules) {
+    for (const Module& module : modules_in_forward(graph_)) {
       Json& entry =
           root["modules"].emplace_back(Json{{"path", module.path}, {"class", module.class_name}});
       if (module.parent >= 0) entry["parent"] = module.parent;
+      if (module.arguments) entry["arguments"] = named_values(*module.arguments);
+      if (!module.attributes.empty()) entry["attributes"] = named_values(module.attributes);
+      if (module.has_hooks) entry["hooks"] = true;
+      if (module.is_partial) entry["partial"] = true;
     }
+  }
+
+  [[nodiscard]] Json argument(const Arg& arg) const {
+    return write_arg(arg, [&](const Arg& element) {
+      if (element.is<Subgraph>()) return Json{{"graph", Writer(*element.as<Subgraph>()).run()}};
+      return element.is<Value*>() ? Json("%" + name(element.as<Value*>())) : Json();
+    });
+  }
+
+  [[nodiscard]] Json named_values(const Keywords& values) const {
+    Json object = Json::object();
+    for (const auto& [key, arg] : values) object[key] = argument(arg);
+    return object;
   }
 
   [[nodiscard]] Json write_input(const Input& input) const {
@@ -90,11 +107,7 @@ class Writer {
     for (size_t i = 0; i < node.args().size(); ++i) {
       const Parameter& parameter = node.op().schema.parameters[i];
       if (parameter.default_value == node.args()[i]) continue;
-      Json arg = write_arg(node.args()[i], [&](const Arg& element) {
-        if (is_subgraph(node.op(), i))
-          return Json{{"graph", parse_document(element.as<std::string>())}};
-        return element.is<Value*>() ? Json("%" + name(element.as<Value*>())) : Json();
-      });
+      Json arg = argument(node.args()[i]);
       const bool is_named = parameter.is_keyword_only || entry["args"].size() != i;
       (is_named ? entry["kwargs"][parameter.name] : entry["args"].emplace_back()) = std::move(arg);
     }
@@ -107,6 +120,7 @@ class Writer {
     if (node.origin.sequence >= 0) entry["seq"] = node.origin.sequence;
     if (node.origin.checkpoint >= 0) entry["checkpoint"] = node.origin.checkpoint;
     if (node.origin.is_saved_by_policy) entry["saves"] = true;
+    if (node.origin.tracking != Tracking::On) entry["autograd"] = to_string(node.origin.tracking);
     return entry;
   }
 

@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include "graphopt/builder.h"
-#include "graphopt/json.h"
-#include "ir/subgraphs.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -37,6 +35,11 @@ class Substituter {
       exit.value = copies_[exit.value->id()];
       to_.add_exit(exit);
     }
+    to_.map_module_arguments([&](Value* value) { return copies_[value->id()]; });
+    for (Module& module : to_.modules) {
+      if (!module.arguments) continue;
+      for (auto& [name, given] : *module.arguments) given = substituted(given, values_);
+    }
   }
 
  private:
@@ -46,21 +49,18 @@ class Substituter {
     return substituted(old, values_).map_values([&](Value* value) { return copies_[value->id()]; });
   }
 
-  [[nodiscard]] std::string subgraph(const std::string& json) const {
-    const std::unique_ptr<Graph> inner = parse_json(json, ops_);
+  [[nodiscard]] Subgraph subgraph(const Subgraph& inner) const {
     std::vector<Sym> symbols = to_.symbols;
     std::ranges::copy_if(inner->symbols, std::back_inserter(symbols), [&](const Sym& symbol) {
       return std::ranges::count(from_.symbols, symbol) == 0;
     });
-    return to_json(*substitute_symbols(*inner, std::move(symbols), values_, {}, ops_));
+    return substitute_symbols(*inner, std::move(symbols), values_, {}, ops_);
   }
 
   void copy(const Node& node) {
     std::vector<Arg> args;
-    for (const Arg& old : node.args()) {
-      args.push_back(is_subgraph(node.op(), args.size()) ? subgraph(old.as<std::string>())
-                                                         : arg(old));
-    }
+    for (const Arg& old : node.args())
+      args.push_back(old.is<Subgraph>() ? subgraph(old.as<Subgraph>()) : arg(old));
     Types types = node.result_types();
     for (auto& result : types) {
       if (result) result = type(*result);
@@ -82,23 +82,6 @@ class Substituter {
 };
 
 }  // namespace
-
-TensorType substituted(TensorType type, const Sym::Substitution& values) {
-  for (Shape* list : {&type.sizes, &type.strides}) {
-    for (Sym& value : *list) value = value.substitute(values);
-  }
-  type.offset = type.offset.substitute(values);
-  return type;
-}
-
-Arg substituted(const Arg& arg, const Sym::Substitution& values) {
-  if (arg.is<Sym>()) return arg.as<Sym>().substitute(values);
-  if (arg.is<Real>()) return arg.as<Real>().substitute(values);
-  if (!arg.is<Arg::List>()) return arg;
-  Arg::List elements;
-  for (const Arg& element : arg.as<Arg::List>()) elements.push_back(substituted(element, values));
-  return elements;
-}
 
 std::unique_ptr<Graph> substitute_symbols(const Graph& graph, std::vector<Sym> symbols,
                                           const Sym::Substitution& values,

@@ -4,12 +4,9 @@
 #include <vector>
 
 #include "graphopt/graph.h"
+#include "ir/inlining.h"
 
 namespace graphopt {
-
-TensorType substituted(TensorType type, const Sym::Substitution& values);
-// Its tensors stay as they are.
-Arg substituted(const Arg& arg, const Sym::Substitution& values);
 
 // A copy of the graph over `symbols`, in whose terms `values` gives the old ones. It has `guards`
 // before its own, and a guard that the new examples break is an InputError.

@@ -3,13 +3,26 @@
 #include <array>
 
 #include "graphopt/graph.h"
+#include "graphopt/text.h"
 #include "support/encoding.h"
 #include "support/format.h"
 #include "support/hash.h"
 
 namespace graphopt {
 namespace {
+
 constexpr std::array kTagKeywords = {"device", "layout", "memory_format", "op"};
+
+std::string as_block(const Graph& graph) {
+  std::string block = "graph {";
+  for (const char letter : "\n" + to_text(graph)) {
+    block += letter;
+    if (letter == '\n') block += "    ";
+  }
+  block.resize(block.size() - 2);
+  return block + "}";
+}
+
 }  // namespace
 
 std::string to_string(Tag::Kind kind) { return kTagKeywords[static_cast<size_t>(kind)]; }
@@ -60,6 +73,7 @@ std::string to_string(const Arg& arg, const std::function<std::string(const Valu
   if (arg.is<std::string>()) return quote(arg.as<std::string>());
   if (arg.is<DType>()) return to_string(arg.as<DType>());
   if (arg.is<Tag>()) return fmt::format("{}({})", arg.as<Tag>().kind, quote(arg.as<Tag>().name));
+  if (arg.is<Subgraph>()) return as_block(*arg.as<Subgraph>());
   if (arg.is<std::complex<double>>()) {
     const auto number = arg.as<std::complex<double>>();
     return fmt::format("complex({}, {})", Real(number.real()), Real(number.imag()));

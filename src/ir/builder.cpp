@@ -61,6 +61,13 @@ Node* Builder::add(const Op& op, std::vector<Arg> args, Keywords keywords) {
   return added_.emplace_back(node);
 }
 
+Node* Builder::add_typed(const Op& op, std::vector<Arg> args, const Types& recorded) {
+  Node* node = graph_->insert(before_, op, std::move(args), recorded, phase_);
+  node->origin = origin_;
+  node->has_recorded_types = true;
+  return added_.emplace_back(node);
+}
+
 Node* Builder::add(std::string_view op, std::vector<Arg> args, Keywords keywords) {
   return add(graph_->ops().get(op), std::move(args), std::move(keywords));
 }

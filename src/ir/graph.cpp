@@ -12,6 +12,14 @@ namespace {
 // Nodes are numbered with gaps, so that an insertion seldom renumbers them.
 constexpr uint64_t kOrderGap = uint64_t{1} << 40;
 constexpr std::array kRoleNames = {"argument", "parameter", "buffer"};
+constexpr std::array kTrackingNames = {"on", "off", "custom"};
+
+template <class Enumeration, size_t Count>
+Enumeration parse_one_of(const std::array<const char*, Count>& names, std::string_view name) {
+  const auto* found = std::ranges::find(names, name);
+  if (found == names.end()) fail("'{}' is not one of {}", name, fmt::join(names, ", "));
+  return static_cast<Enumeration>(found - names.begin());
+}
 
 template <class T>
 void erase_one(std::vector<T>& elements, T element) {
@@ -24,11 +32,27 @@ void erase_one(std::vector<T>& elements, T element) {
 
 std::string to_string(Phase phase) { return phase == Phase::Forward ? "forward" : "backward"; }
 std::string to_string(Input::Role role) { return kRoleNames[static_cast<size_t>(role)]; }
+std::string to_string(Tracking tracking) { return kTrackingNames[static_cast<size_t>(tracking)]; }
 
 Input::Role parse_role(std::string_view name) {
-  const auto* found = std::ranges::find(kRoleNames, name);
-  if (found == kRoleNames.end()) fail("'{}' is not one of {}", name, fmt::join(kRoleNames, ", "));
-  return static_cast<Input::Role>(found - kRoleNames.begin());
+  return parse_one_of<Input::Role>(kRoleNames, name);
+}
+
+Tracking parse_tracking(std::string_view name) {
+  return parse_one_of<Tracking>(kTrackingNames, name);
+}
+
+void Declarations::map_module_arguments(const std::function<Value*(Value*)>& replacement) {
+  for (Module& module : modules) {
+    if (!module.arguments) continue;
+    Keywords kept;
+    for (const auto& [name, arg] : *module.arguments) {
+      bool is_whole = true;
+      arg.for_each_value([&](Value* value) { is_whole = is_whole && replacement(value); });
+      if (is_whole) kept.emplace_back(name, arg.map_values(replacement));
+    }
+    module.arguments = std::move(kept);
+  }
 }
 
 Phase Value::phase() const {
@@ -116,11 +140,13 @@ std::unique_ptr<Graph> Graph::clone() const {
     exit.value = copies[exit.value->id_];
     copy->add_exit(exit);
   }
+  copy->map_module_arguments([&](Value* value) { return copies[value->id_]; });
   return copy;
 }
 
 Value* Graph::new_value(Value::Kind kind, std::string name, TensorType type, size_t index) {
   Value& value = values_.emplace_back();
+  value.graph_ = this;
   value.kind_ = kind;
   value.id_ = static_cast<int>(values_.size()) - 1;
   value.index_ = static_cast<int>(index);

@@ -80,6 +80,7 @@ std::optional<Arg> convert_element(const Parameter& parameter, Arg arg) {
     return if_(arg.is<Sym>() || arg.is<DType>() || arg.is<Tag>());
   }
   if (type == "str") return if_(arg.is<std::string>());
+  if (type == "Graph") return if_(arg.is<Subgraph>());
   if (type == "ScalarType") return if_(arg.is<DType>() || arg.is<Sym>());
   return if_(!arg.is<Value*>());
 }

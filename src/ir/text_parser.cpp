@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "graphopt/builder.h"
+#include "graphopt/json.h"
 #include "graphopt/text.h"
 #include "ir/expression_parser.h"
 #include "support/encoding.h"
@@ -12,11 +13,11 @@ namespace {
 
 class Parser {
  public:
-  Parser(std::string_view text, const std::string& file, Graph& graph)
-      : lexer_(text, file), graph_(graph) {}
+  Parser(Lexer& lexer, Graph& graph) : lexer_(lexer), graph_(graph) {}
 
-  void run() {
-    while (!lexer_.at_end()) {
+  // A subgraph ends with a brace.
+  void run(bool is_subgraph) {
+    while (is_subgraph ? !lexer_.accept("}") : !lexer_.at_end()) {
       statement_ = lexer_.peek();
       if (!parse_declaration() && !parse_boundary()) parse_node();
     }
@@ -107,7 +108,13 @@ class Parser {
       lexer_.expect(std::to_string(graph_.modules.size()));
       Module module{.path = string(), .class_name = string()};
       if (accept_on_line("in")) module.parent = module_reference();
+      module.has_hooks = accept_on_line("hooks");
+      module.is_partial = accept_on_line("partial");
+      if (accept_on_line("attributes")) module.attributes = parse_named_values();
       graph_.modules.push_back(std::move(module));
+    } else if (lexer_.accept("arguments")) {
+      const int module = module_reference();
+      graph_.modules[module].arguments = parse_named_values();
     } else if (lexer_.at("forward") || lexer_.at("backward")) {
       phase_ = lexer_.take().text == "forward" ? Phase::Forward : Phase::Backward;
       graph_.has_backward = graph_.has_backward || phase_ == Phase::Backward;
@@ -167,12 +174,43 @@ class Parser {
     define(graph_.add_input(name, std::move(type), std::move(input)));
   }
 
+  Keywords parse_named_values() {
+    Keywords values;
+    lexer_.expect("(");
+    lexer_.list_until(")", [&] {
+      std::string name = string();
+      lexer_.expect("=");
+      values.emplace_back(std::move(name), parse_argument());
+    });
+    return values;
+  }
+
+  Subgraph parse_subgraph() {
+    lexer_.take();
+    lexer_.expect("{");
+    const auto inner = std::make_shared<Graph>(graph_.shared_ops());
+    Parser(lexer_, *inner).run(true);
+    here([&] { verify(*inner); });
+    return inner;
+  }
+
+  // Files that release 0.1 wrote have a subgraph as JSON in a string.
+  void migrate_subgraphs(const Op& op, std::vector<Arg>& args) const {
+    for (size_t i = 0; i < std::min(args.size(), op.schema.parameters.size()); ++i) {
+      const Parameter& parameter = op.schema.parameters[i];
+      if (parameter.type == "Graph" && args[i].is<std::string>())
+        args[i] =
+            Subgraph(parse_json(args[i].as<std::string>(), graph_.shared_ops(), parameter.name));
+    }
+  }
+
   Arg parse_argument() {
     const Lexer::Nesting nesting(lexer_);
     const Token token = lexer_.peek();
     if (token.kind == Token::Kind::String) return string();
     if (lexer_.at("%")) return reference();
     if (lexer_.accept("None")) return {};
+    if (lexer_.at("graph") && lexer_.peek_second().text == "{") return parse_subgraph();
     if (lexer_.at("True") || lexer_.at("False")) return lexer_.take().text == "True";
     if (lexer_.accept("[")) {
       Arg::List elements;
@@ -241,6 +279,10 @@ class Parser {
     if (accept_on_line("checkpoint"))
       node.origin.checkpoint = static_cast<int>(lexer_.take_integer());
     node.origin.is_saved_by_policy = accept_on_line("saves");
+    if (accept_on_line("autograd")) {
+      const std::string name = lexer_.take(Token::Kind::Name, "off or custom");
+      node.origin.tracking = here([&] { return parse_tracking(name); });
+    }
   }
 
   Node& parse_call(const Types* recorded) {
@@ -259,13 +301,14 @@ class Parser {
     });
     return *here([&] {
       const Op& op = graph_.ops().get(name);
+      migrate_subgraphs(op, positional);
       if (recorded == nullptr) return Builder(graph_, phase_).add(op, positional, keywords);
       return add_recorded(graph_, op, op.schema.bind(positional, keywords), *recorded, phase_)
           .first;
     });
   }
 
-  Lexer lexer_;
+  Lexer& lexer_;
   Graph& graph_;
   Token statement_;
   Phase phase_ = Phase::Forward;
@@ -278,7 +321,8 @@ class Parser {
 std::unique_ptr<Graph> parse_text(std::string_view text, std::shared_ptr<OpTable> ops,
                                   const std::string& file) {
   auto graph = std::make_unique<Graph>(std::move(ops));
-  Parser(text, file, *graph).run();
+  Lexer lexer(text, file);
+  Parser(lexer, *graph).run(false);
   in_context([&] { return file; }, [&] { verify(*graph); });
   return graph;
 }

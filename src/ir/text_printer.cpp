@@ -2,6 +2,7 @@
 
 #include "graphopt/text.h"
 #include "ir/interval.h"
+#include "ir/module_calls.h"
 #include "ir/node_text.h"
 #include "ir/value_names.h"
 #include "support/encoding.h"
@@ -30,6 +31,7 @@ class Printer {
       line("constant {}: {} = \"{}\"", name(*value), value->type(), encode_base64(*bytes));
     }
     print_phase(Phase::Forward);
+    print_module_arguments();
     if (graph_.has_backward) print_phase(Phase::Backward);
     return std::move(text_);
   }
@@ -76,7 +78,26 @@ class Printer {
     for (size_t i = 0; i < graph_.modules.size(); ++i) {
       const Module& module = graph_.modules[i];
       put("module {} {} {}", i, quote(module.path), quote(module.class_name));
-      line("{}", module.parent < 0 ? "" : fmt::format(" in {}", module.parent));
+      if (module.parent >= 0) put(" in {}", module.parent);
+      put("{}{}", module.has_hooks ? " hooks" : "", module.is_partial ? " partial" : "");
+      line("{}", module.attributes.empty() ? "" : " attributes " + named_values(module.attributes));
+    }
+  }
+
+  [[nodiscard]] std::string named_values(const Keywords& values) const {
+    std::vector<std::string> entries;
+    for (const auto& [key, arg] : values) {
+      entries.push_back(quote(key) + "=" +
+                        to_string(arg, [&](const Value& value) { return name(value); }));
+    }
+    return fmt::format("({})", fmt::join(entries, ", "));
+  }
+
+  void print_module_arguments() {
+    if (!options_.origins) return;
+    for (size_t i = 0; const Module& module : modules_in_forward(graph_)) {
+      if (module.arguments) line("  arguments {} {}", i, named_values(*module.arguments));
+      ++i;
     }
   }
 
@@ -127,6 +148,7 @@ class Printer {
       if (node.origin.sequence >= 0) put(" seq {}", node.origin.sequence);
       if (node.origin.checkpoint >= 0) put(" checkpoint {}", node.origin.checkpoint);
       if (node.origin.is_saved_by_policy) put(" saves");
+      if (node.origin.tracking != Tracking::On) put(" autograd {}", node.origin.tracking);
     }
     line("");
   }

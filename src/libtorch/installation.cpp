@@ -78,6 +78,8 @@ const std::optional<Installation>& find() {
   return found;
 }
 
+bool is_loaded() { return dlopen(kLibrary, RTLD_LAZY | RTLD_NOLOAD) != nullptr; }
+
 const Installation& require() {
   const std::optional<Installation>& torch = find();
   if (!torch) {

@@ -35,6 +35,9 @@ const std::optional<Installation>& find();
 // Throws a SystemError if there is none, or if it is too old.
 const Installation& require();
 
+// Whether this process has libtorch in it already.
+bool is_loaded();
+
 // Whether CMake found this very one, and so built any parts that it did for it.
 bool was_configured(const Installation& torch);
 

@@ -77,7 +77,7 @@ struct LoopProgram {
   // The inputs that as_strided addresses by an absolute offset. At run time, their storage offset
   // must be the captured one.
   std::vector<int> inputs_with_fixed_offset;
-  std::vector<std::string> subgraphs;  // as JSON, for routines that run them
+  std::vector<Subgraph> subgraphs;  // for routines that run them
 };
 
 }  // namespace graphopt

@@ -104,8 +104,8 @@ class Lowering {
   void store(const Strided& destination, const Body& body);
   void call(RoutineCall call);
   // Returns the number by which a routine finds the graph's program.
-  int add_subgraph(std::string json) {
-    program_.subgraphs.push_back(std::move(json));
+  int add_subgraph(Subgraph graph) {
+    program_.subgraphs.push_back(std::move(graph));
     return static_cast<int>(program_.subgraphs.size()) - 1;
   }
 

@@ -1,8 +1,6 @@
-// Ops that decide, while a graph runs, how the rest of it goes. A graph that is an argument is JSON
-// text. It has no backward, and shares its symbols' names with the graph around it.
+// Ops that decide, while a graph runs, how the rest of it goes.
 #include <algorithm>
 
-#include "graphopt/json.h"
 #include "ops/registry.h"
 
 namespace graphopt::ops {
@@ -31,9 +29,7 @@ void require_truth(const TensorType& type) {
 
 // Checks the named graph against the operands.
 Types results_of(const Call& call, std::string_view name) {
-  const auto graph =
-      parse_json(call.arg(name).as<std::string>(),
-                 {std::shared_ptr<OpTable>(), &call.graph().ops()}, std::string(name));
+  const auto& graph = call.arg(name).as<Subgraph>();
   if (graph->has_backward || !graph->exits(Exit::Kind::Mutation).empty())
     fail("'{}' must have no backward, and write to no input", name);
   if (std::ranges::any_of(graph->nodes(), [](const Node* node) {
@@ -89,16 +85,16 @@ void lower_cond(Lowering& lowering, const Node& node) {
   const Call call = node.call();
   const Routines::Cond cond{
       .predicate = lowering.operand(call.value("pred"), Layout::Contiguous),
-      .if_true = lowering.add_subgraph(call.arg("true_graph").as<std::string>()),
-      .if_false = lowering.add_subgraph(call.arg("false_graph").as<std::string>())};
+      .if_true = lowering.add_subgraph(call.arg("true_graph").as<Subgraph>()),
+      .if_false = lowering.add_subgraph(call.arg("false_graph").as<Subgraph>())};
   call_subgraphs(cond, lowering, node);
 }
 
 void lower_while_loop(Lowering& lowering, const Node& node) {
   const Call call = node.call();
   const Routines::WhileLoop loop{
-      .condition = lowering.add_subgraph(call.arg("cond_graph").as<std::string>()),
-      .body = lowering.add_subgraph(call.arg("body_graph").as<std::string>())};
+      .condition = lowering.add_subgraph(call.arg("cond_graph").as<Subgraph>()),
+      .body = lowering.add_subgraph(call.arg("body_graph").as<Subgraph>())};
   call_subgraphs(loop, lowering, node);
 }
 
@@ -122,12 +118,13 @@ void lower_bind_size(Lowering& lowering, const Node& node) {
 }  // namespace
 
 void define_control_flow(OpTable& table) {
+  define(
+      table,
+      {"higher_order::cond(Tensor pred, Graph true_graph, Graph false_graph, Tensor[] operands) -> "
+       "Tensor[]"},
+      {.infer = infer_cond, .lower = lower_cond});
   define(table,
-         {"higher_order::cond(Tensor pred, str true_graph, str false_graph, Tensor[] operands) -> "
-          "Tensor[]"},
-         {.infer = infer_cond, .lower = lower_cond});
-  define(table,
-         {"higher_order::while_loop(str cond_graph, str body_graph, Tensor[] carried, Tensor[] "
+         {"higher_order::while_loop(Graph cond_graph, Graph body_graph, Tensor[] carried, Tensor[] "
           "additional) -> Tensor[]"},
          {.infer = infer_while_loop, .lower = lower_while_loop});
   // See frontend/late_sizes.h.

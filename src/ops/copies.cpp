@@ -110,6 +110,7 @@ void define_copies(OpTable& table) {
     return type;
   });
   retype.expand = {expand_copy, Expansion::Fit::Exact};
+  retype.derive = [](Builder&, const Derivation& derivation) { return derivation.tangents; };
   define(table, {"graphopt::copy(Tensor self, ScalarType dtype, SymInt[] size, SymInt[] stride)"},
          retype);
   restrict_to_valid_calls(table, requirements());

@@ -30,7 +30,8 @@ struct TorchCall {
   std::vector<Sym> integers;
   std::vector<Real> reals;
 
-  explicit TorchCall(const Call& call) {
+  // `role` is "starts" or "finishes", for the two halves of a collective.
+  explicit TorchCall(const Call& call, const char* role = nullptr) {
     const auto slot = [](const char* kind, auto& list, const auto& value) {
       list.push_back(value);
       return Json{{kind, list.size() - 1}};
@@ -51,6 +52,7 @@ struct TorchCall {
       for (const Parameter& parameter : call.op().schema.parameters)
         whole["names"].push_back(parameter.name);
     }
+    if (role != nullptr) whole[role] = true;
     text = whole.dump(-1, ' ', true, Json::error_handler_t::replace);
   }
 
@@ -170,7 +172,9 @@ void lower_in_torch(Lowering& lowering, const Node& node) {
     fail<UnsupportedError>(
         "{} is supported only within the tensor that it is given, and cannot be kept",
         short_op_name(node.op()));
-  TorchCall call(node.call());
+  TorchCall call(node.call(), runs_until_waited_for(node) ? "starts"
+                              : finishes_collective(node) ? "finishes"
+                                                          : nullptr);
   // The bridge refuses an op that changes a tensor's storage or sizes, which only it can tell.
   if (node.op().is_torch_builtin() && writes_arguments(node.op()))
     static_cast<void>(call.prepare_with_slots());
@@ -234,8 +238,9 @@ void run_at_example_sizes(const Node& node, const std::function<DLTensor(const V
   std::vector<DLTensor> tensors;
   for (const Value* operand : call.tensors) tensors.push_back(tensor(*operand));
   for (const Value* result : node.results()) {
-    tensors.push_back(result != nullptr && result->is_used() ? tensor(*result)
-                                                             : DLTensor{.ndim = -1});
+    // A node that nothing reads yet is on trial, and gives all of its results.
+    const bool is_wanted = result != nullptr && (result->is_used() || !node.is_used());
+    tensors.push_back(is_wanted ? tensor(*result) : DLTensor{.ndim = -1});
   }
   std::vector<int64_t> integers;
   std::vector<double> reals;

@@ -107,6 +107,11 @@ class Partitioner {
   static int before(const Value* value) { return 2 * value->id(); }
   static int after(const Value* value) { return 2 * value->id() + 1; }
 
+  static bool must_recompute(const Value& value) {
+    const Node* node = value.producer();
+    return node != nullptr && node->origin.is_recomputed && node->is_pure();
+  }
+
   [[nodiscard]] bool can_recompute(const Value& value) const {
     const Node* node = value.producer();
     if (node == nullptr || !node->is_pure()) return false;
@@ -145,6 +150,7 @@ class Partitioner {
   // The bytes that saving the value adds to what is written and read.
   [[nodiscard]] int64_t cost(const Value& value) const {
     const int64_t bytes = example_bytes(value);
+    if (must_recompute(value)) return FlowNetwork::kUncuttable;
     if (unstable_.contains(&value)) return 2 * bytes + 1;
     if (value.producer() == nullptr) return 0;
     if (value.producer()->is_view()) return FlowNetwork::kUncuttable;
@@ -153,6 +159,7 @@ class Partitioner {
 
   [[nodiscard]] int64_t cost_of_recomputing(const Value& value) const {
     const Node* node = value.producer();
+    if (must_recompute(value)) return 0;
     if (can_recompute(value)) return cost_of_storing_again(value);
     if (!price_ || node == nullptr || !node->is_pure() ||
         (node->is_opaque && !node->op().decompose))
@@ -237,6 +244,7 @@ void partition(Graph& graph, double memory_budget, const std::vector<bool>& may_
     if (node->phase == Phase::Backward) graph.move(*node, nullptr);
   }
   recompute_checkpoints(graph);
+
   eliminate_dead_code(graph);
   const Values unstable = unstable_values(graph, may_save_output);
   Partitioner(graph, unstable).run(memory_budget);

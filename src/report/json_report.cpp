@@ -23,6 +23,10 @@ std::string outcome(const RuleReport& rule) {
   std::string text = fmt::format("{} x{}", rule.name, rule.hits);
   if (rule.replaced_backwards > 0)
     text += fmt::format(", its own backward x{}", rule.replaced_backwards);
+  if (rule.derived_backwards > 0)
+    text += fmt::format(", backward derived x{}", rule.derived_backwards);
+  if (rule.kept_backwards > 0)
+    text += fmt::format(", the model's backward x{}", rule.kept_backwards);
   if (rule.recomputed_nodes > 0)
     text += fmt::format(", {} nodes recomputed in backward", rule.recomputed_nodes);
   return text;
@@ -38,15 +42,24 @@ std::string to_json(const Report& report) {
   for (const RuleReport& rule : report.rules) {
     rules[rule.name] = {{"hits", rule.hits},
                         {"replaced_backwards", rule.replaced_backwards},
+                        {"derived_backwards", rule.derived_backwards},
+                        {"kept_backwards", rule.kept_backwards},
                         {"recomputed_nodes", rule.recomputed_nodes},
                         {"misses", rule.misses}};
   }
+  Json fusions = Json::object();
+  for (const auto& [name, hits, refusals] : report.fusions)
+    fusions[name] = {{"hits", hits}, {"refusals", refusals}};
   const Json json = {
       {"compiler", version()},
       {"forward_nodes", report.forward_nodes},
       {"backward_nodes", report.backward_nodes},
       {"recorded_types", report.recorded_types},
       {"rules", rules},
+      {"fusions", fusions},
+      {"rewrites", report.rewrites},
+      {"size_conditions", report.size_conditions},
+      {"read_attributes", report.read_attributes},
       {"verified_error", report.verified_error ? Json(*report.verified_error) : Json()},
       {"saved_tensors", report.saved_tensors},
       {"saved_bytes", report.saved_bytes},
@@ -81,6 +94,12 @@ std::string summarize(const Report& report) {
   for (const RuleReport& rule : report.rules) {
     row("rule", outcome(rule));
     for (const std::string& miss : rule.misses) row("  missed", miss);
+  }
+  for (const auto& [name, hits, refusals] : report.fusions) {
+    row("fusion",
+        fmt::format("{} x{}{}", name, hits,
+                    refusals.empty() ? "" : fmt::format(", refused x{}", refusals.size())));
+    if (!refusals.empty()) row("  refused", refusals[0]);
   }
   if (report.weight_bytes > 0) row("weights", size(report.weight_bytes));
   if (report.backward_nodes > 0)

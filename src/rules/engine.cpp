@@ -4,35 +4,24 @@
 #include <ranges>
 
 #include "graphopt/passes.h"
+#include "ir/subgraphs.h"
 #include "rules/language/calls.h"
 #include "rules/match/matcher.h"
-#include "rules/match/modules.h"
+#include "rules/match/module_binding.h"
 #include "rules/rewrite/editing.h"
 #include "rules/rewrite/packing.h"
 #include "rules/rewrite/rehearsal.h"
+#include "rules/rewrite/user_pass.h"
 #include "support/format.h"
 
 namespace graphopt::rules {
 namespace {
 
-// Rules loop if they rewrite their own results this many times over, or if by doing so they make
-// the graph this many times larger.
-constexpr int kLongestLineage = 200;
-constexpr size_t kMostGrowth = 20;
-constexpr size_t kSmallGraph = 1000;
-
-constexpr size_t kMissesShown = 5;
-
 std::string describe_step(const Site& site) {
-  return fmt::format("rule '{}' ({}) at {}", site.rule->name, site.rule->location,
+  const Rule& rule = *site.rule;
+  return fmt::format("rule '{}' ({}) at {}", rule.name,
+                     rule.is_built_in ? "built in" : rule.location,
                      describe(*site.outputs[0]->producer()));
-}
-
-bool has_backward_halves(const Book& book) {
-  return std::ranges::any_of(book.entries, [](const Entry& entry) {
-    return std::ranges::any_of(entry.rules,
-                               [](const Rule& rule) { return rule.backward.has_value(); });
-  });
 }
 
 // Ranks pair their collectives by order alone.
@@ -46,56 +35,116 @@ void check_order_of_collectives(Graph& graph, std::vector<Node*> as_captured) {
     fail("rewriting would move {} after {}", describe(*swapped[0]), describe(*swapped[1]));
 }
 
+Book built_in_book(std::string_view text, OpTable& ops) {
+  Book book{parse_rules(text, "<built-in rules>", ops)};
+  for (Entry& entry : book.entries) entry.rules[0].is_built_in = true;
+  return book;
+}
+
 }  // namespace
 
 Engine::Engine(Graph& graph, const std::optional<RuleSet>& rules,
                const std::vector<std::string>& explained, size_t most_steps)
     : graph_(graph),
-      book_(rules ? Book::of(*rules) : Book()),
+      book_(std::make_shared<const Book>(rules ? Book::of(*rules) : Book())),
+      tally_(std::make_shared<Tally>(*book_, explained)),
       most_steps_(most_steps),
-      rewriter_(graph),
-      draw_sites_(graph) {
+      rewriter_(graph, false),
+      draw_sites_(graph),
+      loop_watch_(graph) {
   if (rules && &graph.ops() != rules->ops().get())
     fail("the graph was not read with the op table of its rules");
-  for (const Entry& entry : book_.entries) {
-    if (entry.pass) progress_[entry.name].report.name = entry.name;
+  for (const Entry& entry : book_->entries) {
     for (const Rule& rule : entry.rules) {
       check_calls(rule, graph.ops());
-      progress_[rule.name].report = {.name = rule.name, .location = rule.location};
       // In a group, a site's operands may have other types by the time that it is rewritten.
-      progress_[rule.name].needs_rehearsal =
-          !entry.is_group && calls_declared_op(rule, graph.ops());
+      calls_declared_op_[&rule] = !entry.is_group && calls_declared_op(rule, graph.ops());
     }
-  }
-  for (const std::string& name : explained) {
-    if (!progress_.contains(name)) {
-      fail("there is no rule named '{}' among [{}]", name,
-           fmt::join(std::views::keys(progress_), ", "));
-    }
-    progress_[name].is_explained = true;
   }
 }
+
+Engine::Engine(Graph& subgraph, const Engine& outer, const Node& owner)
+    : graph_(subgraph),
+      book_(outer.book_),
+      tally_(outer.tally_),
+      most_steps_(outer.most_steps_),
+      outer_phase_(outer.outer_phase_.value_or(owner.phase)),
+      rewriter_(subgraph, outer.rewriter_.may_differentiate(owner)),
+      draw_sites_(subgraph),
+      loop_watch_(subgraph),
+      log_(outer.log_),
+      calls_declared_op_(outer.calls_declared_op_) {}
 
 void Engine::log_to(std::vector<LoggedRewrite>& log) {
   log_ = &log;
-  for (auto& [name, progress] : progress_) progress.is_explained = true;
+  tally_->explain_all();
 }
 
-void Engine::rewrite(Fusions fusions) {
-  if (fusions != Fusions::None) fusions_ = fusions_for(graph_, fusions);
-  if (book_.entries.empty() && fusions_.entries.empty()) return;
-  const std::vector<Node*> nodes = graph_.nodes();
-  if (!std::ranges::is_sorted(nodes, {}, &Node::phase)) sort_graph(graph_);
-  most_nodes_ = kMostGrowth * std::max(nodes.size(), kSmallGraph);
-  if (graph_.has_backward && (has_backward_halves(book_) || has_backward_halves(fusions_)))
-    rewriter_.trace_gradients();
-  for (Node* node : graph_.nodes()) index_.add(node);
+void Engine::rewrite() {
+  const std::vector<Entry>& entries = book_->entries;
+  if (entries.empty()) return;
+  // Passes alone need no flow, but the fusions after them do.
+  const auto has_rules = [](const Entry& entry) { return !entry.rules.empty(); };
+  const bool needs_gradient_flow =
+      std::ranges::any_of(entries, has_rules) || !fusion_rules(graph_, {}).empty();
+  run_stage(needs_gradient_flow, [&] {
+    run_rules(*book_);
+    run_in_subgraphs();
+    for (const Entry& entry : entries) {
+      if (entry.pass && !outer_phase_) run_pass(entry);
+    }
+  });
+}
 
-  // Groups and rules over modules apply once. Others go round until each has had its last chance.
-  const std::vector<Entry>& entries = book_.entries;
+void Engine::recompose(std::string_view rules) {
+  built_in_.push_back(built_in_book(rules, graph_.ops()));
+  if (!rules.empty()) run_stage(true, [&] { run_rules(built_in_.back()); });
+}
+
+void Engine::fuse(const FusionLimits& limits) {
+  const Book& book =
+      built_in_.emplace_back(built_in_book(fusion_rules(graph_, limits), graph_.ops()));
+  if (!book.entries.empty()) {
+    limits_ = &limits;
+    run_stage(true, [&] {
+      for (const Entry& entry : book.entries) run_rule(entry.rules[0]);
+    });
+    limits_ = nullptr;
+  }
+  remove_identities(graph_);  // the taps, which double the size of backward
+}
+
+void Engine::pack_saved() {
+  rewriter_.forget_gradients();
+  const size_t guards = graph_.guards().size();
+  for (const Entry& entry : book_->entries) {
+    if (!entry.pass && entry.rules[0].target == Rule::Target::Saved) run_rule(entry.rules[0]);
+  }
+  remove_pins(graph_);
+  for (const Guard& guard : std::span(graph_.guards()).subspan(guards))
+    tally_->note_size_condition(guard.condition);
+}
+
+void Engine::run_stage(bool needs_gradient_flow, const std::function<void()>& stage) {
+  const std::vector<Node*> nodes = graph_.nodes();
+  const size_t guards = graph_.guards().size();
+  if (!std::ranges::is_sorted(nodes, {}, &Node::phase)) sort_graph(graph_);
+  if (needs_gradient_flow && rewrite_count_ == 0) rewriter_.trace_gradients();
+  index_ = {};
+  for (Node* node : graph_.nodes()) index_.add(node);
+  stage();
+  rewriter_.retyper().restore_outputs();
+  check_order_of_collectives(graph_, nodes);
+  for (const Guard& guard : std::span(graph_.guards()).subspan(guards))
+    tally_->note_size_condition(guard.condition);
+}
+
+// Groups and rules over modules apply once. Others go round until each has had its last chance.
+void Engine::run_rules(const Book& book) {
+  const std::vector<Entry>& entries = book.entries;
   for (size_t turn = 0, idle = 0; idle < entries.size(); ++turn) {
     const Entry& entry = entries[turn % entries.size()];
-    const size_t steps = steps_.size();
+    const int64_t before = rewrite_count_;
     if (entry.is_group) {
       if (turn < entries.size()) run_group(entry);
     } else if (!entry.pass) {
@@ -104,43 +153,46 @@ void Engine::rewrite(Fusions fusions) {
           (target == Rule::Target::Module && turn < entries.size()))
         run_rule(entry.rules[0]);
     }
-    idle = steps_.size() == steps ? idle + 1 : 0;
+    idle = rewrite_count_ == before ? idle + 1 : 0;
   }
-  for (const Entry& entry : entries) {
-    if (entry.pass) run_pass(entry);
-  }
-  if (!has_edited_backward()) {
-    is_fusing_ = true;
-    for (const Entry& entry : fusions_.entries) run_rule(entry.rules[0]);
-  }
-  rewriter_.retyper().restore_outputs();
-  check_order_of_collectives(graph_, nodes);
-  if (fusions != Fusions::None)
-    remove_identities(graph_);  // the taps, which double the size of backward
 }
 
-bool Engine::has_edited_backward() const {
-  return std::ranges::any_of(book_.entries, [&](const Entry& entry) {
-    return entry.pass || std::ranges::any_of(entry.rules, [&](const Rule& rule) {
-             return (rule.in_backward || !rule.unpacking.empty()) &&
-                    progress_.at(rule.name).report.hits > 0;
-           });
-  });
+void Engine::run_in_subgraphs() {
+  for (Node* node : graph_.nodes()) {
+    if (!is_control_flow(node->op())) continue;
+    std::vector<Arg> args = node->args();
+    for (Arg& arg : args) {
+      if (!arg.is<Subgraph>()) continue;
+      std::unique_ptr<Graph> subgraph = arg.as<Subgraph>()->clone();
+      const size_t guards = subgraph->guards().size();
+      Engine inner(*subgraph, *this, *node);
+      in_context([&] { return "in " + describe(*node); }, [&] { inner.rewrite(); });
+      if (inner.rewrite_count_ == 0) continue;
+      for (const auto& [condition, reason] : std::span(subgraph->guards()).subspan(guards))
+        graph_.require(condition, reason);
+      rewrite_count_ += inner.rewrite_count_;
+      arg = Subgraph(std::move(subgraph));
+    }
+    if (args == node->args()) continue;
+    const Types before = infer(node->call());
+    graph_.set_args(*node, std::move(args));
+    in_context([&] { return "the rules inside " + describe(*node); },
+               [&] {
+                 if (infer(node->call()) != before) fail("they must keep the types of its results");
+               });
+  }
 }
 
-void Engine::pack_saved() {
-  for (const Entry& entry : book_.entries) {
-    if (!entry.pass && entry.rules[0].target == Rule::Target::Saved) run_rule(entry.rules[0]);
-  }
-  remove_pins(graph_);
+bool Engine::applies_in(const Rule& rule, Phase phase) const {
+  return outer_phase_.value_or(phase) == Phase::Forward ? rule.in_forward : rule.in_backward;
 }
 
 void Engine::run_rule(const Rule& rule) {
-  find_sites(rule, [&](const Site& site) {
-    if (!may_step()) return;
-    steps_.push_back(describe_step(site));
-    apply(site);
-    rewriter_.retyper().check();
+  const bool is_a_step = !rule.is_built_in || limits_ != nullptr;
+  find_sites(rule, [&](Site site) {
+    if (is_a_step && !may_step()) return;
+    if (is_a_step) tally_->steps.push_back(describe_step(site));
+    apply({std::move(site)});
   });
 }
 
@@ -161,69 +213,32 @@ void Engine::run_group(const Entry& group) {
   }
   if (!idle.empty()) {
     for (const Site& site : sites) {
-      note_miss(*site.rule, site.outputs[0]->id(), describe(*site.outputs[0]->producer()),
-                {std::numeric_limits<int>::max(),
-                 fmt::format("it matches, but '{}' of its group '{}' matches nowhere", idle[0],
-                             group.name)});
+      tally_->note_miss(*site.rule, site.outputs[0], describe(*site.outputs[0]->producer()),
+                        {std::numeric_limits<int>::max(),
+                         fmt::format("it matches, but '{}' of its group '{}' matches nowhere",
+                                     idle[0], group.name)});
     }
     return;
   }
   if (!may_step()) return;
-  steps_.push_back(fmt::format("group '{}'", group.name));
+  tally_->steps.push_back(fmt::format("group '{}'", group.name));
   std::ranges::sort(sites, [&](const Site& a, const Site& b) {
     return graph_.precedes(*a.outputs[0]->producer(), *b.outputs[0]->producer());
   });
-  std::unordered_map<Value*, Value*> replaced;
-  const auto current = [&](Value* value) {
-    return replaced.contains(value) ? replaced[value] : value;
-  };
-  for (Site& site : sites) {
-    for (std::optional<Arg>& bound : site.bindings) {
-      if (bound) bound = bound->map_values(current);
-    }
-    for (auto& twin : site.twins) twin.second = current(twin.second);
-    if (std::ranges::any_of(site.nodes, &Node::is_erased) || !rewriter_.object_to(site).empty()) {
-      fail("the rules of group '{}' overlap: {} is no longer as it matched", group.name,
-           describe_step(site));
-    }
-    const std::vector<Value*> outputs = site.outputs;
-    const Rewrite rewrite = apply(site);
-    for (size_t i = 0; i < rewrite.replacements.size(); ++i)
-      replaced[outputs[i]] = rewrite.replacements[i];
-  }
-  rewriter_.retyper().check();
+  in_context([&] { return tally_->steps.back(); }, [&] { apply(std::move(sites)); });
 }
 
 void Engine::run_pass(const Entry& entry) {
   if (!may_step()) return;
-  steps_.push_back(fmt::format("pass '{}'", entry.name));
-  Retyper& retyper = rewriter_.retyper();
-  in_context([&] { return steps_.back(); },
-             [&] {
-               // What each node was typed for, since the pass may change any operand or any type.
-               std::unordered_map<const Node*, std::vector<TensorType>> before;
-               for (const Node* node : graph_.nodes()) {
-                 for (const Value* operand : node->operands())
-                   before[node].push_back(operand->type());
-               }
-               log_rewrite(log_, graph_, entry.name, nullptr, [&] {
-                 progress_[entry.name].report.hits = entry.pass(graph_);
-                 sort_graph(graph_);
-                 eliminate_dead_code(graph_);
-               });
-               for (Node* node : graph_.nodes()) {
-                 const std::vector<Value*> operands = node->operands();
-                 const std::vector<TensorType>& types = before[node];
-                 for (size_t i = 0; i < std::min(operands.size(), types.size()); ++i) {
-                   if (operands[i]->type() == types[i]) continue;
-                   retyper.changed(
-                       *operands[i], types[i],
-                       std::make_shared<const Cause>(entry.name, operands[i]->name(), operands[i]));
-                 }
-               }
-               retyper.check();
-               verify(graph_);
-             });
+  tally_->steps.push_back(fmt::format("pass '{}'", entry.name));
+  ++rewrite_count_;
+  log_rewrite(log_, graph_, entry.name, nullptr, [&] {
+    const auto [hits, edited] =
+        in_context([&] { return tally_->steps.back(); },
+                   [&] { return run_user_pass(graph_, entry, rewriter_.retyper()); });
+    tally_->note_pass(entry.name, hits);
+    edited_.insert(edited.begin(), edited.end());
+  });
 }
 
 void Engine::find_sites(const Rule& rule, const Consumer& consume) {
@@ -237,48 +252,65 @@ void Engine::find_sites(const Rule& rule, const Consumer& consume) {
   }
 }
 
+std::string Engine::object_to(Site& site) {
+  const Rule& rule = *site.rule;
+  if (rule.backward && graph_.has_backward && rewriter_.flow() == nullptr)
+    return "a pass has changed the graph before its gradients were traced";
+  std::string reason = rewriter_.object_to(site, calls_declared_op_[&rule]);
+  if (limits_ == nullptr) return reason;
+  if (reason.empty()) reason = object_to_fusion(site, rewriter_.flow(), edited_, *limits_);
+  if (!reason.empty()) tally_->note_refusal(site, reason);
+  return reason;
+}
+
 // From the last node to the first, so that of two matches that nest, the larger is found.
 void Engine::find_patterns(const Rule& rule, const Consumer& consume) {
-  Progress& progress = progress_[rule.name];
   const ModuleSelection selection(graph_, rule);
-  const auto objection = [&](const Site& site) -> std::string {
-    if (!selection.contains(*site.outputs[0]->producer()))
-      return "it is not in a module that the rule selects";
-    if (std::string reason = rewriter_.object_to(site); !reason.empty()) return reason;
-    return is_fusing_ ? object_to_fusion(site, rewriter_.flow()) : object_to_operands(site);
+  const auto objection = [&](Site& site) -> std::string {
+    return selection.contains(*site.outputs[0]->producer())
+               ? object_to(site)
+               : "it is not in a module that the rule selects";
   };
-  Matcher matcher(rule, objection, progress.is_explained);
-  index_.search(rule, progress.is_explained, [&](const Node& node) {
+  const bool is_explained = tally_->is_explained(rule);
+  const std::set<const Value*>& done = done_[rule.is_built_in ? rule.location : rule.name];
+  Matcher matcher(rule, objection, is_explained);
+  index_.search(rule, is_explained, [&](const Node& node) {
     for (Value* root : node.results()) {
-      if (node.is_erased() || !(node.phase == Phase::Forward ? rule.in_forward : rule.in_backward))
-        break;
-      if (root == nullptr || !root->is_used() || progress.done.contains(root)) continue;
+      if (node.is_erased() || !applies_in(rule, node.phase)) break;
+      if (root == nullptr || !root->is_used() || done.contains(root)) continue;
       if (std::optional<Site> site = matcher.match(root)) {
-        progress.misses.erase(root->id());
         consume(*std::move(site));
       } else if (matcher.miss().progress > 0) {
-        note_miss(rule, root->id(), describe(node), matcher.miss());
+        tally_->note_miss(rule, root, describe(node), matcher.miss());
       }
     }
   });
+  if (rule.is_built_in) return;
+  for (const Condition& condition : matcher.size_conditions())
+    tally_->note_size_condition(condition);
 }
 
 void Engine::find_modules(const Rule& rule, const Consumer& consume) {
+  if (!applies_in(rule, Phase::Forward)) return;
+  const auto now = [&](Value* value) { return current(value); };
+  std::vector<std::tuple<const Module*, std::string, Miss>> misses;
   for (const ModuleSelection::Region& region : ModuleSelection(graph_, rule).regions()) {
-    std::variant<Site, Miss> outcome = match_region(rule, region);
-    if (const Site* site = std::get_if<Site>(&outcome)) {
-      std::string objection = rewriter_.object_to(*site);
-      if (objection.empty()) objection = object_to_operands(*site);
-      if (!objection.empty()) outcome = Miss{1, std::move(objection)};
+    std::variant<Site, Miss> outcome = match_region(rule, region, now, tally_->read_attributes);
+    if (Site* site = std::get_if<Site>(&outcome)) {
+      if (done_[rule.name].contains(site->outputs[0])) continue;
+      if (std::string objection = object_to(*site); !objection.empty())
+        outcome = Miss{1, std::move(objection)};
     }
     if (const Miss* miss = std::get_if<Miss>(&outcome)) {
       const Module& module = graph_.modules[region.module];
-      note_miss(rule, region.module, fmt::format("module {} ({})", module.path, module.class_name),
-                *miss);
+      misses.emplace_back(&module, fmt::format("module {} ({})", module.path, module.class_name),
+                          *miss);
     } else {
       consume(std::get<Site>(std::move(outcome)));
     }
   }
+  for (const auto& [module, where, miss] : std::views::reverse(misses))
+    tally_->note_miss(rule, module, where, miss);
 }
 
 void Engine::find_saved(const Rule& rule, const Consumer& consume) {
@@ -292,97 +324,80 @@ void Engine::find_saved(const Rule& rule, const Consumer& consume) {
     std::optional<Miss> miss = selection.contains(*node)
                                    ? complete(site, {}, true)
                                    : Miss{0, "it is not in a module that the rule selects"};
-    if (std::string objection = miss ? "" : object_to_operands(site); !objection.empty())
+    if (std::string objection = miss ? "" : object_to(site); !objection.empty())
       miss = {1, std::move(objection)};
     if (miss) {
-      note_miss(rule, value->id(), describe(*node), *miss);
+      tally_->note_miss(rule, value, describe(*node), *miss);
     } else {
       consume(std::move(site));
     }
   }
 }
 
-std::string Engine::object_to_operands(const Site& site) {
-  return progress_[site.rule->name].needs_rehearsal ? rehearse(graph_, site) : "";
+Value* Engine::current(Value* value) const {
+  while (replaced_.contains(value)) value = replaced_.at(value);
+  return value;
 }
 
-void Engine::note_miss(const Rule& rule, int place, const std::string& where, const Miss& miss) {
-  Progress& progress = progress_[rule.name];
-  if (progress.is_explained)
-    progress.misses.try_emplace(place, miss.progress, fmt::format("{}: {}", where, miss.reason));
+void Engine::apply(std::vector<Site> sites) {
+  const Rule& first = *sites[0].rule;
+  const std::string name = first.is_built_in ? first.name + " (built in)" : first.name;
+  std::unordered_map<Value*, Value*> in_group;
+  const auto now = [&](Value* value) { return in_group.contains(value) ? in_group[value] : value; };
+  Rewriter::Commit commit;
+  log_rewrite(log_, graph_, name, sites[0].outputs[0]->producer(), [&] {
+    for (Site& site : sites) {
+      for (std::optional<Arg>& bound : site.bindings) {
+        if (bound) bound = bound->map_values(now);
+      }
+      for (auto& twin : site.twins) twin.second = now(twin.second);
+      const auto is_replaced = [&](const Node* node) {
+        return node->is_erased() || std::ranges::any_of(node->results(), [&](Value* result) {
+                 return in_group.contains(result);
+               });
+      };
+      if (!in_group.empty() && (std::ranges::any_of(site.nodes, is_replaced) ||
+                                !rewriter_.object_to_cycle(site).empty()))
+        fail("its rules overlap: {} is no longer as it matched", describe_step(site));
+      const Rewrite& rewrite = rewriter_.apply(std::move(site));
+      for (size_t i = 0; i < rewrite.replacements.size(); ++i)
+        in_group[rewrite.site.outputs[i]] = rewrite.replacements[i];
+    }
+    commit = rewriter_.commit();
+  });
+  for (const Rewrite& rewrite : commit.rewrites) record(rewrite);
+  for (Node* node : commit.derived) index_.add(node);
 }
 
-Rewrite Engine::apply(const Site& site) {
-  Progress& progress = progress_[site.rule->name];
-  Rewrite rewrite;
-  log_rewrite(log_, graph_, site.rule->name, site.outputs[0]->producer(),
-              [&] { rewrite = rewriter_.apply(site); });
+void Engine::record(const Rewrite& rewrite) {
+  const Site& site = rewrite.site;
+  const Rule& rule = *site.rule;
+  ++rewrite_count_;
+  tally_->note_hit(rewrite);
   // An output that stays must not be matched again, nor what it only reshapes or copies.
   for (Value* output : site.outputs) {
     if (output->producer()->is_erased()) continue;
     for (const Value* value : Reader(true).reshapes(output)) {
-      if (std::ranges::count(site.nodes, value->producer()) > 0) progress.done.insert(value);
+      if (std::ranges::count(site.nodes, value->producer()) > 0)
+        done_[rule.is_built_in ? rule.location : rule.name].insert(value);
     }
+  }
+  for (size_t i = 0; i < rewrite.replacements.size() && !graph_.modules.empty(); ++i) {
+    if (current(rewrite.replacements[i]) != site.outputs[i])
+      replaced_[site.outputs[i]] = rewrite.replacements[i];
+  }
+  if (!rule.is_built_in && (rule.in_backward || !rule.unpacking.empty())) {
+    std::vector<Value*> values = rewrite.replacements;
+    for (const Node* node : rewrite.added) {
+      edited_.insert(node);
+      std::ranges::copy_if(node->results(), std::back_inserter(values), std::identity());
+    }
+    for (const Value* value : values) edited_.insert(value->users().begin(), value->users().end());
   }
   draw_sites_.follow(site.nodes, rewrite.added);
-  ++progress.report.hits;
-  progress.report.replaced_backwards += static_cast<int64_t>(rewrite.replaced_backward);
-  progress.report.recomputed_nodes += rewrite.recomputed;
   for (Node* node : rewrite.added) index_.add(node);
   for (const Value* replacement : rewrite.replacements) index_.refresh_users(*replacement);
-  watch_for_loop(site, rewrite);
-  return rewrite;
-}
-
-void Engine::watch_for_loop(const Site& site, const Rewrite& rewrite) {
-  std::shared_ptr<const Lineage> longest;
-  for (const Node* node : site.nodes) {
-    const auto found = lineages_.find(node);
-    if (found != lineages_.end() && (!longest || found->second->length > longest->length))
-      longest = found->second;
-  }
-  const auto lineage =
-      std::make_shared<const Lineage>(longest ? longest->length + 1 : 1, site.rule, longest);
-  for (const Node* node : rewrite.added) lineages_[node] = lineage;
-  if (!longest || (lineage->length < kLongestLineage && graph_.node_count() < most_nodes_)) return;
-
-  std::map<std::string, int> counts;
-  for (const Lineage* step = lineage.get(); step != nullptr; step = step->before.get()) {
-    ++counts[fmt::format("'{}' ({})", step->rule->name, step->rule->location)];
-  }
-  std::erase_if(counts, [](const auto& entry) { return entry.second < 2; });
-  if (counts.empty()) return;
-  fail(
-      "rewriting does not end: {} keep{} matching what {} made, as at {}\n"
-      "  help: add a 'where' that the result fails; or, to put an op after a value, name it in "
-      "'match' and use the name",
-      fmt::join(std::views::keys(counts), " and "), counts.size() == 1 ? "s" : "",
-      counts.size() == 1 ? "it" : "they", describe(*site.outputs[0]->producer()));
-}
-
-std::vector<RuleReport> Engine::reports() const {
-  std::vector<RuleReport> reports;
-  const auto add = [&](const std::string& name, const char* nothing_close) {
-    const Progress& progress = progress_.at(name);
-    RuleReport& report = reports.emplace_back(progress.report);
-    const auto all = std::views::values(progress.misses);
-    std::vector<Miss> misses(all.begin(), all.end());
-    std::ranges::stable_sort(misses, std::greater(), &Miss::progress);
-    for (const Miss& miss : misses | std::views::take(kMissesShown))
-      report.misses.push_back(miss.reason);
-    if (progress.is_explained && misses.empty() && report.hits == 0)
-      report.misses.emplace_back(nothing_close);
-  };
-  for (const Entry& entry : book_.entries) {
-    if (entry.pass) add(entry.name, "a pass does not say why it leaves a node");
-    for (const Rule& rule : entry.rules) {
-      add(rule.name,
-          rule.target == Rule::Target::Module  ? "no module that made a node has that class or path"
-          : rule.target == Rule::Target::Saved ? "forward saves nothing but inputs and outputs"
-                                               : "no node has the op that the pattern ends with");
-    }
-  }
-  return reports;
+  loop_watch_.follow(rewrite);
 }
 
 }  // namespace graphopt::rules

@@ -1,4 +1,4 @@
-// Applies a rule set to a graph until nothing matches.
+// Applies a rule set to a graph until nothing matches, and then the built-in rules.
 #pragma once
 
 #include <cstdint>
@@ -10,9 +10,11 @@
 
 #include "graphopt/compile.h"
 #include "rules/builtin/fusions.h"
+#include "rules/loop_watch.h"
 #include "rules/match/node_index.h"
 #include "rules/rewrite/rewrite_log.h"
 #include "rules/rewrite/rewriter.h"
+#include "rules/tally.h"
 #include "targets/draw_keys.h"
 
 namespace graphopt::rules {
@@ -24,42 +26,34 @@ class Engine {
          const std::vector<std::string>& explained,
          size_t most_steps = std::numeric_limits<size_t>::max());
 
-  // All but the rules that match saved(), on the graph as it was captured. Then the rules
-  // of fusions.h follow, unless those before them may have changed backward by themselves.
-  void rewrite(Fusions fusions = Fusions::None);
-  // Those, on the partitioned graph.
+  // These run in this order, each if at all.
+
+  // The user's rules, but for those that match saved(), and then the user's passes.
+  void rewrite();
+  // Built-in rules whose sites are no steps, since the graph needs them.
+  void recompose(std::string_view rules);
+  void fuse(const FusionLimits& limits);
+  // On the partitioned graph.
   void pack_saved();
 
   // Explains every rule, and has each rewrite appended to `log`.
   void log_to(std::vector<LoggedRewrite>& log);
 
-  [[nodiscard]] std::vector<RuleReport> reports() const;
-  // "rule 'fuse' at forward node...", for each step so far.
-  [[nodiscard]] const std::vector<std::string>& steps() const { return steps_; }
+  [[nodiscard]] const Tally& tally() const { return *tally_; }
+  [[nodiscard]] std::vector<RuleReport> reports() const { return tally_->rule_reports(); }
   [[nodiscard]] const targets::DrawSites& draw_sites() const { return draw_sites_; }
 
  private:
-  struct Progress {
-    RuleReport report;
-    bool is_explained = false;
-    bool needs_rehearsal = false;
-    // By place, so that a later attempt there replaces an earlier one.
-    std::map<int, Miss> misses;
-    // The values that it was applied to and that are still there.
-    std::set<const Value*> done;
-  };
-
-  // Which rules, one after another, led to a node.
-  struct Lineage {
-    int length = 0;
-    const Rule* rule = nullptr;
-    std::shared_ptr<const Lineage> before;
-  };
-
   using Consumer = std::function<void(Site)>;
 
-  [[nodiscard]] bool may_step() const { return steps_.size() < most_steps_; }
-  [[nodiscard]] bool has_edited_backward() const;
+  // For a branch or a loop's body of `owner`.
+  Engine(Graph& subgraph, const Engine& outer, const Node& owner);
+
+  [[nodiscard]] bool may_step() const { return tally_->steps.size() < most_steps_; }
+  [[nodiscard]] bool applies_in(const Rule& rule, Phase phase) const;
+  void run_stage(bool needs_gradient_flow, const std::function<void()>& stage);
+  void run_rules(const Book& book);
+  void run_in_subgraphs();
   void run_rule(const Rule& rule);
   void run_group(const Entry& group);
   void run_pass(const Entry& entry);
@@ -68,26 +62,32 @@ class Engine {
   void find_patterns(const Rule& rule, const Consumer& consume);
   void find_modules(const Rule& rule, const Consumer& consume);
   void find_saved(const Rule& rule, const Consumer& consume);
-  std::string object_to_operands(const Site& site);
-  void note_miss(const Rule& rule, int place, const std::string& where, const Miss& miss);
-  Rewrite apply(const Site& site);
-  void watch_for_loop(const Site& site, const Rewrite& rewrite);
+  std::string object_to(Site& site);
+
+  void apply(std::vector<Site> sites);
+  void record(const Rewrite& rewrite);
+  [[nodiscard]] Value* current(Value* value) const;
 
   Graph& graph_;
-  Book book_;
-  Book fusions_;
+  std::shared_ptr<const Book> book_;
+  std::shared_ptr<Tally> tally_;
   size_t most_steps_;
+  std::optional<Phase> outer_phase_;  // for a subgraph
   Rewriter rewriter_;
   targets::DrawSites draw_sites_;
-  std::map<std::string, Progress> progress_;
-  std::vector<std::string> steps_;
-
+  LoopWatch loop_watch_;
+  NodeIndex index_;
   std::vector<LoggedRewrite>* log_ = nullptr;
 
-  NodeIndex index_;
-  std::unordered_map<const Node*, std::shared_ptr<const Lineage>> lineages_;
-  size_t most_nodes_ = 0;
-  bool is_fusing_ = false;
+  std::vector<Book> built_in_;
+  const FusionLimits* limits_ = nullptr;  // while it fuses
+  int64_t rewrite_count_ = 0;
+  std::unordered_map<const Rule*, bool> calls_declared_op_;
+  std::unordered_map<Value*, Value*> replaced_;
+  // The values that a rule of this name was applied to, and that are still there.
+  std::map<std::string, std::set<const Value*>> done_;
+  // What passes, and rules that edit backward by themselves, have added or rewired.
+  GradientFlow::Region edited_;
 };
 
 }  // namespace graphopt::rules

@@ -6,7 +6,6 @@
 
 #include "graphopt/builder.h"
 #include "rules/builtin/pieces.h"
-#include "rules/engine.h"
 #include "support/format.h"
 
 namespace graphopt::rules {
@@ -132,14 +131,12 @@ void correct_statistics(Graph& graph) {
 
 }  // namespace
 
-void recompose(Graph& graph, const std::vector<std::string>& wanted, bool is_as_captured) {
+void recompose(Graph& graph, Engine& engine, const std::vector<std::string>& wanted,
+               bool is_as_captured) {
   const std::string text =
       built_in_rules(families(wanted), is_as_captured && !hides_arithmetic_from_autograd(graph));
   if (text.empty()) return;
-  // The graph owns the table, and outlives these rules.
-  RuleSet rules(std::shared_ptr<OpTable>(std::shared_ptr<OpTable>(), &graph.ops()));
-  rules.parse(text, "<built-in rules>");
-  Engine(graph, rules, {}).rewrite();
+  engine.recompose(text);
   restore_upsampling_factors(graph);
 }
 

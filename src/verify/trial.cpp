@@ -12,10 +12,9 @@
 #include "format/json_text.h"
 #include "ir/consumers.h"
 #include "libtorch/parts.h"
-#include "ops/torch_ops.h"
+#include "ops/interpreter.h"
 #include "support/files.h"
 #include "support/format.h"
-#include "verify/host_tensor.h"
 
 namespace graphopt {
 namespace {
@@ -145,31 +144,18 @@ std::vector<DLTensor> as_dlpack(std::vector<HostTensor>& tensors) {
 
 Observations run_graph(const Graph& graph, Inputs& inputs) {
   inputs.renew_arguments();
-  std::map<const Value*, HostTensor> tensors;
+  ops::HostTensors tensors;
   for (const Input& input : graph.inputs())
     tensors.emplace(input.value, inputs.tensors[input.value->index()]);
   for (const Tangent& tangent : graph.tangents()) {
     tensors.emplace(tangent.value, tangent.value->type())
         .first->second.assign(inputs.tangent(tangent.value->index()));
   }
-  for (const auto& [value, bytes] : graph.constants()) {
-    std::memcpy(tensors.emplace(value, value->type()).first->second.storage(), bytes->data(),
-                bytes->size());
-  }
+  for (const Constant& constant : graph.constants())
+    tensors.emplace(constant.value, ops::tensor_of(constant));
   std::vector<size_t> uses(graph.value_count());
   for (const Node* node : graph.nodes()) {
-    for (const Value* result : node->results()) {
-      if (result == nullptr) continue;
-      tensors.emplace(result, node->is_view() ? tensors.at(node->operands()[0]).view(result->type())
-                                              : HostTensor(result->type()));
-    }
-    if (!node->is_view()) {
-      in_context([&] { return describe(*node); },
-                 [&] {
-                   ops::run_at_example_sizes(
-                       *node, [&](const Value& value) { return tensors.at(&value).dlpack(); });
-                 });
-    }
+    ops::interpret(*node, tensors);
     for (const Value* operand : node->operands()) {
       if (++uses[operand->id()] == operand->users().size() && operand->exits().empty())
         tensors.erase(operand);

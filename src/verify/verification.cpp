@@ -5,7 +5,9 @@
 #include <limits>
 #include <map>
 
+#include "ir/subgraphs.h"
 #include "ops/default_dtype.h"
+#include "ops/random.h"
 #include "support/format.h"
 #include "verify/trial.h"
 #include "verify/trial_sizes.h"
@@ -80,35 +82,43 @@ Difference largest_difference(const Observations& expected, const Observations& 
   return largest;
 }
 
-void refuse_random_ops(const Graph& graph) {
+// libtorch draws other numbers than a library, and runs no branch or loop of a graph.
+bool needs_library_as_reference(const Graph& graph, bool has_archive) {
+  bool needs = false;
   for (const Node* node : graph.nodes()) {
-    const Arg& dropout = node->call().arg("dropout_p");
-    if (node->op().traits.random && node->op().is_torch_builtin() && !dropout.is_number(0)) {
+    const bool draws = node->op().traits.random && node->op().is_torch_builtin() &&
+                       !node->call().arg("dropout_p").is_number(0);
+    if (draws && !ops::can_draw_from_key(*node)) {
       fail<UnsupportedError>(
-          "the graph cannot be verified, because {} is random\n  help: export the model with its "
-          "dropout set to 0",
+          "the graph cannot be verified, because {} is random, and libtorch draws its numbers",
           describe(*node));
     }
+    needs = needs || draws || (is_control_flow(node->op()) && !has_archive);
   }
+  return needs;
 }
 
 [[noreturn]] void refuse_to_verify(const Error& error) {
   const bool lacks_op = std::string_view(error.what()).find("no such op") != std::string_view::npos;
   fail<UnsupportedError>("the graph cannot be verified: {}{}", error.what(),
-                         lacks_op ? "\n  help: --plugin loads a library that registers the op; "
-                                    "one that Python registers cannot be verified here"
+                         lacks_op ? "\n  help: --plugin loads a library that registers the op; for "
+                                    "one that Python registers, use graphopt.compile(verify=True)"
                                   : "");
 }
 
 // `sizes` is empty for the examples. The first call at those must run. Any other is left out if
-// libtorch fails at it, as when a cache is full, or if the library's guards refuse it.
+// libtorch fails at it, as when a cache is full, or if the library's guards refuse it. `plain` is
+// the reference in libtorch's place, unless it is null.
 Difference compare_calls(const Graph& graph, const std::filesystem::path& archive,
-                         const graphopt_library& library, const std::string& sizes) try {
+                         const graphopt_library* plain, const graphopt_library& library,
+                         const std::string& sizes) try {
   const std::unique_ptr<Graph> pinned = graph.clone();
   if (graph.default_dtype != DType::F32) {
     for (Node* node : pinned->nodes()) ops::pin_default_dtype(*node);
   }
-  const Trial reference = archive.empty() ? try_graph(*pinned) : try_original(graph, archive);
+  const Trial reference = plain != nullptr  ? try_library(graph, *plain, !archive.empty())
+                          : archive.empty() ? try_graph(*pinned)
+                                            : try_original(graph, archive);
   const Trial compiled = try_library(graph, library, !archive.empty());
   Difference largest;
   for (int call = 1; call <= kCalls; ++call) {
@@ -137,7 +147,7 @@ Difference compare_calls(const Graph& graph, const std::filesystem::path& archiv
 
 // Returns the error after all the steps, unless it is more than rounding explains.
 double judge(const std::function<Difference(size_t)>& difference_after, double usual,
-             const std::vector<std::string>& steps) {
+             const std::vector<std::string>& steps, std::string_view reference) {
   const Difference whole = difference_after(steps.size());
   if (whole.error <= usual) return whole.error;
   const Difference plain = steps.empty() ? whole : difference_after(0);
@@ -164,10 +174,10 @@ double judge(const std::function<Difference(size_t)>& difference_after, double u
     }
   }
   fail<CheckError>(
-      "{} changes the results:\n  {} differs from libtorch's by a relative error of {:.1e}, and "
+      "{} changes the results:\n  {} differs from {} by a relative error of {:.1e}, and "
       "rounding explains {:.1e}\n"
       "  note: it is rewrite {} of {}, and those before it pass",
-      steps[good], first.name, first.error, allowed, bad, steps.size());
+      steps[good], first.name, reference, first.error, allowed, bad, steps.size());
 }
 
 }  // namespace
@@ -175,16 +185,23 @@ double judge(const std::function<Difference(size_t)>& difference_after, double u
 double verify_against_torch(const Graph& original, const std::filesystem::path& archive,
                             const std::vector<std::string>& steps,
                             const std::function<std::string(size_t)>& library_after) {
-  refuse_random_ops(original);
+  // The file has no gradients to compare with.
+  const std::filesystem::path file = original.has_backward ? "" : archive;
+  const bool is_own_reference = needs_library_as_reference(original, !file.empty());
   std::map<size_t, const graphopt_library*> libraries;  // by the count of steps
+  const auto library = [&](size_t count) {
+    const graphopt_library*& loaded = libraries[count];
+    return loaded != nullptr ? loaded : loaded = &load_for_trial(library_after(count));
+  };
+  const double usual = usual_error(original) * (is_own_reference ? kLeeway : 1);
   double largest = 0;
   const auto verify_at = [&](const Graph& graph, const std::string& sizes) {
     const auto difference_after = [&](size_t count) {
-      const graphopt_library*& library = libraries[count];
-      if (library == nullptr) library = &load_for_trial(library_after(count));
-      return compare_calls(graph, archive, *library, sizes);
+      return compare_calls(graph, file, is_own_reference ? library(0) : nullptr, *library(count),
+                           sizes);
     };
-    largest = std::max(largest, judge(difference_after, usual_error(original), steps));
+    largest = std::max(largest, judge(difference_after, usual, steps,
+                                      is_own_reference ? "that without rewrites" : "libtorch's"));
   };
   verify_at(original, "");
   for_other_sizes(original, verify_at);

@@ -38,7 +38,7 @@ def prepare(page):
     """Writes the files, and returns the names that the page's Python may use."""
     model, x, y = Model(), torch.randn(2, 3, 4, 4), torch.randn(2, 3, 8, 8)
     graphopt.export(model, (x, y), "in.json")
-    if page == "import.md":
+    if page in ("import.md", "gradients.md"):
         model, x = nn.Conv2d(3, 8, 3), torch.randn(1, 3, 224, 224)
         torch.export.save(torch.export.export(model, (x,)), "model.pt2")
         torch.jit._trace.trace(model, x).save("model.pt")

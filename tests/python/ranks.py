@@ -4,6 +4,7 @@ import copy
 import datetime
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import graphopt
@@ -67,6 +69,38 @@ def data_parallel(rank, _folder):
     torch.testing.assert_close(trained(lambda model: fast(parallel(model), outside)), expected)
     # Dynamo splits the graph where a bucket of gradients ends.
     assert (len(inside), len(outside)) == (2, 2)
+
+
+def fully_sharded(rank, _folder):
+    blocks = [nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)) for _ in range(2)]
+    mesh, reports = init_device_mesh("cpu", (RANKS,)), []
+
+    def trained(compiles):
+        torch.manual_seed(rank + 1)
+        model = copy.deepcopy(nn.Sequential(*map(Residual, blocks)))
+        for block in model:
+            if compiles:
+                block.compile(backend="graphopt", options={"on_report": reports.append})
+            fully_shard(block, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            F.mse_loss(model(torch.randn(5, 8)), torch.randn(5, 8)).backward()
+            optimizer.step()
+        return [parameter.full_tensor() for parameter in model.parameters()]
+
+    torch.testing.assert_close(trained(compiles=True), trained(compiles=False))
+    assert any(report["routines"].get("matmul") for report in reports)
+
+
+class Residual(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return x + self.inner(x)
 
 
 def sharded_mlp(x, up, down):
@@ -148,6 +182,33 @@ def order(rank, _folder):
     torch.testing.assert_close(add_one(pending), all_reduce(x) + 1)
 
 
+def overlap(rank, folder):
+    """Rank 1 joins the collective only once rank 0 has run an op that the model has after it."""
+    signal = folder / "signal"
+
+    @torch.library.custom_op("ranks::signalling", mutates_args=())
+    def signalling(x: torch.Tensor) -> torch.Tensor:
+        signal.touch()
+        return x.cos()
+
+    signalling.register_fake(torch.empty_like)
+    (rules := folder / f"{rank}.rules").write_text(
+        "op ranks::signalling(Tensor x) -> Tensor:\n  -> x\n  pure"
+    )
+    x = torch.randn(1 << 16)
+    compiled = fast(lambda x: all_reduce(x.sin()).exp() + signalling(x), rules=[rules])
+    expected = (x.sin() * RANKS).exp() + x.cos()
+    torch.testing.assert_close(compiled(x), expected)
+    dist.barrier()
+    signal.unlink(missing_ok=True)
+    dist.barrier()
+    deadline = time.monotonic() + 60
+    while rank == 1 and not signal.exists():
+        assert time.monotonic() < deadline, "rank 0 waits for the collective before it goes on"
+        time.sleep(0.01)
+    torch.testing.assert_close(compiled(x), expected)
+
+
 def rule(rank, folder):
     calls = []
 
@@ -184,7 +245,8 @@ def main(rank, folder):
         world_size=RANKS,
         timeout=datetime.timedelta(minutes=3),
     )
-    for scenario in (data_parallel, tensor_parallel, distributed_tensors, in_place, order, rule):
+    scenarios = [data_parallel, fully_sharded, tensor_parallel, distributed_tensors]
+    for scenario in (*scenarios, in_place, order, overlap, rule):
         torch.manual_seed(0)
         torch.compiler.reset()
         scenario(rank, folder)

@@ -29,7 +29,16 @@ def logs(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "scenario",
-    ["data_parallel", "tensor_parallel", "distributed_tensors", "in_place", "order", "rule"],
+    [
+        "data_parallel",
+        "fully_sharded",
+        "tensor_parallel",
+        "distributed_tensors",
+        "in_place",
+        "order",
+        "overlap",
+        "rule",
+    ],
 )
 def test_two_ranks_match_eager(logs, scenario):
     assert all(scenario in log.splitlines() for log in logs), "\n".join(logs)

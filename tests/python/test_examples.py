@@ -3,7 +3,9 @@
 import functools
 import importlib.util
 import json
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -71,6 +73,29 @@ def test_a_plugin_merges_sibling_products_in_both_graphs():
     before, after = example("merge_products/run.py").count_products()
     # Each of four layers has five siblings in two groups, and each is three products.
     assert before - after == 4 * (5 - 2) * 3
+
+
+def test_a_python_pass_merges_q_k_and_v():
+    before, after = example("python_pass/run.py").count_products()
+    assert before - after == 2 * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [({}, None), ({"has_biases": True}, "_proj.bias'"), ({"has_lora": True}, "'v_proj.weight'")],
+)
+def test_llamas_attention_is_replaced_only_where_the_rule_takes_all_of_it(settings, reason):
+    run = example("hf_attention/run.py")
+    outcome = run.outcome(run.llama(**settings))
+    assert outcome["hits"] == outcome["derived_backwards"] == (0 if reason else 2)
+    assert reason is None or reason in outcome["misses"][0]
+
+
+def test_sequence_parallelism_trains_as_eager_does_on_half_the_tokens():
+    command = [sys.executable, EXAMPLES / "sequence_parallel/run.py"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert "{'forward': {6}, 'backward': {6}} of 12 tokens" in run.stdout, run.stderr
 
 
 def language_model(name, eps):

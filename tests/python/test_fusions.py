@@ -217,6 +217,41 @@ def test_a_kept_op_is_not_fused():
     )
 
 
+def two_attentions(q, k, v):
+    first = (q @ k.mT).softmax(-1) @ v
+    return first + F.dropout((q @ k.mT * 0.5).masked_fill(hidden(), -1e9).softmax(-1), 0.0) @ v
+
+
+def fusions_of(**options):
+    reports = []
+    options["on_report"] = reports.append
+    compiled = torch.compile(two_attentions, backend="graphopt", options=options)
+    args = heads(2, 3)
+    found, expected = (observe(f, args)[0] for f in (compiled, two_attentions))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5)
+    return reports[0]["fusions"]
+
+
+def test_an_extension_stops_only_the_fusions_at_its_own_sites(tmp_path):
+    (target := tmp_path / "a.target").write_text("target a extends cpu\nnative gelu\n")
+    for options in ({"keep": ["aten.gelu"]}, {"passes": [lambda graph: 0]}, {"target": target}):
+        assert fusions_of(**options) == {"attention": {"hits": 2, "refusals": []}}
+    outcome = fusions_of(keep=["aten.masked_fill"])["attention"]
+    assert outcome["hits"] == 1
+    (refusal,) = outcome["refusals"]
+    assert "aten.masked_fill" in refusal and refusal.endswith("is wanted whole")
+
+
+@pytest.mark.parametrize("name", ["attention", "fusions"])
+def test_a_fusion_can_be_disabled(name):
+    assert fusions_of(disable=[name]) == {}
+
+
+def test_an_unknown_name_cannot_be_disabled():
+    with pytest.raises(RuntimeError, match="grouped_heads"):
+        fusions_of(disable=["atention"])
+
+
 def test_a_tied_embedding_has_one_gradient_buffer():
     def tied(table, tokens):
         return F.embedding(tokens, table, padding_idx=2).tanh() @ table.T

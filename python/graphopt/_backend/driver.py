@@ -4,12 +4,14 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from graphopt._backend.compilation import compile_text
+from graphopt._backend.dynamo_calls import DynamoCalls
 from graphopt._backend.target import target_file
 from graphopt._capture import writer
 from graphopt._capture.keep import checked_keep
@@ -17,19 +19,18 @@ from graphopt._capture.layouts import calls_in
 from graphopt._capture.origins import attribute_path
 from graphopt._capture.pair import Pair, split
 from graphopt._capture.size_names import name_size_inputs, showing_sizes_as
+from graphopt._compiler.compilation import Job, Report, Rewriting, compile_job
 from graphopt._declarations import check_declarations
-from graphopt._errors import MistracedError, UnsupportedError
-from graphopt._rules.rule import Rule
+from graphopt._errors import Error, MistracedError, UnsupportedError
+from graphopt._files import temporary_folder
+from graphopt._fx.expressions import Evaluator, symbols_in
 from graphopt._torch import descriptors, detect_fake_mode
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
-    rules: Sequence[str | os.PathLike[str] | Rule] = ()
-    plugins: Sequence[str | os.PathLike[str]] = ()
-    memory_budget: float = 1.0
+class Options(Rewriting):
     keep: Sequence[str] = ()
     fallback: bool = True
     target: str | os.PathLike[str] | None = None
@@ -45,9 +46,6 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     if unknown := [name for name in given if name not in known]:
         raise ValueError(f"graphopt has no option '{unknown[0]}'; it has {', '.join(known)}")
     options = Options(**given)
-    for name, value in (("rules", options.rules), ("plugins", options.plugins)):
-        if isinstance(value, (str, os.PathLike, Rule)):
-            raise TypeError(f"{name} takes a list; put brackets around the one that it is given")
     for name, flag in (("fallback", options.fallback), ("freeze", options.freeze)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} takes True or False, not {flag!r}")
@@ -65,6 +63,16 @@ class Output:
     image: bytes
 
 
+def _guard_sizes(conditions: Sequence[str], symbols: Mapping[str, Any], env: ShapeEnv) -> None:
+    """Asking makes a condition Dynamo's guard, so that other sizes are compiled anew."""
+    hints = env.backed_var_to_val
+    known = {name: symbol for name, symbol in symbols.items() if symbol in hints}
+    value = Evaluator(lambda name: env.create_symintnode(known[name], hint=int(hints[known[name]])))
+    for condition in conditions:
+        if symbols_in(condition) <= known.keys():
+            bool(value(condition))
+
+
 class Driver:
     """Compiles what AOTAutograd makes of one of Dynamo's graphs."""
 
@@ -72,6 +80,10 @@ class Driver:
         self.placeholders = module.graph.find_nodes(op="placeholder")
         self.calls = calls_in(module)
         self.options = options
+        self._module_calls = DynamoCalls(module) if options.rules or options.plugins else None
+
+    def marking_operands(self) -> AbstractContextManager[None]:
+        return self._module_calls.marking_operands() if self._module_calls else nullcontext()
 
     def compile(self, module: fx.GraphModule, flags: list[str]) -> Output | None:
         """None if the graph is left to PyTorch."""
@@ -82,28 +94,40 @@ class Driver:
             sizes, shown = name_size_inputs(pair.inputs, [about.label for about in inputs])
             fake_mode = detect_fake_mode()
             env = fake_mode.shape_env if fake_mode else None
-            files = [("--plugin", Path(plugin)) for plugin in options.plugins]
-            if target := target_file(options.target):
-                files.append(("--target", target))
             with showing_sizes_as(shown):
                 written = writer.write(
-                    pair, inputs, env, keep=options.keep, guarded=False, size_names=sizes
+                    pair,
+                    inputs,
+                    env,
+                    keep=options.keep,
+                    guarded=False,
+                    size_names=sizes,
+                    module_calls=self._module_calls.calls if self._module_calls else {},
                 )
-                compiled = compile_text(
-                    writer.to_text(written.document),
-                    [rule if isinstance(rule, Rule) else Path(rule) for rule in options.rules],
-                    files,
-                    [f"--memory-budget={options.memory_budget}", *flags],
-                )
+                image, report = self._compile_text(writer.to_text(written.document), flags)
         except MistracedError:
             raise
         except UnsupportedError as error:
             self.leave_to_pytorch(error)
             return None
-        check_declarations(compiled.report["custom_schemas"])
+        check_declarations(report["custom_schemas"])
+        if env:
+            _guard_sizes(report["size_conditions"], written.symbols, env)
+        if self._module_calls:
+            self._module_calls.guard_attributes(report["read_attributes"])
         if options.on_report:
-            options.on_report(compiled.report)
-        return Output(pair, written, compiled.image)
+            options.on_report(report)
+        return Output(pair, written, image)
+
+    def _compile_text(self, graph: str, flags: list[str]) -> tuple[bytes, Report]:
+        if self.options.verify and "--target=cuda" in flags:
+            raise Error("only a library for the CPU can be verified; verify the rules on the CPU")
+        with temporary_folder() as folder:
+            source, library = Path(folder, "in.json"), Path(folder, "out.so")
+            source.write_text(graph, encoding="utf-8")
+            job = Job(source, self.options, target_file(self.options.target), reuses=True)
+            report = compile_job(job, library, flags)
+            return library.read_bytes(), report
 
     def leave_to_pytorch(self, error: UnsupportedError) -> None:
         # PyTorch knows nothing of a target's kernels, or of what it forbids.

@@ -61,7 +61,7 @@ def compile_graph(
         reason = "this PyTorch would lose a write to a 0-dim float64 tensor; 2.14 does not"
         driver.leave_to_pytorch(UnsupportedError(reason))
         return eagerly(module)
-    if settings.rules:
+    if settings.rules or settings.passes:
         _fix_float_attributes(module)
     gpu = None if settings.compiler else gpu_among(example_inputs)
     compilation = Handoff(driver) if settings.compiler else _Compilation(driver, gpu)
@@ -81,6 +81,7 @@ def compile_graph(
             tracing_checks_plainly(),
             tracing_without_vendor_ops(bool(gpu)),
             tagging_functions_in_checkpoints(),
+            driver.marking_operands(),
         ):
             wrapped: Callable[..., Any] = through_aot_autograd(module, example_inputs)
     except MistracedError as error:

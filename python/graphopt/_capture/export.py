@@ -67,7 +67,13 @@ def export(
     with showing_sizes_as(examples.shown_as):
         names = examples.named_sizes
         written = writer.write(
-            pair, call.inputs, examples.env, keep=kept, guarded=True, size_names=names
+            pair,
+            call.inputs,
+            examples.env,
+            keep=kept,
+            guarded=True,
+            size_names=names,
+            module_calls=call.module_calls,
         )
     document = {**written.document, "metadata": {"python": call.convention(written.results)}}
     write_atomically(Path(path), writer.to_text(document).encode())

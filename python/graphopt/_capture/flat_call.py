@@ -17,6 +17,7 @@ from graphopt._capture.assignments import Assignments
 from graphopt._capture.effects import watching_effects
 from graphopt._capture.examples import Examples, request_at, requested_dims
 from graphopt._capture.layouts import Call
+from graphopt._capture.module_calls import ModuleCall
 from graphopt._capture.origins import OriginRecorder
 from graphopt._capture.state import substituted, write_replacements
 from graphopt._capture.symbols import SYMBOLIC
@@ -66,6 +67,7 @@ class FlatCall:
         self.assignments = Assignments(model, [], bool)
         self.assigned_values: dict[str, Description] = {}  # by path, of those that are repeated
         self.torch_calls: list[Call] = []
+        self.module_calls: dict[str, ModuleCall] = {}
         self._result: Description = {}
         self._replaced: list[str] = []
         self._code_run: set[CodeType] = set()
@@ -111,7 +113,7 @@ class FlatCall:
             finally:
                 for key in ("nn_module_stack", "source_fn_stack", "stack_trace"):
                     meta.pop(key, None)
-        self._code_run = recorder.code
+        self._code_run, self.module_calls = recorder.code, recorder.module_calls
         self._replaced = [*replacements]
         self.assignments = Assignments(self.model, changes, varies)
 

@@ -3,7 +3,7 @@
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -14,12 +14,17 @@ from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointPolicy
 
+from graphopt._capture.module_calls import ROOT, ModuleCall, describe_call, record_arguments
 from graphopt._torch import MODULE_CALL_CODE, is_forward_mode_enabled
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 # How Dynamo marks the nodes of a torch.autograd.Function, in their source_fn_stack.
 _IN_FUNCTION = ("autograd.function", "autograd.Function")
+# Also in source_fn_stack, which is among the few keys that tracing copies to a node.
+_TRACKING = "graphopt.autograd"
+_NO_GRAD_STEPS = {torch.no_grad.__enter__.__code__: 1, torch.no_grad.__exit__.__code__: -1}
+_WRITING_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__")
 _RECOMPUTES = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
@@ -47,7 +52,9 @@ class OriginRecorder(TorchFunctionMode):
         modules = model.named_modules() if isinstance(model, nn.Module) else ()
         self._paths = {id(module): path for path, module in modules}
         self._calls: dict[FrameType, str] = {}
+        self.module_calls: dict[str, ModuleCall] = {}
         self._outermost = sys._getframe(1)
+        self._open_no_grad_blocks = 0
         self.code: set[CodeType] = set()  # of the functions that ran ops, or called such ones
 
     def __torch_function__(
@@ -59,10 +66,35 @@ class OriginRecorder(TorchFunctionMode):
     ) -> Any:
         # torch.cond and its kin run Dynamo, which traces this method but cannot look at frames.
         if not torch.compiler.is_dynamo_compiling():
-            self._record()
+            self._record(getattr(func, "__name__", ""))
         return func(*args, **(kwargs or {}))
 
-    def _record(self) -> None:
+    def _enter(self, frame: FrameType) -> str:
+        if frame not in self._calls:
+            key = self._calls[frame] = str(len(self._calls))
+            module, args, kwargs = (frame.f_locals[name] for name in ("self", "args", "kwargs"))
+            self.module_calls[key] = describe_call(module)
+            self.module_calls[key].arguments = record_arguments(module, args, kwargs)
+        return self._calls[frame]
+
+    def _count_no_grad_blocks(self) -> None:
+        """Inside an outer no_grad, the grad mode does not show an inner one."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+            self._open_no_grad_blocks += _NO_GRAD_STEPS.get(frame.f_code, 0)
+            frame = frame.f_back
+
+    def _tracking(self, function: str) -> str | None:
+        """How autograd would treat the call, for --train."""
+        is_in_place = function.endswith("_") and not function.endswith("__")
+        writes = is_in_place or function in _WRITING_OPERATORS
+        if not is_forward_mode_enabled() and not torch.is_inference_mode_enabled():
+            return "custom"
+        return None if self._open_no_grad_blocks <= 0 else "custom" if writes else "off"
+
+    def _record(self, function: str) -> None:
+        if function == "_set_grad_enabled":
+            self._count_no_grad_blocks()
         stack = []
         line = ""
         frame: FrameType | None = sys._getframe(1)
@@ -71,15 +103,17 @@ class OriginRecorder(TorchFunctionMode):
             if frame.f_code is MODULE_CALL_CODE:
                 module = frame.f_locals["self"]
                 if id(module) in self._paths:
-                    call = self._calls.setdefault(frame, str(len(self._calls)))
-                    stack.append((call, (self._paths[id(module)], type(module))))
+                    stack.append((self._enter(frame), (self._paths[id(module)], type(module))))
             elif not line and not frame.f_code.co_filename.startswith(_LIBRARIES):
                 line = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}'
             frame = frame.f_back
         meta = fx_traceback.get_current_meta()
         meta.update(nn_module_stack=dict(reversed(stack)), stack_trace=line)
         # A Function's forward runs without forward-mode differentiation, which no_grad leaves on.
-        meta.update(source_fn_stack=[] if is_forward_mode_enabled() else [_IN_FUNCTION])
+        marks = [] if is_forward_mode_enabled() else [_IN_FUNCTION]
+        if tracking := self._tracking(function):
+            marks.append((_TRACKING, tracking))
+        meta.update(source_fn_stack=marks)
 
 
 def _is_in_function(node: fx.Node) -> bool:
@@ -90,16 +124,24 @@ def _is_in_function(node: fx.Node) -> bool:
 class Origins:
     """The `modules` table, and each node's `module`, `source`, `seq` and `checkpoint`."""
 
-    def __init__(self) -> None:
+    def __init__(self, module_calls: Mapping[str, ModuleCall], has_backward: bool) -> None:
         self.modules: list[dict[str, Any]] = []
+        self.module_calls: list[ModuleCall | None] = []  # for each of those
+        self._known_calls, self._has_backward = module_calls, has_backward
         self._calls: dict[tuple[int | None, str], int] = {}
         self._differentiated: dict[int, dict[str, Any]] = {}
         self._checkpoints: dict[object, int] = {}
 
     def of_forward(self, node: fx.Node) -> dict[str, Any]:
         origin: dict[str, Any] = {}
-        if stack := node.meta.get("nn_module_stack"):
+        stack = node.meta.get("nn_module_stack") or {}
+        if root := self._known_calls.get(ROOT):
+            stack = {ROOT: ("", root.kind), **stack}
+        if stack:
             origin["module"] = self._enter(stack.items())
+        marks = () if self._has_backward else node.meta.get("source_fn_stack") or ()
+        if tracking := dict(marks).get(_TRACKING):
+            origin["autograd"] = tracking
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")
         if frames := [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]:
             file, line = frames[-1]
@@ -142,5 +184,6 @@ class Origins:
                 name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__qualname__}"
                 entry = {"path": attribute_path(path), "class": name}
                 self.modules.append(entry if parent is None else {**entry, "parent": parent})
+                self.module_calls.append(self._known_calls.get(call))
             parent = self._calls[parent, call]
         return parent

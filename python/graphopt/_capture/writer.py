@@ -3,7 +3,6 @@
 import base64
 import json
 import operator
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +12,13 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from graphopt._capture.module_calls import OPERANDS, ModuleCall, Operand
 from graphopt._capture.origins import Origins
 from graphopt._capture.pair import Pair, Phase, branch, is_input_write, is_scalar, reads_integer
+from graphopt._capture.spelling import Json, Spelling, unqualified
 from graphopt._capture.symbols import Symbols
 from graphopt._errors import UnsupportedError
 from graphopt._torch import (
-    HigherOrderOperator,
     OpOverload,
     compute_required_storage_length,
     disable_current_modes,
@@ -26,12 +26,8 @@ from graphopt._torch import (
     schema_of,
 )
 
-Json = dict[str, Any]
-
-_HIGHER_ORDER_OPS = ("auto_functionalized", "auto_functionalized_v2")
 _CONTROL_FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 _UNIQUE_ALONG_DIM = (torch.ops.aten.unique_dim.default, torch.ops.aten.unique_consecutive.default)
-_ENUMERATIONS = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +56,7 @@ def write(
     keep: Sequence[str],
     guarded: bool,
     size_names: Mapping[str, torch.SymInt],
+    module_calls: Mapping[str, ModuleCall],
 ) -> Written:
     """`guarded` asks for the conditions that tracing assumed, which Dynamo checks for itself."""
     sizes: list[object] = []
@@ -69,13 +66,16 @@ def write(
             sizes += [*value.shape, *value.stride(), value.storage_offset()]
         else:
             sizes.append(value)
-    return _write_pair(_Shared(pair, Symbols(env, sizes, size_names)), pair, inputs, keep, guarded)
+    origins = Origins(module_calls, has_backward=pair.backward is not None)
+    shared = _Shared(pair.module, Symbols(env, sizes, size_names), origins)
+    return _write_pair(shared, pair, inputs, keep, guarded)
 
 
 def _write_branch(outer: "_Shared", module: fx.GraphModule) -> Json:
     pair = branch(module)
     inputs = [Input(node.name) for node in pair.inputs]
-    document = _write_pair(_Shared(pair, outer.symbols), pair, inputs, (), False).document
+    shared = _Shared(module, outer.symbols, Origins({}, has_backward=False))
+    document = _write_pair(shared, pair, inputs, (), False).document
     return {key: value for key, value in document.items() if key != "guards"}
 
 
@@ -89,19 +89,49 @@ def _write_pair(
         "format": "graphopt",
         "version": 1,
         "keep": list(keep),
-        "default_dtype": None if default_dtype is torch.float32 else _unqualified(default_dtype),
+        "default_dtype": None if default_dtype is torch.float32 else unqualified(default_dtype),
         "symbols": shared.symbols.declarations(),
         "guards": shared.symbols.guards(only_late=not guarded),
         "schemas": shared.schemas,
         "tags": shared.tags,
         "constants": list(shared.constants.values()),
-        "modules": shared.origins.modules,
+        "modules": _write_modules(shared, names),
         "forward": forward,
         "backward": backward,
     }
     return Written(
         {key: value for key, value in document.items() if value}, results, shared.symbols.by_name()
     )
+
+
+def _write_modules(shared: "_Shared", names: Mapping[fx.Node, Any]) -> list[Json]:
+    operands = {
+        operand: name
+        for node, name in names.items()
+        for operand in node.meta.get(OPERANDS, ())
+        if isinstance(name, str)
+    }
+
+    def tensor(operand: Operand) -> str:
+        return f"%{operands[id(operand)]}"
+
+    def is_in_graph(value: object) -> bool:
+        return all(id(x) in operands for x in pytree.tree_leaves(value) if isinstance(x, Operand))
+
+    def spelled(values: Mapping[str, Any]) -> Json:
+        return {k: shared.argument(v, tensor) for k, v in values.items() if is_in_graph(v)}
+
+    entries = []
+    for entry, call in zip(shared.origins.modules, shared.origins.module_calls, strict=True):
+        entries.append(entry := dict(entry))
+        if call:
+            if call.arguments is not None:
+                entry["arguments"] = spelled(call.arguments)
+            extras = spelled(call.attributes), call.has_hooks, call.is_partial
+            entry |= {
+                k: v for k, v in zip(("attributes", "hooks", "partial"), extras, strict=True) if v
+            }
+    return entries
 
 
 def to_text(document: Json) -> str:
@@ -123,56 +153,14 @@ def to_text(document: Json) -> str:
     return text(document, "", 3) + "\n"
 
 
-class _Shared:
+class _Shared(Spelling):
     """The tables that both graphs refer to."""
 
-    def __init__(self, pair: Pair, symbols: Symbols) -> None:
-        self.module = pair.module
-        self.symbols = symbols
-        self.origins = Origins()
-        self.schemas: dict[str, str] = {}
-        self.tags: dict[str, list[str]] = {}
+    def __init__(self, module: fx.GraphModule, symbols: Symbols, origins: Origins) -> None:
+        super().__init__(symbols)
+        self.module = module
+        self.origins = origins
         self.constants: dict[str, Json] = {}
-        self._taken: set[str] = set()
-
-    def fresh_name(self, hint: str) -> str:
-        name = stem = re.sub(r"\W|^(?=\d)|^$", "_", hint, flags=re.ASCII)
-        suffix = 0
-        while name in self._taken:
-            suffix += 1
-            name = f"{stem}_{suffix}"
-        self._taken.add(name)
-        return name
-
-    def type_of(self, value: object) -> Json:
-        if not isinstance(value, Tensor):
-            raise UnsupportedError(f"a value of type {type(value).__name__} is not a tensor")
-        if value.layout is not torch.strided or value.is_nested or value.is_quantized:
-            raise UnsupportedError("sparse, nested and quantized tensors are not supported")
-        integer = self.symbols.integer
-        result: Json = {
-            "dtype": _unqualified(value.dtype),
-            "sizes": [integer(size) for size in value.shape],
-            "strides": [self.symbols.stride(stride) for stride in value.stride()],
-        }
-        if offset := integer(value.storage_offset()):
-            result["offset"] = offset
-        if value.device.type != "cpu":
-            result["device"] = str(value.device)
-        return result
-
-    def op_name(self, op: object) -> str:
-        if isinstance(op, OpOverload):
-            if op.namespace != "aten":
-                self.schemas[str(op)] = str(schema_of(op))
-            if op.namespace == "prims":
-                is_random = torch.Tag.nondeterministic_seeded in op.tags
-                self.tags[str(op)] = ["nondeterministic_seeded"] if is_random else []
-            return str(op)
-        name = getattr(op, "__name__", op)
-        if isinstance(op, HigherOrderOperator) and name in _HIGHER_ORDER_OPS:
-            return f"higher_order.{name}"
-        raise UnsupportedError(f"the graph format cannot express '{name}'")
 
 
 class _Graph:
@@ -320,34 +308,12 @@ class _Graph:
         self.names[node] = name
 
     def _argument(self, value: object) -> Any:
-        symbols = self._shared.symbols
-        match value:
-            case fx.Node() if is_scalar(value):
-                return self._argument(value.meta["val"])
-            case fx.Node():
-                return pytree.tree_map_only(str, lambda name: f"%{name}", self.names[value])
-            case None | bool() | int():
-                return value
-            case torch.SymInt():
-                integer = symbols.integer(value)
-                return integer if isinstance(integer, int) else {"int": integer}
-            case float() | torch.SymFloat():
-                return {"float": symbols.real(value)}
-            case torch.SymBool() if value.node.expr.is_Atom and not value.node.expr.free_symbols:
-                return bool(value.node.expr)
-            case complex():
-                return {"complex": [symbols.real(value.real), symbols.real(value.imag)]}
-            case str():
-                return {"string": value}
-            case torch.device():
-                return {"device": str(value)}
-            case torch.dtype() | torch.layout() | torch.memory_format():
-                return {_ENUMERATIONS[type(value)]: _unqualified(value)}
-            case OpOverload():
-                return {"op": self._shared.op_name(value)}
-            case list() | tuple():
-                return [self._argument(item) for item in value]
-        raise UnsupportedError(f"the graph format has no argument of type {type(value).__name__}")
+        def spell(node: fx.Node) -> Any:
+            if is_scalar(node):
+                return self._argument(node.meta["val"])
+            return pytree.tree_map_only(str, lambda name: f"%{name}", self.names[node])
+
+        return self._shared.argument(value, spell)
 
 
 def _vector(length: int) -> Json:
@@ -362,10 +328,6 @@ def _own_elements(tensor: Tensor) -> Tensor:
     unexpanded = tuple(slice(None if stride else 1) for stride in strides)
     storage.as_strided(sizes, strides)[unexpanded].copy_(tensor.detach()[unexpanded])
     return storage
-
-
-def _unqualified(value: object) -> str:
-    return str(value).removeprefix("torch.")
 
 
 def _storage(node: fx.Node) -> StorageWeakRef:

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental import symbolic_shapes
 
 from graphopt._declarations import check_declarations
-from graphopt._errors import Error, UnsupportedError
+from graphopt._fx.arguments import decode_argument, find_op
 from graphopt._fx.expressions import symbols_in
 from graphopt._fx.sizes import Json, Sizes, value_of
 from graphopt._native import extension
@@ -34,17 +34,6 @@ aten = torch.ops.aten
 DECLARED_LAYOUTS = "declared_layouts"
 
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor)
-_ENUMERATIONS = ("dtype", "layout", "memory_format")
-
-
-def _find_op(name: str) -> OpOverload:
-    if name.startswith("graphopt."):
-        raise UnsupportedError(f"{name} is internal to graphopt; emit with another --opset")
-    try:
-        op: OpOverload = operator.attrgetter(name)(torch.ops)
-    except AttributeError:
-        raise Error(f"the graph calls {name}, which is not registered in this process") from None
-    return op
 
 
 def _is_view(op: OpOverload) -> bool:
@@ -67,7 +56,7 @@ class Builder:
     def fake(self, kind: Json, base: Tensor | None = None) -> Tensor:
         sizes, strides = ([*map(self.sizes.value, kind[key])] for key in ("sizes", "strides"))
         offset = self.sizes.value(kind.get("offset", 0))
-        with self._faking():
+        with self.faking():
             if base is None:
                 dtype, device = getattr(torch, kind["dtype"]), kind.get("device", "cpu")
                 if device != "cpu":
@@ -102,7 +91,7 @@ class Builder:
         """Each guard is checked as soon as its symbols are known."""
         pending = self._check_known(guards)
         for entry in entries:
-            self._origin = self._meta_of(entry)
+            self._origin = self.meta_of(entry)
             self._add(entry)
             if entry["op"] == "graphopt.bind_size.default":
                 pending = self._check_known(pending)
@@ -137,7 +126,7 @@ class Builder:
             return fx.GraphModule(self._root, self.graph)
 
     @contextlib.contextmanager
-    def _faking(self) -> Iterator[None]:
+    def faking(self) -> Iterator[None]:
         assert self._mode.shape_env is not None
         with self._mode, self._mode.shape_env.suppress_guards(), torch.no_grad():
             yield
@@ -173,7 +162,7 @@ class Builder:
             symbolic_shapes.expect_true(value_of(holds))
         return [guard for guard in guards if guard not in known]
 
-    def _meta_of(self, entry: Json) -> Json:
+    def meta_of(self, entry: Json) -> Json:
         stack: dict[str, tuple[str, str]] = {}
         index = entry.get("module")
         while index is not None:
@@ -192,39 +181,19 @@ class Builder:
         return node
 
     def _copy(self, node: fx.Node) -> fx.Node:
-        with self._faking():
+        with self.faking():
             value = value_of(node).clone()
         return self._call(aten.clone.default, (node,), {}, value)
 
     def argument(self, given: Any) -> Any:
-        match given:
-            case str():
-                return self.node(given.removeprefix("%"))
-            case list():
-                return [self.argument(item) for item in given]
-            case {"int": text}:
-                return self.sizes.argument(text)
-            case {"float": text}:
-                number = self.sizes.argument(text)
-                return number if isinstance(number, fx.Node) else float(number)
-            case {"complex": parts}:
-                return complex(*map(self.sizes.value, parts))
-            case {"string": text}:
-                return text
-            case {"device": name}:
-                return torch.device(name)
-            case {"op": name}:
-                return _find_op(name)
-            case dict():
-                return getattr(torch, next(given[key] for key in _ENUMERATIONS if key in given))
-        return given
+        return decode_argument(given, self.node, self.sizes.argument)
 
     def _add(self, entry: Json) -> None:
         if entry["op"] == "graphopt.bind_size.default":
             return self._bind_size(*entry["args"][:2])
         if entry["op"].startswith("higher_order."):
             return self._add_control_flow(entry)
-        op = _find_op(entry["op"])
+        op = find_op(entry["op"])
         args = self.argument(entry["args"])
         kwargs = {key: self.argument(item) for key, item in entry.get("kwargs", {}).items()}
         base = value_of(args[0]) if _is_view(op) else None
@@ -269,7 +238,7 @@ class Builder:
     def _own_results(self, op: OpOverload, args: list[Any], kwargs: Json) -> list[Any] | None:
         """What a custom op's fake kernel gives, if it has one."""
         try:
-            with self._faking():
+            with self.faking():
                 return pytree.tree_leaves(op(*value_of(args), **value_of(kwargs)))
         except (RuntimeError, NotImplementedError):
             return None
@@ -282,7 +251,7 @@ class Builder:
             is_same(own.stride(), wanted.stride())
         ):
             return node
-        with self._faking():
+        with self.faking():
             order = sorted(range(wanted.ndim), key=lambda dim: -estimate(wanted.stride(dim)))
             permuted = wanted.permute(order)
         if own is not None:
@@ -376,7 +345,7 @@ class Builder:
     def _own_contiguous(self, node: fx.Node) -> fx.Node:
         """A branch's results may not alias, and must have the other branch's strides."""
         layout = {"memory_format": torch.contiguous_format}
-        with self._faking():
+        with self.faking():
             value = value_of(node).clone(**layout)
         return self._call(aten.clone.default, (node,), layout, value)
 

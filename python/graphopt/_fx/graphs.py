@@ -63,7 +63,7 @@ def _rebuild(document: Json, path: Path) -> Graphs:
     mode = FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
     late = late_symbols(document)
     declared = document.get("symbols", [])
-    symbols = {s["name"]: _new_symbol(s, mode) for s in declared if s["name"] not in late}
+    symbols = {s["name"]: new_symbol(s, mode) for s in declared if s["name"] not in late}
     weights = _read_weights(document, path.with_suffix(".safetensors"))
     builder = Builder(document, symbols, mode)
     builder.add_inputs(weights=weights)
@@ -135,7 +135,7 @@ def finish_pair(
     return forward.finish([*outputs, *saved]), backward.finish(results)
 
 
-def _new_symbol(declared: Json, mode: FakeTensorMode) -> Any:
+def new_symbol(declared: Json, mode: FakeTensorMode) -> Any:
     env, example = mode.shape_env, declared["example"]
     assert env is not None
     source = ConstantSource(declared["name"])

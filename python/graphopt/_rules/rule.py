@@ -1,22 +1,22 @@
 """graphopt.rule: traces two functions, and writes them in the language of rule files."""
 
+import contextlib
 import inspect
-import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from graphopt._capture.export import export
 from graphopt._errors import UnsupportedError
-from graphopt._files import temporary_folder, write_atomically
-from graphopt._rules.text import Json, Speller, declare_ops
+from graphopt._files import write_atomically
+from graphopt._rules.forms import FLOATS, Form, FormTracer
 
-_MAY_DO_NOTHING = ("alias", "clone", "expand", "slice", "view", "_unsafe_view")
+_USUAL_RANKS = (2, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -39,24 +39,25 @@ def rule(
 ) -> Rule:
     """A rule that replaces what `pattern` computes with what `replacement` does.
 
-    It applies to tensors of the examples' dtypes and ranks, at any sizes. A float among the
-    arguments stands for any number. If an example needs a gradient, the replacement's own backward
-    takes the place of the pattern's.
+    It applies at any sizes, and at the other ranks and floating dtypes at which both functions can
+    be traced, under autocast too. A float among the arguments stands for any number.
     """
     name = name or re.sub(r"\W+", "", getattr(pattern, "__name__", "rule"))
     if not name.isidentifier():
         raise ValueError(f"a rule's name must be an identifier, not {name!r}")
-    names = _parameter_names(pattern, len(example_args))
-    # A float is recognized in a graph by its value, which therefore must not be a usual one. With
-    # other values the text must be the same, or else a number in it was computed from one of them.
-    seeds = (0.3141, 0.2718) if any(isinstance(arg, float) for arg in example_args) else (0.0,)
-    texts = {_write(name, pattern, replacement, names, example_args, seed) for seed in seeds}
-    if len(texts) > 1:
+    args = list(example_args)
+    tracer = FormTracer(pattern, replacement, _parameter_names(pattern, len(args)), args)
+    # A float is recognized in a graph by its value. With other values the text must be the same, or
+    # else a number in it was computed from one of them.
+    if (
+        any(isinstance(arg, float) for arg in args)
+        and tracer.trace(args, seed=0.2718) != tracer.own
+    ):
         raise UnsupportedError(
             f"rule '{name}' computes with one of its float arguments in Python; pass the result "
             "as the argument instead, or write a rule file"
         )
-    return Rule(name, texts.pop())
+    return Rule(name, _write(name, _forms(tracer, args), tracer.lead))
 
 
 def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
@@ -68,85 +69,69 @@ def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
     return [names[n] if n < len(names) else f"arg{n}" for n in range(count)]
 
 
-def _trace(function: Callable[..., Any], args: Sequence[Any]) -> Json:
-    with temporary_folder() as folder:
-        path = Path(folder, "trace.json")
-        export(lambda *given: function(*given), args, path, dynamic=True)
-        document: Json = json.loads(path.read_bytes())
-    if "constants" in document or "mutations" in document["forward"]:
-        raise UnsupportedError("a rule can neither write to a tensor nor hold one; pass it in")
-    return document
+def _forms(tracer: FormTracer, args: list[Any]) -> list[tuple[Form, list[torch.dtype]]]:
+    """Each with the dtypes of the leading tensor that it is for, or none for all."""
+    if tracer.lead is None:
+        return [(tracer.own, [])]
+    lead = args[tracer.names.index(tracer.lead)]
+    dtypes_of = {tracer.own: [lead.dtype]}
+    for dtype in (each for each in FLOATS if each != lead.dtype):
+        with contextlib.suppress(Exception):  # The functions need not take every dtype.
+            dtypes_of.setdefault(tracer.trace(_converted(args, lead, dtype)), []).append(dtype)
+    trials = [(_converted(args, lead, dtypes[0]), dtypes, False) for dtypes in dtypes_of.values()]
+    forms = [*dtypes_of.items()]
+    with contextlib.suppress(Exception):
+        wide = _converted(args, lead, torch.float32)
+        forms.append((tracer.trace(wide, autocast=True), []))
+        trials.append((wide, [], True))
+    for examples, dtypes, autocast in trials:
+        for others in _at_other_ranks(examples, lead):
+            with contextlib.suppress(Exception):  # Nor need they take every rank.
+                forms.append((tracer.trace(others, autocast=autocast), dtypes))
+    # The forms for autocast come last, so that the others take the operands that it has cast.
+    forms.sort(key=lambda form: not form[1])
+    return [(form, dtypes if len(dtypes) < len(FLOATS) else []) for form, dtypes in forms]
 
 
-def _write(
-    name: str,
-    pattern: Callable[..., Any],
-    replacement: Callable[..., Any],
-    names: list[str],
-    examples: Sequence[Any],
-    seed: float,
-) -> str:
-    args = list(examples)
-    parameters, tensors, floats = [], [], {}
-    for index, (parameter, arg) in enumerate(zip(names, examples, strict=True)):
-        if isinstance(arg, Tensor):
-            args[index] = arg.detach().new_empty(arg.shape).requires_grad_(arg.requires_grad)
-            sizes = ", ".join(f"{parameter}_{dim}" for dim in range(arg.ndim))
-            parameters.append(f"{parameter}: {str(arg.dtype).removeprefix('torch.')}[{sizes}]")
-            tensors.append(parameter)
-        elif isinstance(arg, float):
-            args[index] = seed + (index + 1) / 1009
-            parameters.append(f"{parameter}: Scalar")
-            floats[args[index]] = parameter
+def _converted(args: list[Any], lead: Tensor, dtype: torch.dtype) -> list[Any]:
+    def convert(x: Tensor) -> Tensor:
+        return x.new_empty(x.shape, dtype=dtype, requires_grad=x.requires_grad)
 
-    old, new = _trace(pattern, args), _trace(replacement, args)
-    if any(len(document["forward"]["inputs"]) != len(tensors) for document in (old, new)):
-        raise UnsupportedError("a rule's tensors must be arguments of their own, not in containers")
-    taken = {*names, *re.findall(r"\w+", " ".join(parameters))}
-    before, after = Speller(old, tensors, floats, taken), Speller(new, tensors, floats, taken)
-    lines = [
-        *_pattern(old["forward"], before),
-        *(f"where {c}" for c in dict.fromkeys(before.conditions() + after.conditions())),
-        *_replacement(new, after),
+    return [convert(x) if isinstance(x, Tensor) and x.dtype == lead.dtype else x for x in args]
+
+
+def _at_other_ranks(args: list[Any], lead: Tensor) -> Iterator[list[Any]]:
+    """Dims come and go in front, for the tensors that start as the leading one does."""
+    alike = [
+        n
+        for n, x in enumerate(args)
+        if isinstance(x, Tensor) and x.ndim == lead.ndim and x.shape[:1] == lead.shape[:1]
     ]
-    body = "".join(f"    {line}\n" for line in lines)
-    return f"version 1\n\n{declare_ops((old, new))}rule {name}({', '.join(parameters)}):\n{body}"
+    # A square weight looks like one of them, so the first is also tried alone.
+    for changing in [alike, alike[:1]] if len(alike) > 1 else [alike]:
+        for rank in (each for each in _USUAL_RANKS if each != lead.ndim):
+            others = list(args)
+            for n in changing:
+                sizes = [3] * rank + [*args[n].shape]
+                others[n] = args[n].new_empty(sizes[-rank:], requires_grad=args[n].requires_grad)
+            yield others
 
 
-def _needed(nodes: list[Json], outputs: Iterable[str]) -> list[Json]:
-    wanted = set(outputs)
-    needed = []
-    for node in reversed(nodes):
-        if any(result and result["name"] in wanted for result in node["results"]):
-            needed.append(node)
-            wanted.update(re.findall(r'"%(\w+)"', json.dumps([node["args"], node.get("kwargs")])))
-    return needed[::-1]
+def _write(name: str, forms: list[tuple[Form, list[torch.dtype]]], lead: str | None) -> str:
+    def among(tensor: str | None, dtypes: list[torch.dtype]) -> str:
+        return " or ".join(f"{tensor}.dtype == {str(x).removeprefix('torch.')}" for x in dtypes)
+
+    cases: dict[str, dict[str, None]] = {}
+    rules = []
+    for form, dtypes in forms:
+        for schema, case, generic in form.shape_cases:
+            condition = f" where {among(generic, dtypes)}" if generic and dtypes else ""
+            cases.setdefault(schema, {})[case + condition] = None
+        lines = [*form.pattern, *([f"where {among(lead, dtypes)}"] if dtypes else []), *form.rest]
+        rules.append(f"rule {name}({', '.join(form.parameters)}):\n{_indented(lines)}")
+    ops = "".join(f"op {schema}:\n{_indented([*lines])}\n" for schema, lines in cases.items())
+    return f"version 1\n\n{ops}" + "\nalso ".join(rules)
 
 
-def _pattern(forward: Json, speller: Speller) -> Iterator[str]:
-    outputs = [output["value"] for output in forward["outputs"]]
-    sizes = {entry["name"]: entry["type"]["sizes"] for entry in forward["inputs"]}
-    for node in _needed(forward["nodes"], outputs):
-        sizes |= {result["name"]: result["type"]["sizes"] for result in node["results"] if result}
-        if node["op"].split(".")[1] in _MAY_DO_NOTHING:
-            source, result = node["args"][0][1:], node["results"][0]["name"]
-            if sizes[source] == sizes[result]:
-                speller.names[result] = speller.names[source]
-                continue
-        yield speller.assignment(node)
-    yield f"match {', '.join(speller.names[output] for output in outputs)}"
-
-
-def _replacement(document: Json, speller: Speller) -> Iterator[str]:
-    forward, backward = document["forward"], document.get("backward")
-    yield from map(speller.assignment, forward["nodes"])
-    yield f"replace {', '.join(speller.names[output['value']] for output in forward['outputs'])}"
-    if not backward:
-        return
-    tangents = ["_"] * len(forward["outputs"])
-    for tangent in backward["tangents"]:
-        tangents[tangent["output"]] = speller.define(tangent["name"])
-    yield f"backward {', '.join(tangents)}"
-    yield from map(speller.assignment, backward["nodes"])
-    for gradient in backward["gradients"]:
-        yield f"gradient {speller.names[gradient['input']]} = {speller.names[gradient['value']]}"
+def _indented(lines: list[str]) -> str:
+    return "".join(f"    {line}\n" for line in lines)

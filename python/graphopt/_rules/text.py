@@ -1,23 +1,34 @@
-"""Spells the nodes and the custom ops of a graph file in the language of rule files."""
+"""Spells the nodes of a graph file in the language of rule files."""
 
+import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from graphopt._errors import UnsupportedError
+from graphopt._fx.arguments import find_op
 from graphopt._torch import schema_of
 
 Json = dict[str, Any]
 
 # These say where a result is put, and not what it is.
 _PLACEMENT = ("device", "layout", "pin_memory")
+_FUNCTIONS = {"aten.linear.default": "linear", "aten.matmul.default": "matmul"}
 _SMALLEST_SYMBOLIC_SIZE = 2
 
 
-def _substitute(expression: int | str, symbols: Mapping[str, str]) -> str:
+def types_in(document: Json) -> dict[str, Json]:
+    backward = document.get("backward", {})
+    nodes = document["forward"]["nodes"] + backward.get("nodes", [])
+    values = document["forward"]["inputs"] + backward.get("tangents", [])
+    values += [result for node in nodes for result in node["results"] if result]
+    return {value["name"]: value["type"] for value in values}
+
+
+def substitute(expression: int | str, symbols: Mapping[str, str]) -> str:
     def spell(match: re.Match[str]) -> str:
         if match[0] not in symbols:
             raise UnsupportedError(f"a rule cannot express the size {expression}")
@@ -28,12 +39,12 @@ def _substitute(expression: int | str, symbols: Mapping[str, str]) -> str:
     return re.sub(r"\bs\d+\b", spell, re.sub(r"\bfloat\(", "mul(1.0, ", str(expression)))
 
 
-def _argument(value: Any, tensor: Callable[[str], str], number: Callable[[Any], str]) -> str:
+def spell_argument(value: Any, tensor: Callable[[str], str], number: Callable[[Any], str]) -> str:
     match value:
         case str():
             return tensor(value.removeprefix("%"))
         case list():
-            return f"[{', '.join(_argument(item, tensor, number) for item in value)}]"
+            return f"[{', '.join(spell_argument(item, tensor, number) for item in value)}]"
         case {"int": given} | {"float": given}:
             return number(given)
         case {"string": text}:
@@ -49,12 +60,19 @@ class Speller:
     """Gives a traced function's values the names that they have in its rule."""
 
     def __init__(
-        self, document: Json, tensors: Sequence[str], floats: Mapping[float, str], taken: set[str]
+        self,
+        document: Json,
+        tensors: Sequence[str],
+        floats: Mapping[float, str],
+        dtypes: Mapping[str, str],
+        taken: set[str],
     ) -> None:
+        """`floats` and `dtypes` say what the rule has in the place of those that were traced."""
         inputs = document["forward"]["inputs"]
         self.names = {entry["name"]: name for entry, name in zip(inputs, tensors, strict=True)}
         self._document = document
-        self._floats = floats
+        self._types = types_in(document)
+        self._floats, self._dtypes = floats, dtypes
         self._taken = taken
         self._sizes = {
             f"{self.names[entry['name']]}_{dim}": size
@@ -65,11 +83,11 @@ class Speller:
 
     def conditions(self) -> list[str]:
         """What tracing assumed of the sizes."""
-        sizes = {name: _substitute(size, self._symbols) for name, size in self._sizes.items()}
+        sizes = {name: substitute(size, self._symbols) for name, size in self._sizes.items()}
         conditions = [f"{name} == {size}" for name, size in sizes.items() if name != size]
-        conditions += [_substitute(g, self._symbols) for g in self._document.get("guards", [])]
+        conditions += [substitute(g, self._symbols) for g in self._document.get("guards", [])]
         for symbol in self._document.get("symbols", []):
-            name = _substitute(symbol["name"], self._symbols)
+            name = substitute(symbol["name"], self._symbols)
             if symbol.get("min", 0) > _SMALLEST_SYMBOLIC_SIZE:
                 conditions.append(f"{name} >= {symbol['min']}")
             if "max" in symbol:
@@ -77,90 +95,58 @@ class Speller:
         return conditions
 
     def define(self, value: str) -> str:
+        self.names[value] = self._fresh_name(value)
+        return self.names[value]
+
+    def _fresh_name(self, hint: str) -> str:
         # Every name has a number, so none hides a word of the language.
-        stem = re.sub(r"^_+|_\d+$", "", value)
+        stem = re.sub(r"^_+|_\d+$", "", hint)
         count = 1
         while (name := f"{stem}_{count}") in self._taken:
             count += 1
         self._taken.add(name)
-        self.names[value] = name
         return name
 
-    def assignment(self, node: Json) -> str:
+    def building(self, node: Json) -> Iterator[str]:
+        """Operands that had one dtype in the trace get one again, unless the op promotes them."""
+        given = [*node["args"], *node.get("kwargs", {}).values()]
+        by_dtype: dict[str, dict[str, None]] = {}
+        for value in (x[1:] for x in given if isinstance(x, str)):
+            by_dtype.setdefault(self._types[value]["dtype"], {})[value] = None
+        op = find_op(node["op"])
+        promotes = torch.Tag.pointwise in op.tags and op.overloadpacket is not torch.ops.aten.lerp
+        casts: dict[str, str] = {}
+        for dtype, values in by_dtype.items():
+            if len(values) > 1 and not promotes and getattr(torch, dtype).is_floating_point:
+                common = self._fresh_name("dtype")
+                dtypes = (f"{self.names[value]}.dtype" for value in values)
+                yield f"{common} = {functools.reduce('promote_types({}, {})'.format, dtypes)}"
+                casts |= {value: f"{self.names[value]}.to({common})" for value in values}
+        yield self.assignment(node, casts)
+        if node.get("autograd") == "off":
+            for value in (result["name"] for result in node["results"] if result):
+                self.names[value] += ".detach()"
+
+    def assignment(self, node: Json, casts: Mapping[str, str] | None = None) -> str:
         if node["op"].startswith(("aten.as_strided", "higher_order.")):
             raise UnsupportedError(f"a rule cannot hold {node['op']}, which depends on storage")
         keywords = {k: v for k, v in node.get("kwargs", {}).items() if k not in _PLACEMENT}
-        arguments = [self._argument(value) for value in node["args"]]
-        arguments += [f"{key}={self._argument(value)}" for key, value in keywords.items()]
-        call = f"{node['op'].replace('.', '::', 1)}({', '.join(arguments)})"
+        names = {**self.names, **(casts or {})}
+        arguments = [self._argument(value, names) for value in node["args"]]
+        named = {key: self._argument(value, names) for key, value in keywords.items()}
+        function = _FUNCTIONS.get(node["op"]) or node["op"].replace(".", "::", 1)
+        call = f"{function}({', '.join([*arguments, *map('='.join, named.items())])})"
+        if node["op"] == "aten._to_copy.default" and [*named] == ["dtype"]:
+            call = f"{arguments[0]}.to({named['dtype']})"
         results = [self.define(result["name"]) if result else "_" for result in node["results"]]
-        if len(results) == 1 and str(schema_of(_overload(node["op"]))).endswith("[]"):
+        if len(results) == 1 and str(schema_of(find_op(node["op"]))).endswith("[]"):
             call += "[0]"
         return f"{', '.join(results)} = {call}"
 
-    def _argument(self, value: Any) -> str:
+    def _argument(self, value: Any, names: Mapping[str, str]) -> str:
         def number(given: Any) -> str:
-            return self._floats.get(given) or _substitute(given, self._symbols)
+            return self._floats.get(given) or substitute(given, self._symbols)
 
-        return _argument(value, self.names.__getitem__, number)
-
-
-def _overload(name: str) -> Any:
-    namespace, op, overload = name.split(".")
-    return getattr(getattr(getattr(torch.ops, namespace), op), overload)
-
-
-def _shape_case(node: Json, types: Mapping[str, Json]) -> str:
-    """What the op's fake function did at this call, in terms of the op's own parameters."""
-    parameters = [argument.name for argument in schema_of(_overload(node["op"])).arguments]
-    arguments = dict(zip(parameters, node["args"], strict=False)) | node.get("kwargs", {})
-    known: dict[str, str] = {}
-    operands, conditions = [], []
-
-    def size_name(size: int | str, name: str) -> str:
-        return str(size) if isinstance(size, int) else known.setdefault(size, name)
-
-    for name, value in arguments.items():
-        match value:
-            case str():
-                kind = types[value[1:]]
-                sizes = [size_name(size, f"{name}_{d}") for d, size in enumerate(kind["sizes"])]
-                operands.append(f"{name}: {kind['dtype']}[{', '.join(sizes)}]")
-            case {"int": size}:
-                known.setdefault(size, name)
-            case list() if not all(isinstance(item, int) for item in value):
-                for index, item in enumerate(value):
-                    if isinstance(item, str):
-                        for dim, size in enumerate(types[item[1:]]["sizes"]):
-                            size_name(size, f"{name}[{index}].size({dim})")
-                    elif isinstance(item, dict) and "int" in item:
-                        size_name(item["int"], f"{name}[{index}]")
-            case {"float": _}:
-                pass
-            case _:
-                conditions.append(f" where {name} == {_argument(value, str, str)}")
-
-    results = []
-    for result in node["results"]:
-        if result is None:
-            raise UnsupportedError(f"{node['op']} returns None, which a rule cannot declare")
-        sizes = [known.get(size) or _substitute(size, known) for size in result["type"]["sizes"]]
-        results.append(f"{result['type']['dtype']}[{', '.join(sizes)}]")
-    return f"{', '.join(operands)} -> {', '.join(results)}{''.join(conditions)}".strip()
-
-
-def declare_ops(documents: Iterable[Json]) -> str:
-    cases: dict[str, dict[str, None]] = {}
-    for document in documents:
-        backward = document.get("backward", {})
-        nodes = document["forward"]["nodes"] + backward.get("nodes", [])
-        values = document["forward"]["inputs"] + backward.get("tangents", [])
-        values += [result for node in nodes for result in node["results"] if result]
-        types = {value["name"]: value["type"] for value in values}
-        for node in nodes:
-            if schema := document.get("schemas", {}).get(node["op"]):
-                cases.setdefault(schema, {})[_shape_case(node, types)] = None
-    return "".join(
-        f"op {schema}:\n" + "".join(f"    {line}\n" for line in lines) + "\n"
-        for schema, lines in cases.items()
-    )
+        if isinstance(value, dict) and value.get("dtype") in self._dtypes:
+            return self._dtypes[value["dtype"]]
+        return spell_argument(value, names.__getitem__, number)

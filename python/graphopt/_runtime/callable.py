@@ -57,6 +57,8 @@ class Loaded:
         ports, convention = file.library.inputs, _convention_of(file.library)
         copies = {port.name: file.library.stored_weight(n) for n, port in enumerate(ports)}
         self.weights = {name: copy for name, copy in copies.items() if copy is not None}
+        for name in self.weights.keys() & {ports[x.of].name for x in file.library.gradients}:
+            self.weights[name] = nn.Parameter(self.weights[name])
         self._file, self._binding = file, None
         state = [port.name for port in ports if port.is_state]
         if model is not None:
@@ -64,6 +66,10 @@ class Loaded:
         elif self.weights and (missing := [name for name in state if name not in self.weights]):
             raise Error(f"the library needs '{missing[0]}', so it must be loaded with the model")
         self._prepare_calls(convention)
+
+    def parameters(self) -> list[Tensor]:
+        """The stored weights that get gradients, for an optimizer."""
+        return [weight for weight in self.weights.values() if weight.requires_grad]
 
     def __getstate__(self) -> dict[str, Any]:
         return {"file": self._file, "weights": self.weights, "binding": self._binding}

@@ -9,32 +9,13 @@
 
 #include "frontend/torch/interception.h"
 #include "frontend/torch/probing.h"
+#include "frontend/torch/stacks.h"
 #include "support/format.h"
 
 namespace graphopt::readers {
 namespace {
 
 constexpr auto kComposite = c10::DispatchKey::CompositeImplicitAutograd;
-
-std::optional<c10::OperatorHandle> find_op(std::string name) {
-  const std::string overload = name.substr(name.rfind('.') + 1);
-  name.erase(name.rfind('.')).replace(name.find('.'), 1, "::");
-  return c10::Dispatcher::singleton().findSchema({name, overload == "default" ? "" : overload});
-}
-
-torch::jit::Stack stack_of(Recorder& recorder, const c10::FunctionSchema& schema,
-                           std::span<const Arg> args,
-                           const std::function<at::Tensor(Value*)>& make) {
-  std::map<const Value*, at::Tensor> made;
-  const auto tensor = [&](Value* value) {
-    at::Tensor& known = made[value];
-    return known.defined() ? known : known = make(value);
-  };
-  torch::jit::Stack stack;
-  for (size_t i = 0; i < args.size(); ++i)
-    stack.push_back(from_arg(recorder, args[i], schema.arguments().at(i).real_type(), tensor));
-  return stack;
-}
 
 // Zeros suit indices, and small positive numbers most else.
 at::Tensor made_up(const TensorType& type) {
@@ -51,19 +32,6 @@ at::Tensor made_up(const TensorType& type) {
   const c10::ScalarType dtype = to_torch(type.dtype);
   return at::full({end}, c10::isFloatingType(dtype) ? 0.5 : 0, dtype)
       .as_strided(sizes, strides, type.offset.example());
-}
-
-// Anything but a tensor is an undefined one.
-std::vector<at::Tensor> flattened(c10::ArrayRef<c10::IValue> values) {
-  std::vector<at::Tensor> tensors;
-  for (const c10::IValue& value : values) {
-    if (value.isList()) {
-      std::ranges::move(flattened(value.toListRef()), std::back_inserter(tensors));
-    } else {
-      tensors.push_back(value.isTensor() ? value.toTensor() : at::Tensor());
-    }
-  }
-  return tensors;
 }
 
 void set_default_dtype(DType dtype) {

@@ -35,9 +35,11 @@ Json named(const std::string& name, const Json& description) {
   return entry;
 }
 
-void set_convention(Graph& graph, const std::vector<Json>& arguments, const Json& result) {
-  const Json metadata = {{"python", {{"arguments", arguments}, {"result", result}}}};
-  graph.metadata = metadata.dump(-1, ' ', false, Json::error_handler_t::replace);
+void set_convention(Recorder& recorder, const std::vector<Json>& arguments, const Json& result) {
+  const Json metadata = {
+      {"python",
+       {{"arguments", arguments}, {"result", result}, {"frozen", recorder.frozen_inputs}}}};
+  recorder.graph().metadata = metadata.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 bool is_library_file(std::string_view path) {

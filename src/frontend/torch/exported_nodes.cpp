@@ -6,7 +6,6 @@
 #include "frontend/torch/conventions.h"
 #include "frontend/torch/effects.h"
 #include "frontend/torch/exported_schema.h"
-#include "graphopt/json.h"
 #include "ir/writes.h"
 #include "support/format.h"
 
@@ -44,8 +43,10 @@ Value* ExportedNodes::add_input(const Json& argument, const std::string& label) 
   Graph& graph = recorder_.graph();
   if (const Json* tensor = optional_member(argument, "as_tensor")) {
     const std::string& name = name_of(*tensor);
-    const TensorType type = sizes_.type(member(member(body_, "tensor_values"), name.c_str()));
-    return values_[name] = graph.add_input(name, type, {.label = label});
+    const Json& meta = member(member(body_, "tensor_values"), name.c_str());
+    if (meta.value("requires_grad", Json()) != true)
+      recorder_.frozen_inputs.push_back(static_cast<int>(graph.inputs().size()));
+    return values_[name] = graph.add_input(name, sizes_.type(meta), {.label = label});
   }
   if (!argument.contains("as_sym_int")) return nullptr;
   const Number size = number(argument).value();
@@ -270,7 +271,12 @@ Results ExportedNodes::read_higher_order(const Json& node, const std::string& na
     return inline_graph(inner_graph(*given[start]),
                         {given.begin() + std::ptrdiff_t(start) + 1, given.end()});
   };
-  if (name == "higher_order.wrap_with_set_grad_enabled") return from(1);
+  if (name == "higher_order.wrap_with_set_grad_enabled") {
+    const bool outer = std::exchange(recorder_.is_grad_enabled, arg(*given.at(0)) == Arg(true));
+    Results results = from(1);
+    recorder_.is_grad_enabled = outer;
+    return results;
+  }
   if (name == "higher_order.wrap_with_autocast") {
     if (given.size() > 2 && arg(*given[2]) != Arg(false))
       fail<UnsupportedError>(
@@ -335,8 +341,8 @@ Results ExportedNodes::inline_graph(const Json& graph, const std::vector<const J
   return results;
 }
 
-std::string ExportedNodes::subgraph(const Json& graph) {
-  Graph branch({std::shared_ptr<OpTable>(), &recorder_.graph().ops()});
+Subgraph ExportedNodes::subgraph(const Json& graph) {
+  Graph branch(recorder_.graph().shared_ops());
   branch.symbols = recorder_.graph().symbols;
   branch.default_dtype = recorder_.graph().default_dtype;
   Recorder recorder(branch, recorder_.keep());
@@ -348,7 +354,7 @@ std::string ExportedNodes::subgraph(const Json& graph) {
   for (const Json& output : list_in(graph, "outputs"))
     recorder.add_output(inner.operand_list(output).at(0).as<Value*>());
   recorder.finish();
-  return to_json(branch);
+  return branch.clone();
 }
 
 }  // namespace graphopt::readers

@@ -42,7 +42,7 @@ class ExportedNodes {
   void rename(const Value* before, Value* after);
   Results read_higher_order(const Json& node, const std::string& name, const Types* recorded);
   Results inline_graph(const Json& graph, const std::vector<const Json*>& operands);
-  std::string subgraph(const Json& graph);
+  Subgraph subgraph(const Json& graph);
   Arg::List operand_list(const Json& argument);
   void set_origin(const Json& metadata);
   void add_outputs(const Json& argument, std::vector<Output>& outputs) const;

@@ -53,7 +53,7 @@ class ProgramReader {
     }
     nodes_.run();
     read_mutations();
-    set_convention(graph_, arguments, read_outputs(signature));
+    set_convention(recorder_, arguments, read_outputs(signature));
   }
 
  private:
@@ -158,7 +158,8 @@ class ProgramReader {
          .bytes = [&records = records_, &payload] { return records.read(payload.record); },
          .section = payload.is_constant ? StoredTensor::Section::Constants
                                         : StoredTensor::Section::Weights,
-         .may_be_a_buffer = is_constant});
+         .may_be_a_buffer = is_constant,
+         .requires_grad = payload.meta->value("requires_grad", Json()) == true});
   }
 
   // A functional program gives the new values of what it updates as outputs.

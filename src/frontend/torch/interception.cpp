@@ -9,6 +9,7 @@
 #include <array>
 
 #include "format/weights.h"
+#include "frontend/torch/stacks.h"
 #include "support/format.h"
 
 namespace graphopt::readers {
@@ -99,7 +100,10 @@ Arg Interception::to_arg(const IValue& value, const c10::Type& type) const {
   }
   if (value.isComplexDouble()) return std::complex<double>(value.toComplexDouble());
   if (value.isString()) return value.toStringRef();
-  if (value.isDevice()) return Tag{Tag::Kind::Device, importer_ ? "cpu" : value.toDevice().str()};
+  if (value.isDevice()) {
+    const std::string device = importer_ ? "cpu" : value.toDevice().str();
+    return Tag{Tag::Kind::Device, recorder_.derivative_device.value_or(device)};
+  }
   if (value.isGenerator()) {
     fail<UnsupportedError>(
         "an op draws from a generator of its own\n  help: leave out generator=, and call "
@@ -128,14 +132,10 @@ void Interception::record(const c10::FunctionSchema& schema, torch::jit::Stack& 
     const auto same = std::ranges::find(args, Arg(value));
     return same != args.end() ? given[same - args.begin()].toTensor() : stand_in(recorder_, value);
   };
-  auto next = results.begin();
   auto written = parameters.begin();
-  for (const c10::Argument& result : schema.returns()) {
-    const bool is_list = result.type()->kind() == TypeKind::ListType;
-    const auto others = &schema.returns().back() - &result;
-    const auto end = is_list ? results.end() - others : next + 1;
-    const Arg arg = is_list ? Arg(Arg::List(next, end)) : *next;
-    next = end;
+  for (size_t i = 0; const Arg& arg : nested_as_returns(schema, results)) {
+    const c10::Argument& result = schema.returns()[i++];
+    const bool is_list = arg.is<Arg::List>();
     const auto is_written = [](const c10::Argument& x) {
       return x.alias_info() != nullptr && x.alias_info()->isWrite();
     };

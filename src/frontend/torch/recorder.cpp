@@ -17,6 +17,11 @@ namespace {
 
 Results as_results(const std::vector<Value*>& values) { return {values.begin(), values.end()}; }
 
+bool may_have_history(Value* value) {
+  const Node* producer = value->base()->producer();
+  return producer == nullptr || producer->origin.tracking != Tracking::Off;
+}
+
 // The mask that decides the size of the call's result, if there is one.
 Value* counted_mask(const Call& call) {
   const std::string& name = call.op().name();
@@ -46,6 +51,7 @@ Results Recorder::call(const Op& op, std::vector<Arg> args, const Types* recorde
   if (is_inside_call_) return translate(op, std::move(args), recorded);
   // The model itself makes this call. Any failure in it ends the recording.
   const Call call(graph_, op, args);
+  origin.tracking = is_grad_enabled ? Tracking::On : Tracking::Off;
   refuse_unknown_effects(call);
   layouts_.check_call(call);
   const size_t first_new = graph_.value_count();
@@ -155,6 +161,9 @@ Results Recorder::add_writer(const Op& op, std::vector<Arg> args, const Types* r
   }
   Node* node = graph_.insert(nullptr, op, std::move(args), types, Phase::Forward);
   node->origin = origin;
+  // A tensor that is written under no_grad keeps the gradient history of its old value.
+  if (!is_grad_enabled && std::ranges::any_of(written, may_have_history))
+    node->origin.tracking = Tracking::Custom;
   node->has_recorded_types = true;
   writers_.insert(node);
   return as_results(results_of_writer(*node));

@@ -21,6 +21,11 @@ class Recorder {
   Recorder(Graph& graph, std::vector<std::string> keep) : graph_(graph), keep_(std::move(keep)) {}
 
   Origin origin;
+  bool is_grad_enabled = true;
+  std::vector<int> frozen_inputs;  // those that the file says need no gradient
+  // Set while a derivative is recorded. Autograd would start a GPU for a tensor that claims to be
+  // on one, so all then claim the CPU, and this is the device that they mean.
+  std::optional<std::string> derivative_device;
   // The symbol to use for the next size that comes from the data. It is reset when it is used.
   std::optional<Sym> next_late_size;
 

@@ -130,17 +130,17 @@ Value* ScriptInterpreter::import(const at::Tensor& tensor) {
   // A conjugate or a negative view shows other numbers than its storage holds.
   const bool is_lazy = tensor.is_conj() || tensor.is_neg();
   const at::Tensor plain = tensor.resolve_conj().resolve_neg();
-  return stored_.value_of({.label = is_attribute ? attribute->second.label : "",
-                           .role = is_attribute ? attribute->second.role : Input::Role::Buffer,
-                           .type = is_lazy ? type_of(plain) : type,
-                           .storage = storage_key(tensor) + (is_lazy ? " resolved" : ""),
-                           .bytes =
-                               [storage = plain.storage()] {
-                                 return std::string_view(static_cast<const char*>(storage.data()),
-                                                         storage.nbytes());
-                               },
-                           .section = is_attribute ? StoredTensor::Section::Weights
-                                                   : StoredTensor::Section::Constants});
+  return stored_.value_of(
+      {.label = is_attribute ? attribute->second.label : "",
+       .role = is_attribute ? attribute->second.role : Input::Role::Buffer,
+       .type = is_lazy ? type_of(plain) : type,
+       .storage = storage_key(tensor) + (is_lazy ? " resolved" : ""),
+       .bytes =
+           [storage = plain.storage()] {
+             return std::string_view(static_cast<const char*>(storage.data()), storage.nbytes());
+           },
+       .section = is_attribute ? StoredTensor::Section::Weights : StoredTensor::Section::Constants,
+       .requires_grad = tensor.requires_grad()});
 }
 
 // The hooks of submodules need nothing here, since scripting writes their calls into the code.
@@ -339,6 +339,7 @@ bool ScriptInterpreter::run_primitive(jit::Node& node, Stack& stack) {
     if (class_name(*stack[0].toObjectRef().type()) != "torch.autograd.grad_mode.no_grad")
       fail<UnsupportedError>("a `with` other than torch.no_grad() is not supported");
     no_grad_depth_ += kind == prim::Enter ? 1 : -1;
+    recorder_.is_grad_enabled = no_grad_depth_ == 0;
     stack = {IValue()};
   } else if (kind == prim::tolist || kind == c10::Symbol::aten("_tensor_to_list")) {
     stack = {list_in_script(recorder_, interception_.to_value(stack[0].toTensor()), type())};

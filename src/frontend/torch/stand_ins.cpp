@@ -137,13 +137,27 @@ c10::SymInt to_sym_int(Recorder& recorder, const Sym& value) {
 
 class StandIn final : public c10::TensorImpl {
  public:
-  // With the Python key, kernels take the paths that leave a tensor's memory alone.
   StandIn(Recorder& recorder, Value* value)
-      : TensorImpl(c10::DispatchKeySet({c10::DispatchKey::CPU, c10::DispatchKey::Python}),
+      : TensorImpl(c10::DispatchKeySet(c10::DispatchKey::CPU),
                    c10::scalarTypeToTypeMeta(to_torch(value->type().dtype)),
-                   c10::Device(value->type().device)),
+                   c10::Device(recorder.derivative_device ? "cpu" : value->type().device)),
         recorder_(recorder) {
+    // With the Python key, autograd's formulas take the paths that read no tensor's elements.
+    if (recorder.derivative_device) key_set_ = key_set_.add(c10::DispatchKey::Python);
     bind(value);
+  }
+
+  // Autograd saves an op's results as such copies.
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
+                                                         bool /*may_change*/) const override {
+    auto copy = c10::make_intrusive<StandIn>(recorder_, value_);
+    copy->set_version_counter(version);
+    return copy;
+  }
+  // NOLINTNEXTLINE(cppcoreguidelines-rvalue-reference-param-not-moved)
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                         bool may_change) const override {
+    return shallow_copy_and_detach(version, may_change);
   }
 
   [[nodiscard]] Value* value() const { return value_; }

@@ -106,6 +106,8 @@ Value* StoredTensors::value_of(const StoredTensor& tensor) {
       in_context([&] { return name_of(tensor); },
                  [&] { return is_view ? add_view(tensor, storage) : add_apart(tensor, storage); });
   recorder_.note_stored(value, tensor.type);
+  if (value->kind() == Value::Kind::Input && !tensor.requires_grad)
+    recorder_.frozen_inputs.push_back(value->index());
   storage.used.push_back({tensor, value});
   return value;
 }

@@ -24,6 +24,7 @@ struct StoredTensor {
   std::function<std::string_view()> bytes;  // of the whole storage; valid until the next such call
   Section section = Section::Weights;
   bool may_be_a_buffer = false;  // one that the model reached by another route than its name
+  bool requires_grad = false;
 };
 
 class StoredTensors {

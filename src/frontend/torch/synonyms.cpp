@@ -160,6 +160,10 @@ Answer view_in_place(Recorder& recorder, const Call& call) {
                        first_args(call, call.args().size()));
 }
 
+Answer detach_in_place(Recorder& recorder, const Call& call) {
+  return (recorder.outlasts_call(call.value("self")) ? itself : view_in_place)(recorder, call);
+}
+
 Answer resize(Recorder& recorder, const Call& call) {
   const Shape sizes = call.has("size") ? call.syms("size") : call.type("the_template").sizes;
   const bool is_same = call.type("self").sizes == sizes;
@@ -184,7 +188,7 @@ Answer set(Recorder& recorder, const Call& call) {
   return recorder.call("aten.alias", {call.arg("source")});
 }
 
-// No gradient is computed, so only the caller could notice.
+// Inside the graph this changes no value, so only the caller could notice.
 Answer requires_grad(Recorder& recorder, const Call& call) {
   const Value* self = call.value("self");
   if (call.flag("requires_grad") && self->kind() == Value::Kind::Input &&
@@ -193,7 +197,7 @@ Answer requires_grad(Recorder& recorder, const Call& call) {
         "the model makes an input require a gradient\n  help: to train, capture the model with "
         "graphopt.export");
   }
-  return itself(recorder, call);
+  return (call.flag("requires_grad") ? itself : detach_in_place)(recorder, call);
 }
 
 bool is_out(const Parameter& parameter) {
@@ -229,7 +233,7 @@ std::optional<Results> respell(Recorder& recorder, const Call& call, bool is_kep
       {"aten._native_batch_norm_legit", batch_norm},
       {"aten._reshape_alias", reshape},
       {"aten.as_strided_", view_in_place},
-      {"aten.detach_", itself},
+      {"aten.detach_", detach_in_place},
       {"aten.dropout", dropout},
       {"aten.index_put", put_by_mask},
       {"aten.index_put_", put_by_mask},

@@ -318,7 +318,7 @@ class ScriptReader {
     }
     ScriptInterpreter interpreter(module_, recorder, stored, exemplified_);
     const IValue result = interpreter.call_module(module_, stack);
-    set_convention(recorder.graph(), arguments, describe(result, [&](const IValue& value) {
+    set_convention(recorder, arguments, describe(result, [&](const IValue& value) {
                      if (value.isTensor() && value.toTensor().defined())
                        return describe_output(
                            recorder, interpreter.interception().to_value(value.toTensor()));

@@ -5,7 +5,9 @@
 #include <set>
 
 #include "rules/rewrite/backward_half.h"
+#include "rules/rewrite/site_gradients.h"
 #include "support/format.h"
+#include "targets/queries.h"
 
 namespace graphopt::rules {
 namespace {
@@ -13,7 +15,7 @@ namespace {
 using Families = std::set<std::string_view>;
 
 constexpr std::string_view kAttention = R"(
-rule attention_{number}(
+{also}rule attention(
         q: [{batch}, l, d], kt: [{batch}, d, s], v: [{batch}, s, e], q_scale: Scalar?, k_scale: Scalar?,
         factor: Scalar?, divisor: Scalar?, {more_parameters}):
     product = (q * q_scale) @ (kt * k_scale)
@@ -42,11 +44,12 @@ struct AttentionForm {
   bool drops;
 };
 
-std::string attention_rule(AttentionForm form, int number) {
+std::string attention_rule(AttentionForm form, bool is_first) {
   const char* masked = form.fills ? "masked_fill(scores, mask, fill)" : "scores + mask";
   const auto spelled = [](bool flag) { return flag ? "True" : "False"; };
   return fmt::format(
-      kAttention, fmt::arg("number", number), fmt::arg("batch", form.has_heads ? "b, h" : "b"),
+      kAttention, fmt::arg("also", is_first ? "" : "also "),
+      fmt::arg("batch", form.has_heads ? "b, h" : "b"),
       fmt::arg("softmax", form.is_safe ? fmt::format("_safe_softmax({}, -1)", masked)
                                        : fmt::format("_softmax({}, -1, False)", masked)),
       fmt::arg("dropped", form.drops ? "native_dropout(weights, p, True)[0]" : "weights"),
@@ -73,7 +76,7 @@ std::string attention_rules(const Families& present) {
     if (present.contains(form.is_safe ? "aten._safe_softmax" : "aten._softmax") &&
         (!form.fills || present.contains("aten.masked_fill")) &&
         (!form.drops || present.contains("aten.native_dropout"))) {
-      text += attention_rule(form, number);
+      text += attention_rule(form, text.empty());
     }
   }
   return text;
@@ -191,32 +194,74 @@ bool has_plain_derivative(const Site& site, const GradientFlow& flow) {
     const auto [first, last] = steps.equal_range(node->op().family());
     for (auto step = first; step != last; ++step) ++allowed[step->second];
   }
-  return std::ranges::all_of(replaced_derivative(site, flow), [&](const Node* node) {
+  return std::ranges::all_of(derivative_of(site, flow), [&](const Node* node) {
     return only_moves(*node) || --allowed[node->op().family()] >= 0;
   });
 }
 
-}  // namespace
-
-Book fusions_for(Graph& graph, Fusions fusions) {
-  Families present;
-  for (const Node* node : graph.nodes()) present.insert(node->op().family());
-  std::string text = attention_rules(present);
-  if (present.contains("aten._scaled_dot_product_flash_attention_for_cpu") &&
-      present.contains("aten.expand"))
-    text += kGroupedHeads;
-  if (present.contains("aten.nll_loss_forward") && fusions == Fusions::ForCpu)
-    text += kProjectedLoss;
-  if (present.contains("aten.embedding_dense_backward")) text += kEmbeddingGradient;
-  Book book{parse_rules(text, "<built-in rules>", graph.ops())};
-  for (Entry& entry : book.entries) entry.rules[0].name += " (built in)";
-  return book;
+// The ops that the fusion builds, apart from views and casts.
+std::vector<const char*> ops_built_by(std::string_view fusion) {
+  if (fusion == "attention") return {"graphopt.attention", "graphopt.attention_backward"};
+  if (fusion == "projected_loss") return {"graphopt.projected_row_losses"};
+  if (fusion == "embedding_gradient") return {"aten.index_put"};
+  return {};
 }
 
-std::string object_to_fusion(const Site& site, const GradientFlow* flow) {
+// A target that takes one product whole gets the others in that form too.
+bool is_wanted_whole(const Node& node, const FusionLimits& limits) {
+  const OpTable& ops = node.call().graph().ops();
+  return std::ranges::any_of(limits.whole_ops, [&](const std::string& name) {
+    if (targets::names(name, node.op())) return true;
+    const Op* wanted = targets::is_built_in(*limits.target) ? nullptr : ops.find(name);
+    return wanted != nullptr && node.op().traits.matrix_product &&
+           (wanted->traits.matrix_product || wanted->family() == "graphopt.matmul");
+  });
+}
+
+std::string object_for_extensions(const Site& site, const GradientFlow* flow,
+                                  const GradientFlow::Region& edited, const FusionLimits& limits) {
+  OpTable& ops = site.nodes[0]->call().graph().ops();
+  for (const char* name : ops_built_by(site.rule->name)) {
+    if (!targets::generates(*limits.target, ops.get(name)))
+      return fmt::format("target '{}' does not generate {}", limits.target->name, name);
+  }
+  std::vector<const Node*> nodes(site.nodes.begin(), site.nodes.end());
+  if (flow != nullptr && site.rule->backward)
+    std::ranges::copy(derivative_of(site, *flow), std::back_inserter(nodes));
+  for (const Node* node : nodes) {
+    if (is_wanted_whole(*node, limits)) return fmt::format("{} is wanted whole", describe(*node));
+    if (edited.contains(node)) return fmt::format("a rewrite has changed {}", describe(*node));
+  }
+  return "";
+}
+
+}  // namespace
+
+bool is_fusion(std::string_view name) { return std::ranges::count(kFusionNames, name) > 0; }
+
+std::string fusion_rules(const Graph& graph, const FusionLimits& limits) {
+  Families present;
+  for (const Node* node : graph.nodes()) present.insert(node->op().family());
+  std::string text;
+  const auto add = [&](const char* name, bool may_match, std::string_view rules) {
+    if (may_match && std::ranges::count(limits.disabled, name) == 0) text += rules;
+  };
+  add("attention", true, attention_rules(present));
+  add("grouped_heads",
+      present.contains("aten._scaled_dot_product_flash_attention_for_cpu") &&
+          present.contains("aten.expand"),
+      kGroupedHeads);
+  add("projected_loss",
+      present.contains("aten.nll_loss_forward") && targets::backend_of(*limits.target) == "cpu",
+      kProjectedLoss);
+  add("embedding_gradient", present.contains("aten.embedding_dense_backward"), kEmbeddingGradient);
+  return text;
+}
+
+std::string object_to_fusion(const Site& site, const GradientFlow* flow,
+                             const GradientFlow::Region& edited, const FusionLimits& limits) {
   if (!site.guards.empty()) return "it would not hold for all sizes";
-  if (site.rule->name.starts_with("projected_loss") && !saves_memory(site))
-    return "the logits are few";
+  if (site.rule->name == "projected_loss" && !saves_memory(site)) return "the logits are few";
   for (const Node* node : site.nodes) {
     if (!only_moves(*node) && std::ranges::any_of(node->results(), [&](const Value* result) {
           return result != nullptr && is_needed_outside(*result, site);
@@ -224,7 +269,9 @@ std::string object_to_fusion(const Site& site, const GradientFlow* flow) {
       return fmt::format("{} is also used outside", describe(*node));
     }
   }
-  if (flow == nullptr || !site.rule->backward) return "";
+  if (std::string reason = object_for_extensions(site, flow, edited, limits); !reason.empty())
+    return reason;
+  if (site.backward != BackwardPlan::Own) return "";
   if (!gives_every_gradient(site, *flow)) return "a mask or a weight needs a gradient";
   return has_plain_derivative(site, *flow) ? "" : "its backward is not autograd's own";
 }

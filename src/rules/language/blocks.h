@@ -25,6 +25,10 @@ inline Token take_name(Lexer& lexer, std::string_view what) {
   return token;
 }
 
+// The last lines of the `op` block that starts at `head`, from `results` or `backward` on.
+OpBackward parse_op_backward(Lexer& lexer, const Functions& functions, const Token& head,
+                             const Schema& schema);
+
 using BlockReader = std::function<void(Lexer&, const Functions&)>;
 
 // Reads the version, declares each `op` in `ops` and defines each `def`. Any other block is left

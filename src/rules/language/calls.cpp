@@ -53,6 +53,15 @@ Arg build_reshape(Builder& builder, const Call& call) {
   return builder.reshape(call.value("self"), sizes);
 }
 
+Arg build_flatten(Builder& builder, const Call& call) {
+  const std::optional<Shape> sizes =
+      flattened(call.type("self").sizes, call.integer("start_dim"), call.integer("end_dim"));
+  if (!sizes) fail("{} does not have those dims", call.type("self"));
+  return builder.reshape(call.value("self"), *sizes);
+}
+
+Arg build_unchanged(Builder& /*builder*/, const Call& call) { return call.arg("self"); }
+
 Arg build_to(Builder& builder, const Call& call) {
   if (call.type("self").dtype == call.arg("dtype").as<DType>()) return call.arg("self");
   return builder.call("aten._to_copy", {call.arg("self")}, {{"dtype", call.arg("dtype")}});
@@ -90,6 +99,10 @@ const Composite* find_composite(const Expr& call) {
   static const std::vector<Composite> composites = {
       {{Schema::parse("aten::matmul(Tensor self, Tensor other) -> Tensor")}, build_matmul},
       {{Schema::parse("aten::reshape(Tensor self, SymInt[] size) -> Tensor")}, build_reshape},
+      {{Schema::parse("aten::flatten(Tensor self, int start_dim=0, int end_dim=-1) -> Tensor")},
+       build_flatten},
+      // For the prelude. In a pattern, `sizes` captures or checks the list of the last size.
+      {{Schema::parse("aten::with_last_size(Tensor self, Any sizes) -> Tensor")}, build_unchanged},
       {{Schema::parse("aten::to(Tensor self, ScalarType dtype) -> Tensor")}, build_to},
       {{Schema::parse("aten::contiguous(Tensor self) -> Tensor")}, build_contiguous},
       {{Schema::parse("aten::chunk(Tensor self, int chunks, int dim=0) -> Tensor[]")}, build_chunk},
@@ -126,6 +139,15 @@ size_t numbers_as_tensors(const Schema& schema, const Arg::List& args) {
 
 }  // namespace
 
+std::optional<Shape> flattened(const Shape& sizes, int64_t first, int64_t last) {
+  if (sizes.empty()) return Shape{1};
+  first += first < 0 ? std::ssize(sizes) : 0;
+  last += last < 0 ? std::ssize(sizes) : 0;
+  if (first < 0 || first > last || last >= std::ssize(sizes)) return std::nullopt;
+  return joined(joined(part(sizes, 0, first), {product(part(sizes, first, last + 1))}),
+                part(sizes, last + 1, sizes.size()));
+}
+
 bool fits(const Expr& call, const Schema& schema) {
   size_t placed = 0;
   for (size_t i = 0; i < schema.parameters.size(); ++i) {
@@ -142,7 +164,8 @@ bool fits(const Expr& call, const Schema& schema) {
 
 void check_calls(const Rule& rule, OpTable& ops) {
   const auto check = [&](const Expr& expr) {
-    if (expr.kind != Expr::Kind::Call || !expr.is_tensor) return;
+    // Looking up each op that a function of the prelude might build would load libtorch.
+    if (expr.kind != Expr::Kind::Call || !expr.is_tensor || expr.is_in_prelude) return;
     in_context([&] { return expr.location; },
                [&] {
                  const std::vector<const Op*> candidates = overloads(expr, ops);

@@ -6,6 +6,9 @@
 
 namespace graphopt::rules {
 
+// What torch.flatten makes of the sizes. Nothing if they lack those dims.
+std::optional<Shape> flattened(const Shape& sizes, int64_t first, int64_t last);
+
 // Whether the schema has a place for each of the call's arguments, and a default for the rest.
 bool fits(const Expr& call, const Schema& schema);
 

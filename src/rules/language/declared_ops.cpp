@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "autodiff/derivative.h"
 #include "ir/expression_parser.h"
 #include "ir/writes.h"
 #include "ops/torch_ops.h"
@@ -71,6 +72,52 @@ struct ShapeFunction {
   }
 };
 
+void bind_results(const OpBackward& backward, Builder& builder, const Derivation& derivation,
+                  Bindings& bindings) {
+  const std::vector<int>& tangents = backward.half.tangents;
+  for (size_t i = 0; Value* result : derivation.node.results()) {
+    Value* tangent = derivation.tangents[i];
+    if (i < backward.results.size()) bindings[backward.results[i]] = result;
+    if (i >= tangents.size() && tangent != nullptr)
+      fail("result {} gets a gradient, which the op's 'backward' does not name", i + 1);
+    if (i < tangents.size()) {
+      const bool is_zero = tangent == nullptr && result != nullptr;
+      bindings[tangents[i]] = is_zero ? autodiff::zeros_of(builder, result->type()) : tangent;
+    }
+    ++i;
+  }
+}
+
+std::vector<Value*> derive_by_lines(const OpBackward& backward, Builder& builder,
+                                    const Derivation& derivation) {
+  const std::vector<Arg>& args = derivation.node.args();
+  Bindings bindings(args.begin(), args.end());
+  bindings.resize(backward.variables.size());
+  bind_results(backward, builder, derivation, bindings);
+  Evaluator evaluator(bindings, &builder);
+  evaluator.run(backward.half.steps);
+  for (const auto& [condition, what] : evaluator.needs())
+    derivation.node.call().require(condition, what);
+
+  std::vector<Value*> gradients;
+  const std::vector<BackwardHalf::Gradient>& lines = backward.half.gradients;
+  for (int slot = 0; slot < std::ssize(args); ++slot) {
+    const auto line = std::ranges::find(lines, slot, &BackwardHalf::Gradient::of);
+    const Arg given = line != lines.end() ? *bindings[line->value] : Arg();
+    const Arg::List items = given.is<Arg::List>() ? given.as<Arg::List>() : Arg::List{given};
+    size_t next = 0;
+    args[slot].for_each_value([&](const Value* /*operand*/) {
+      if (line == lines.end() && derivation.is_wanted[gradients.size()]) {
+        fail("the model needs the gradient of '{0}'\n  help: add 'gradient {0} = ...' to the op",
+             backward.variables[slot].name);
+      }
+      const Arg item = next < items.size() ? items[next++] : Arg();
+      gradients.push_back(item.is_none() ? nullptr : item.as<Value*>());
+    });
+  }
+  return gradients;
+}
+
 bool same_parameters(const std::vector<Parameter>& a, const std::vector<Parameter>& b) {
   return std::ranges::equal(a, b, [](const Parameter& x, const Parameter& y) {
     return (x.type == "Tensor") == (y.type == "Tensor") && x.is_list == y.is_list;
@@ -121,6 +168,12 @@ Op declare_op(const OpTable& ops, Schema schema) {
   }
   const std::string name = schema.name;
   return ops::resolve_in_torch(name, std::move(schema)).value();
+}
+
+Derivative to_derivative(OpBackward backward) {
+  return [backward = std::move(backward)](Builder& builder, const Derivation& derivation) {
+    return derive_by_lines(backward, builder, derivation);
+  };
 }
 
 void pair_with_writer(Op& op, const Op& writer) {

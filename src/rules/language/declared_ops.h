@@ -20,6 +20,8 @@ Op declare_op(const OpTable& ops, Schema schema);
 // After those of any earlier declaration. The first case that fits a call gives its types.
 void add_shape_cases(Op& op, std::vector<ShapeCase> cases);
 
+Derivative to_derivative(OpBackward backward);
+
 // Has `op` run as `writer`, whose own results and new values are its results.
 void pair_with_writer(Op& op, const Op& writer);
 

@@ -39,9 +39,24 @@ Condition compare(std::string_view symbol, const Arg& a, const Arg& b) {
   return symbol[0] == '<' ? precedes(a, b, or_equals) : precedes(b, a, or_equals);
 }
 
+// Of the input that the value views or converts, as a weight is transposed, or cast by autocast.
+std::optional<Input::Role> role_of(Value* value) {
+  while (value->producer() != nullptr) {
+    const Node& node = *value->producer();
+    if (!node.is_view() && !node.op().traits.copy) return std::nullopt;
+    value = node.operands()[0];
+  }
+  if (value->kind() != Value::Kind::Input) return std::nullopt;
+  return value->graph().inputs()[value->index()].role;
+}
+
 Arg property(const std::string& name, const Arg& object) {
   if (name == "len") return static_cast<int64_t>(object.as<Arg::List>().size());
   if (!object.is<Value*>()) fail("only a tensor has a {}, and this is {}", name, object);
+  if (name == "is_parameter" || name == "is_buffer") {
+    return role_of(object.as<Value*>()) ==
+           (name == "is_buffer" ? Input::Role::Buffer : Input::Role::Parameter);
+  }
   const TensorType& type = object.as<Value*>()->type();
   if (name == "dtype") return type.dtype;
   if (name == "shape") return type.sizes;
@@ -128,9 +143,9 @@ bool is_of_kind(const Arg& arg, const Variable& variable) {
 }  // namespace
 
 bool is_arithmetic(std::string_view name) {
-  constexpr std::array kNames = {"add", "sub", "mul", "div", "floor_divide", "remainder",
-                                 "pow", "neg", "min", "max", "sqrt",         "slice",
-                                 "eq",  "ne",  "lt",  "le",  "gt",           "ge"};
+  constexpr std::array kNames = {"add", "sub", "mul", "div",  "floor_divide", "remainder", "pow",
+                                 "neg", "min", "max", "sqrt", "slice",        "eq",        "ne",
+                                 "lt",  "le",  "gt",  "ge",   "promote_types"};
   return name.starts_with("aten.") &&
          std::ranges::count(kNames, name.substr(name.find('.') + 1)) > 0;
 }
@@ -205,6 +220,8 @@ Arg Evaluator::evaluate(const Expr& expr) {
     case Kind::Literal:
       return expr.literal;
     case Kind::Variable:
+      if (!bindings_[expr.slot] && expr.name == "_" && !expr.operands.empty())
+        bindings_[expr.slot] = evaluate(*expr.operands[0]);  // an argument of a function
       if (!bindings_[expr.slot]) fail("{}: '{}' has no value here", expr.location, expr.name);
       return *bindings_[expr.slot];
     case Kind::List:
@@ -230,8 +247,10 @@ Arg Evaluator::evaluate(const Expr& expr) {
       need(as_now, to_string(as_now));
       return condition.example();
     }
-    case Kind::Star:
     case Kind::Either:
+      if (expr.is_spellings()) return evaluate(*expr.operands[0]);
+      break;
+    case Kind::Star:
       break;
   }
   fail("{}: {}", expr.location,
@@ -286,6 +305,8 @@ Arg Evaluator::call(const Expr& expr) {
 Arg Evaluator::arithmetic(const std::string& name, const Arg::List& operands) {
   const std::string_view op = std::string_view(name).substr(name.find('.') + 1);
   if (op == "slice" && !operands.empty()) return sublist(operands);
+  if (op == "promote_types" && operands.size() == 2)
+    return promote(operands[0].as<DType>(), operands[1].as<DType>());
   if (op == "div" && is_in_sizes_ && operands.size() == 2 && operands[0].is<Sym>() &&
       operands[1].is<Sym>()) {
     const Sym& a = operands[0].as<Sym>();

@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <limits>
+#include <utility>
 
 #include "rules/language/evaluator.h"
 #include "support/format.h"
@@ -119,6 +120,15 @@ ExprRef ExpressionReader::declare(const Token& name, Variable variable, ExprRef 
   ExprRef reference = make(name, std::move(expr));
   define(name, reference);
   return reference;
+}
+
+void ExpressionReader::declare_parameters(const Schema& schema) {
+  for (const Parameter& parameter : schema.parameters) {
+    Token name = lexer_.peek();
+    name.text = parameter.name.empty() ? "_" : parameter.name;
+    declare(name,
+            {.kind = parameter.type == "Tensor" ? Variable::Kind::Tensor : Variable::Kind::Any});
+  }
 }
 
 void ExpressionReader::define(const Token& name, ExprRef meaning) {
@@ -279,10 +289,11 @@ ExprRef ExpressionReader::member(const ExprRef& object) {
     return make(token, {Kind::Property, which, {object}});
   };
   if (!continues_with("(")) {
-    if (is_one_of(name, {"dtype", "shape", "ndim", "nbytes"})) return property(name);
+    if (is_one_of(name, {"dtype", "shape", "ndim", "nbytes", "is_parameter", "is_buffer"}))
+      return property(name);
     if (name == "T" || name == "mT") return call(token, name, {.operands = {object}});
     lexer_.fail_at(token, fmt::format("'{}' is not one of the attributes dtype, shape, ndim, "
-                                      "nbytes, T and mT",
+                                      "nbytes, is_parameter, is_buffer, T and mT",
                                       name));
   }
   Expr given = arguments({object});
@@ -355,13 +366,13 @@ Expr ExpressionReader::arguments(std::vector<ExprRef> operands) {
 }
 
 ExprRef ExpressionReader::call(const Token& at, const std::string& name, Expr call) {
-  if (const auto found = functions_.find(name); found != functions_.end()) {
-    return expand(at, found->second, call);
-  }
-  if (name == "either" || name == "len") {
+  if (functions_.contains(name)) return expand(at, name, call);
+  const bool is_property = is_one_of(name, {"len", "is_parameter", "is_buffer"});
+  if (is_property || name == "either" || (is_prelude_ && name == "spellings")) {
     if (call.operands.empty()) lexer_.fail_at(at, fmt::format("{} needs an argument", name));
-    return make(at, {name == "len" ? Kind::Property : Kind::Either, name, call.operands});
+    return make(at, {is_property ? Kind::Property : Kind::Either, name, call.operands});
   }
+  call.is_in_prelude = is_prelude_;
   const auto dots = std::ranges::count(name, '.');
   call.kind = Kind::Call;
   call.name = dots == 0 ? "aten." + name : name;
@@ -395,8 +406,8 @@ ExprRef ExpressionReader::op_call(const Token& at, Expr call) const {
   return make(at, std::move(call));
 }
 
-ExprRef ExpressionReader::expand(const Token& at, const Function& function,
-                                 const Expr& call) const {
+ExprRef ExpressionReader::expand(const Token& at, const std::string& name, const Expr& call) {
+  const Function& function = functions_.at(name);
   const std::vector<std::string>& parameters = function.parameters;
   const auto refuse = [&] {
     lexer_.fail_at(
@@ -414,15 +425,48 @@ ExprRef ExpressionReader::expand(const Token& at, const Function& function,
     arguments[position] = call.operands[i];
   }
   if (std::ranges::count(arguments, nullptr) > 0) refuse();
-  return substitute(at, *function.body, arguments);
+  // A pattern can ask for the dtype or the sizes only of a part that has a name.
+  function.body->visit([&](const Expr& expr) {
+    if (expr.kind != Kind::Property || expr.operands[0]->kind != Kind::Variable) return;
+    const auto slot = static_cast<size_t>(expr.operands[0]->slot);
+    if (slot < arguments.size() && arguments[slot]->is_tensor &&
+        arguments[slot]->kind != Kind::Variable && expr.name != "len")
+      arguments[slot] = declare({.text = "_"}, {}, arguments[slot]);
+  });
+  return substitute(at, name, *function.body, arguments);
 }
 
-ExprRef ExpressionReader::substitute(const Token& at, const Expr& body,
-                                     const std::vector<ExprRef>& arguments) const {
-  if (body.kind == Kind::Variable) return arguments[body.slot];
+ExprRef ExpressionReader::substitute(const Token& at, const std::string& function, const Expr& body,
+                                     std::vector<ExprRef>& arguments) {
+  if (body.kind == Kind::Variable) {
+    // Beyond the parameters are the body's own variables, of which each call needs new ones.
+    const auto slot = static_cast<size_t>(body.slot);
+    if (slot < arguments.size() && arguments[slot]) return arguments[slot];
+    ExprRef own =
+        body.operands.empty()
+            ? declare({.text = "_"}, {.kind = Variable::Kind::Any, .is_optional = true})
+            : declare({.text = "_"}, {}, substitute(at, function, *body.operands[0], arguments));
+    arguments.resize(std::max(arguments.size(), slot + 1));
+    return arguments[slot] = std::move(own);
+  }
   Expr copy = body;
-  for (ExprRef& operand : copy.operands) operand = substitute(at, *operand, arguments);
-  return make(at, std::move(copy));
+  copy.written_in = function;
+  for (ExprRef& operand : copy.operands) operand = substitute(at, function, *operand, arguments);
+  if (is_prelude_ || !copy.is_in_prelude) return make(at, std::move(copy));
+
+  // These two depend on how a rule calls the function. when(x, a, b) is `b` if `x` is None or
+  // False.
+  const bool is_literal = copy.operands[0]->kind == Kind::Literal;
+  const Arg& first = copy.operands[0]->literal;
+  if (copy.calls("aten.when"))
+    return copy.operands[is_literal && (first.is_none() || first == Arg(false)) ? 2 : 1];
+  if (!copy.calls("aten.reduction_number")) return make(at, std::move(copy));
+  if (!is_literal) return copy.operands[0];
+  const std::array<Arg, 3> reductions = {"none", "mean", "sum"};
+  const auto* found = std::ranges::find(reductions, first);
+  if (found == reductions.end() && first.is<std::string>())
+    lexer_.fail_at(at, "a reduction is \"none\", \"mean\" or \"sum\"");
+  return found == reductions.end() ? copy.operands[0] : literal(at, found - reductions.begin());
 }
 
 TypeSyntax ExpressionReader::type(bool is_pattern) {

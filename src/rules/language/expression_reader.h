@@ -21,8 +21,9 @@ using Functions = std::map<std::string, Function, std::less<>>;
 // It holds the names of one rule, function or shape case.
 class ExpressionReader {
  public:
-  ExpressionReader(Lexer& lexer, const Functions& functions)
-      : lexer_(lexer), functions_(functions) {}
+  // The prelude also has spellings(), when() and reduction_number().
+  ExpressionReader(Lexer& lexer, const Functions& functions, bool is_prelude = false)
+      : lexer_(lexer), functions_(functions), is_prelude_(is_prelude) {}
 
   // It ends with its line, unless a bracket is open.
   ExprRef expression();
@@ -33,6 +34,8 @@ class ExpressionReader {
 
   // `part` is the part of the pattern that the variable names, if any.
   ExprRef declare(const Token& name, Variable variable, ExprRef part = nullptr);
+  // They take the first slots.
+  void declare_parameters(const Schema& schema);
   void define(const Token& name, ExprRef meaning);
   // A variable without a name.
   int temporary();
@@ -62,12 +65,13 @@ class ExpressionReader {
   Expr arguments(std::vector<ExprRef> operands);
   ExprRef call(const Token& at, const std::string& name, Expr call);
   [[nodiscard]] ExprRef op_call(const Token& at, Expr call) const;
-  [[nodiscard]] ExprRef expand(const Token& at, const Function& function, const Expr& call) const;
-  [[nodiscard]] ExprRef substitute(const Token& at, const Expr& body,
-                                   const std::vector<ExprRef>& arguments) const;
+  ExprRef expand(const Token& at, const std::string& name, const Expr& call);
+  ExprRef substitute(const Token& at, const std::string& function, const Expr& body,
+                     std::vector<ExprRef>& arguments);
 
   Lexer& lexer_;
   const Functions& functions_;
+  bool is_prelude_;
   std::map<std::string, ExprRef, std::less<>> scope_;
   std::vector<Variable> variables_;
   int open_brackets_ = 0;

@@ -5,43 +5,18 @@
 
 #include "ir/lexer.h"
 #include "rules/language/blocks.h"
-#include "rules/language/declared_ops.h"
 #include "rules/language/expression_reader.h"
-#include "support/encoding.h"
 #include "support/format.h"
 
 namespace graphopt::rules {
 namespace {
 
-constexpr int64_t kLanguageVersion = 1;
-
-// The functions that PyTorch turns into other ops before a graph is captured.
-constexpr std::string_view kPrelude = R"(
-def T(input): aten.t(input)
-def mT(input): aten.transpose(input, -2, -1)
-def bfloat16(input): aten.to(input, bfloat16)
-def double(input): aten.to(input, float64)
-def float(input): aten.to(input, float32)
-def half(input): aten.to(input, float16)
-def type_as(input, other): aten.to(input, other.dtype)
-def square(input): input ** 2
-def linear(input, weight, bias=None): input @ weight.T + bias
-def softmax(input, dim, dtype=None): _softmax(input.to(dtype), dim, False)
-def log_softmax(input, dim, dtype=None): _log_softmax(input.to(dtype), dim, False)
-def layer_norm(input, normalized_shape, weight=None, bias=None, eps=1e-5): native_layer_norm(
-    input, normalized_shape, weight, bias, eps)[0]
-def scaled_dot_product_attention(
-    query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None
-): _scaled_dot_product_flash_attention_for_cpu(
-    query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
-)";
-
 class RuleParser {
  public:
   RuleParser(Lexer& lexer, const Functions& functions) : lexer_(lexer), reader_(lexer, functions) {}
 
-  Rule run() {
-    const Token head = lexer_.take();
+  Rule run(const Token& head) {
+    lexer_.take();
     rule_.location = lexer_.location(head);
     rule_.name = lexer_.take(Token::Kind::Name, "the rule's name");
     lexer_.expect("(");
@@ -51,6 +26,29 @@ class RuleParser {
     rule_.variables = reader_.variables();
     check(head);
     return std::move(rule_);
+  }
+
+  OpBackward run_for_op(const Token& head, const Schema& schema) {
+    reader_.declare_parameters(schema);
+    for (size_t i = 0; i < schema.parameters.size(); ++i)
+      rule_.captures.push_back(static_cast<int>(i));
+    OpBackward backward;
+    if (lexer_.accept("results")) {
+      for (const Token& name : names()) backward.results.push_back(reader_.declare(name, {})->slot);
+      end_line(lexer_);
+    }
+    if (!lexer_.at("backward") || !is_inside(lexer_, head)) lexer_.fail_expecting("'backward'");
+    const Token keyword = lexer_.take();
+    action(keyword);
+    for (end_line(lexer_); is_inside(lexer_, head); end_line(lexer_)) {
+      if (!at_assignment() && !lexer_.at("gradient"))
+        lexer_.fail_expecting("an assignment or 'gradient', since 'backward' ends an op's block");
+      statement();
+    }
+    backward.half = std::move(rule_.backward).value();
+    if (backward.half.gradients.empty()) refuse(keyword, "needs a 'gradient'");
+    backward.variables = reader_.variables();
+    return backward;
   }
 
  private:
@@ -113,15 +111,17 @@ class RuleParser {
     } else if (lexer_.accept("where")) {
       rule_.conditions.push_back(reader_.expression());
     } else if (lexer_.at("replace") || lexer_.at("pack") || lexer_.at("unpack") ||
-               lexer_.at("backward") || lexer_.at("gradient")) {
-      if (rule_.patterns.empty()) refuse(keyword, "must follow 'match'");
+               lexer_.at("backward") || lexer_.at("gradient") || lexer_.at("recompute")) {
+      if (!is_after_match()) refuse(keyword, "must follow 'match'");
       action(lexer_.take());
     } else {
       lexer_.fail_expecting(
-          "an assignment, or one of match, in, where, replace, pack, unpack, backward and "
-          "gradient");
+          "an assignment, or one of match, in, where, replace, pack, unpack, recompute, backward "
+          "and gradient");
     }
   }
+
+  [[nodiscard]] bool is_after_match() const { return !rule_.patterns.empty() || rule_.backward; }
 
   [[noreturn]] void refuse(const Token& keyword, std::string_view why) const {
     lexer_.fail_at(keyword, fmt::format("'{}' {}", keyword.text, why));
@@ -133,7 +133,9 @@ class RuleParser {
       return gradient();
     }
     if (rule_.backward) refuse(keyword, "cannot follow 'backward'");
-    if (keyword.text == "backward") {
+    if (keyword.text == "recompute") {
+      rule_.recomputes = true;
+    } else if (keyword.text == "backward") {
       rule_.backward.emplace();
       for (const Token& name : names())
         rule_.backward->tangents.push_back(reader_.declare(name, {})->slot);
@@ -166,7 +168,7 @@ class RuleParser {
   std::vector<ExprRef> assignment() {
     const Names assigned = assigned_names();
     const ExprRef value = reader_.tuple();
-    const bool builds = !rule_.patterns.empty() && value->is_tensor;
+    const bool builds = is_after_match() && value->is_tensor;
     std::vector<ExprRef> variables;
     Assignment step{.value = value};
     for (const Token& name : assigned) {
@@ -217,6 +219,11 @@ class RuleParser {
     }
   }
 
+  static bool is_plain(const ExprRef& operand) {
+    if (operand->kind == Expr::Kind::List) return std::ranges::all_of(operand->operands, is_plain);
+    return !operand->is_tensor || operand->operands.empty();
+  }
+
   void choose_target() {
     const Expr& first = *rule_.patterns.front();
     const bool is_module = first.calls("aten.module");
@@ -225,11 +232,14 @@ class RuleParser {
     const auto is_capture = [](const ExprRef& operand) {
       return operand->kind == Expr::Kind::Variable && operand->operands.empty();
     };
-    if (rule_.patterns.size() > 1 || !std::ranges::all_of(first.operands, is_capture) ||
-        (!is_module && first.operands.size() != 1)) {
+    const auto positional = std::span(first.operands).first(first.positional_count());
+    if (rule_.patterns.size() > 1 || !std::ranges::all_of(positional, is_capture) ||
+        !std::ranges::all_of(first.operands, is_plain) ||
+        (!is_module && (first.operands.size() != 1 || positional.empty()))) {
       fail("{}: {} stands alone in 'match', and takes {}", first.location,
            is_module ? "module()" : "saved()",
-           is_module ? "only parameters of the rule" : "one parameter of the rule");
+           is_module ? "only parameters of the rule; or by name, constants and lists too"
+                     : "one parameter of the rule");
     }
   }
 
@@ -239,14 +249,17 @@ class RuleParser {
     };
     const bool replaces = !rule_.replacements.empty();
     const bool touches_backward =
-        !rule_.packed.empty() || !rule_.unpacking.empty() || rule_.backward;
+        !rule_.packed.empty() || !rule_.unpacking.empty() || rule_.backward || rule_.recomputes;
     require(!rule_.patterns.empty(), "has no 'match'");
-    require(replaces || !rule_.packed.empty(), "has neither 'replace' nor 'pack'");
+    require(replaces || !rule_.packed.empty() || rule_.recomputes,
+            "has neither 'replace' nor 'pack' nor 'recompute'");
+    require(!rule_.recomputes || (rule_.packed.empty() && rule_.unpacking.empty()),
+            "cannot both pack a value and recompute it");
     require(!rule_.in_backward || (!touches_backward && rule_.target == Rule::Target::Pattern),
             "is 'in backward', so it can only replace a pattern");
     require(rule_.target != Rule::Target::Module || !rule_.modules.empty(),
             "matches a module, and must say which: in class \"Name\", or in \"a.path\"");
-    require(rule_.target != Rule::Target::Saved || !replaces,
+    require(rule_.target != Rule::Target::Saved || (!replaces && !rule_.recomputes),
             "matches saved(), so it can only 'pack'");
     require(!rule_.backward || replaces, "has a 'backward', which needs a 'replace'");
     require(!rule_.backward || !rule_.backward->gradients.empty(),
@@ -284,7 +297,8 @@ Entry parse_group(Lexer& lexer, const Functions& functions) {
   end_line(lexer);
   while (group.rules.empty() || is_inside(lexer, head)) {
     if (!lexer.at("rule") || !is_inside(lexer, head)) lexer.fail_expecting("an indented 'rule'");
-    const Rule& rule = group.rules.emplace_back(RuleParser(lexer, functions).run());
+    Rule& rule = group.rules.emplace_back(RuleParser(lexer, functions).run(Token(lexer.peek())));
+    rule.is_in_group = true;
     if (rule.target == Rule::Target::Saved) {
       fail("{}: a rule that matches saved() cannot be in a group", rule.location);
     }
@@ -292,164 +306,31 @@ Entry parse_group(Lexer& lexer, const Functions& functions) {
   return group;
 }
 
-class FileParser {
- public:
-  FileParser(std::string_view text, const std::string& file, OpTable& ops, Functions& functions)
-      : lexer_(text, file), ops_(ops), functions_(functions) {}
-
-  void run(const BlockReader& read_block) {
-    if (lexer_.accept("version")) version();
-    for (end_line(lexer_); !lexer_.at_end(); end_line(lexer_)) {
-      if (lexer_.at("op")) {
-        op();
-      } else if (lexer_.accept("def")) {
-        function();
-      } else {
-        read_block(lexer_, functions_);
-      }
-    }
-  }
-
- private:
-  void version() {
-    const Token token = lexer_.peek();
-    const int64_t version = lexer_.take_integer();
-    if (version < 1) lexer_.fail_at(token, "the first version is 1");
-    if (version > kLanguageVersion) {
-      fail<UnsupportedError>(
-          "{}: the file has version {}, and this graphopt reads up to {}\n  help: upgrade graphopt",
-          lexer_.location(token), version, kLanguageVersion);
-    }
-  }
-
-  void function() {
-    const Token name = take_name(lexer_, "the function's name");
-    ExpressionReader reader(lexer_, functions_);
-    Function function;
-    lexer_.expect("(");
-    lexer_.list_until(")", [&] {
-      const Token parameter = take_name(lexer_, "a parameter");
-      function.parameters.push_back(reader.declare(parameter, {})->name);
-      function.defaults.push_back(lexer_.accept("=") ? closed_expression() : nullptr);
-    });
-    lexer_.expect(":");
-    lexer_.accept("return");
-    function.body = reader.expression();
-    if (reader.variables().size() > function.parameters.size()) {
-      lexer_.fail_at(name, "a function cannot hold '_' or '...'");
-    }
-    functions_[name.text] = std::move(function);
-  }
-
-  ExprRef closed_expression() {
-    const Token first = lexer_.peek();
-    ExpressionReader reader(lexer_, functions_);
-    ExprRef expr = reader.expression();
-    if (!reader.variables().empty()) lexer_.fail_at(first, "a default must be a constant");
-    return expr;
-  }
-
-  // The tokens up to a colon or the end of the line, spaced as PyTorch spaces a schema.
-  std::string schema_text() {
-    std::string text;
-    for (int depth = 0;
-         !lexer_.at_end() && (depth > 0 || !(lexer_.at(":") || lexer_.peek().starts_line));) {
-      depth += static_cast<int>(lexer_.at("(")) - static_cast<int>(lexer_.at(")"));
-      const Token token = lexer_.take();
-      const bool follows_type =
-          !text.empty() && std::string_view("(.:=[ -").find(text.back()) == std::string_view::npos;
-      if (token.text == "->" || (token.kind == Token::Kind::Name && follows_type)) text += ' ';
-      text += token.kind == Token::Kind::String ? quote(token.text) : token.text;
-      if (token.text == "," || token.text == "->") text += ' ';
-    }
-    return text;
-  }
-
-  void op() {
-    const Token head = lexer_.take();
-    const std::string text = schema_text();
-    Op op = in_context([&] { return lexer_.location(head); },
-                       [&] { return declare_op(ops_, Schema::parse(text)); });
-    std::vector<ShapeCase> cases;
-    if (lexer_.accept(":")) {
-      for (end_line(lexer_); is_inside(lexer_, head); end_line(lexer_)) {
-        if (lexer_.at("pure") && lexer_.peek_second().text != ":") {
-          lexer_.take();
-          op.traits.random = op.traits.stateful = false;
-        } else if (lexer_.at("in_place") && lexer_.peek_second().text != ":") {
-          const Token keyword = lexer_.take();
-          const std::string name = lexer_.take_qualified_name();
-          in_context([&] { return lexer_.location(keyword); },
-                     [&] { pair_with_writer(op, ops_.get(name)); });
-        } else {
-          cases.push_back(shape_case(op.schema));
-        }
-      }
-    }
-    if (!cases.empty()) add_shape_cases(op, std::move(cases));
-    ops_.add(std::move(op));
-  }
-
-  ShapeCase shape_case(const Schema& schema) {
-    const Token first = lexer_.peek();
-    ExpressionReader reader(lexer_, functions_);
-    for (const Parameter& parameter : schema.parameters) {
-      Token name = first;
-      name.text = parameter.name.empty() ? "_" : parameter.name;
-      reader.declare(name, {.kind = parameter.type == "Tensor" ? Variable::Kind::Tensor
-                                                               : Variable::Kind::Any});
-    }
-    ShapeCase shapes;
-    lexer_.list_until("->", [&] {
-      const Token name = take_name(lexer_, "a parameter, or '->'");
-      const auto index = schema.find(name.text);
-      if (!index || schema.parameters[*index].type != "Tensor" ||
-          schema.parameters[*index].is_list) {
-        lexer_.fail_at(name, fmt::format("the op has no tensor named '{}'", name.text));
-      }
-      lexer_.expect(":");
-      shapes.operands.push_back({static_cast<int>(*index), reader.type(true)});
-    });
-    for (bool more = true; more; more = lexer_.accept(",")) {
-      const Token token = lexer_.peek();
-      if (!shapes.results.emplace_back(reader.type(false)).sizes) {
-        lexer_.fail_at(token, "a result needs its sizes");
-      }
-    }
-    if (shapes.results.size() != schema.results.size() &&
-        std::ranges::none_of(schema.results, &Parameter::is_list)) {
-      lexer_.fail_at(first, fmt::format("the op has {} results, but this gives {} types",
-                                        schema.results.size(), shapes.results.size()));
-    }
-    while (lexer_.accept("where")) shapes.conditions.push_back(reader.expression());
-    shapes.variables = reader.variables();
-    return shapes;
-  }
-
-  Lexer lexer_;
-  OpTable& ops_;
-  Functions& functions_;
-};
+// `also rule` gives the rule before it another form.
+Entry parse_rule(Lexer& lexer, const Functions& functions, const std::vector<Entry>& earlier) {
+  const Token head = lexer.peek();
+  const bool is_another_form = lexer.accept("also");
+  if (!lexer.at("rule")) lexer.fail_expecting("'rule'");
+  Rule rule = RuleParser(lexer, functions).run(head);
+  rule.is_another_form = is_another_form;
+  if (is_another_form &&
+      (earlier.empty() || earlier.back().is_group || earlier.back().name != rule.name))
+    lexer.fail_at(head, "'also' must follow a rule of the same name");
+  return {rule.name, {std::move(rule)}};
+}
 
 }  // namespace
 
-void parse_blocks(std::string_view text, const std::string& file, OpTable& ops,
-                  const BlockReader& read_block) {
-  Functions functions;
-  FileParser(kPrelude, "<prelude>", ops, functions).run(read_block);
-  ExprRef& linear = functions.at("linear").body;
-  Expr addition = *linear;
-  addition.adds_bias = true;
-  linear = std::make_shared<const Expr>(std::move(addition));
-  FileParser(text, file, ops, functions).run(read_block);
+OpBackward parse_op_backward(Lexer& lexer, const Functions& functions, const Token& head,
+                             const Schema& schema) {
+  return RuleParser(lexer, functions).run_for_op(head, schema);
 }
 
 std::vector<Entry> parse_rules(std::string_view text, const std::string& file, OpTable& ops) {
   std::vector<Entry> entries;
   parse_blocks(text, file, ops, [&](Lexer& lexer, const Functions& functions) {
-    if (lexer.at("rule")) {
-      Rule rule = RuleParser(lexer, functions).run();
-      entries.push_back({rule.name, {std::move(rule)}});
+    if (lexer.at("rule") || lexer.at("also")) {
+      entries.push_back(parse_rule(lexer, functions, entries));
     } else if (lexer.at("group")) {
       entries.push_back(parse_group(lexer, functions));
     } else {

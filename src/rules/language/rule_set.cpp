@@ -16,7 +16,7 @@ void append(rules::Book& book, std::vector<rules::Entry> entries) {
       if (entry.pass && !names.insert(entry.name).second)
         fail("there is already a rule or a pass named '{}'", entry.name);
       for (const rules::Rule& rule : entry.rules) {
-        if (!names.insert(rule.name).second)
+        if (!names.insert(rule.name).second && !rule.is_another_form)
           fail("{}: there is already a rule named '{}'", rule.location, rule.name);
       }
     }

@@ -43,11 +43,19 @@ struct Expr {
   int slot = -1;           // a variable's
   bool is_tensor = false;  // or holds tensors
   bool adds_bias = false;  // it is the addition inside `linear`
+  bool is_in_prelude = false;
   std::string location;
+  std::string written_in;  // the function that the rule calls, if this comes from its body
   int depth = 1;
   int size = 1;
 
   [[nodiscard]] bool calls(std::string_view op) const { return kind == Kind::Call && name == op; }
+  // The prelude's spellings(built, matched...) builds its first operand, and matches the others.
+  [[nodiscard]] bool is_spellings() const { return kind == Kind::Either && name == "spellings"; }
+  // Of either() or spellings(), for a pattern.
+  [[nodiscard]] std::span<const ExprRef> choices() const {
+    return std::span(operands).subspan(is_spellings() ? 1 : 0);
+  }
   [[nodiscard]] size_t positional_count() const { return operands.size() - keywords.size(); }
   // A call's argument, by position or by name. Null if it is not given.
   [[nodiscard]] const Expr* argument(size_t position, std::string_view keyword) const;
@@ -109,6 +117,12 @@ struct BackwardHalf {
   std::vector<Gradient> gradients;
 };
 
+struct OpBackward {
+  std::vector<Variable> variables;  // the op's parameters come first
+  std::vector<int> results;
+  BackwardHalf half;
+};
+
 struct Rule {
   enum class Target : uint8_t { Pattern, Module, Saved };
 
@@ -130,6 +144,11 @@ struct Rule {
   std::vector<int> packed;
   std::vector<Assignment> unpacking;  // the last one gives the value back
   std::optional<BackwardHalf> backward;
+  bool recomputes = false;
+
+  bool is_in_group = false;
+  bool is_another_form = false;  // of the rule before it, whose name and counts it shares
+  bool is_built_in = false;      // its replacement is known to equal its pattern
 };
 
 // What applies as one: a rule, a group of rules, or a pass.

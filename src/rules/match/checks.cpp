@@ -1,6 +1,7 @@
 #include "rules/match/checks.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "rules/language/evaluator.h"
 #include "support/format.h"
@@ -83,6 +84,22 @@ bool bind(const Check& check, Site& site) {
   return capture(*check.pattern, found, variables, site.bindings);
 }
 
+bool has_sizes(const Check& check, const Arg::List& wanted) {
+  const auto& found = check.found.as<Arg::List>();
+  if (wanted.size() != found.size()) return false;
+  return std::ranges::all_of(std::views::iota(size_t{0}, wanted.size()), [&](size_t i) {
+    return wanted[i].is_number(-1) || always(same(wanted[i], found[i])) ||
+           (i < check.as_written.size() && wanted[i] == check.as_written[i]);
+  });
+}
+
+// Functions such as rms_norm round a number to f32 before they hand it on.
+bool is_rounded(const Check& check, const Arg& wanted) {
+  if (!wanted.is<Real>() || !check.found.is<Real>()) return false;
+  const double exact = wanted.as<Real>().example();
+  return wanted == Arg(exact) && check.found == Arg(double{static_cast<float>(exact)});
+}
+
 bool agrees(const Check& check, Arg wanted) {
   Arg found = check.found;
   // A lone integer stands for a list of them, as it does in a call.
@@ -92,6 +109,7 @@ bool agrees(const Check& check, Arg wanted) {
   }
   switch (check.kind) {
     case Kind::Exact:
+      if (is_rounded(check, wanted)) return true;
       break;
     case Kind::Number:
       if (wanted.is<Real>() != found.is<Real>()) return false;
@@ -104,9 +122,7 @@ bool agrees(const Check& check, Arg wanted) {
       break;
     case Kind::Sizes:
       if (!wanted.is<Arg::List>()) return false;
-      return std::ranges::equal(
-          wanted.as<Arg::List>(), found.as<Arg::List>(),
-          [](const Arg& a, const Arg& b) { return a.is_number(-1) || always(same(a, b)); });
+      return has_sizes(check, wanted.as<Arg::List>());
     case Kind::Start:
     case Kind::End:
       wanted = slice_bound(wanted, check.extent, check.kind == Kind::Start ? 0 : check.extent);
@@ -123,13 +139,14 @@ Arg::List acceptable(const Check& check, Evaluator& evaluator) {
   if (check.pattern == nullptr) return {check.fallback};
   if (check.pattern->kind != Expr::Kind::Either) return {evaluator.evaluate(*check.pattern)};
   Arg::List choices;
-  for (const ExprRef& choice : check.pattern->operands)
+  for (const ExprRef& choice : check.pattern->choices())
     choices.push_back(evaluator.evaluate(*choice));
   return choices;
 }
 
 std::string describe_difference(const Check& check, const std::string& wanted) {
-  const std::string owner = check.node != nullptr ? describe(*check.node) : "an input";
+  const std::string owner =
+      check.node != nullptr ? describe(*check.node) : std::string(check.owner);
   const std::string subject = fmt::format("{} of {} is {}", check.parameter, owner, check.found);
   if (check.pattern == nullptr)
     return fmt::format("{}, but the pattern leaves it at {}", subject, wanted);
@@ -182,11 +199,18 @@ std::optional<Miss> complete(Site& site, const std::vector<Check>& checks, bool 
   for (const ExprRef& condition : rule.conditions) {
     ++progress;
     const Condition holds = evaluator.test(*condition);
-    if (!holds.example()) return miss([&] { return evaluator.describe_failure(*condition); });
+    if (!holds.example()) {
+      Miss failed = miss([&] { return evaluator.describe_failure(*condition); });
+      if (!always(!holds)) failed.while_true = !holds;
+      return failed;
+    }
     evaluator.need(holds, fmt::format("its condition at {}", without_folders(condition->location)));
   }
   for (const Guard& need : evaluator.needs()) {
-    if (!need.condition.example()) return miss([&] { return "the rule needs " + need.reason; });
+    if (need.condition.example()) continue;
+    Miss failed = miss([&] { return "the rule needs " + need.reason; });
+    if (!always(!need.condition)) failed.while_true = !need.condition;
+    return failed;
   }
   site.guards = evaluator.needs();
   return std::nullopt;

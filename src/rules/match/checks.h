@@ -31,6 +31,8 @@ struct Check {
   Sym extent;
   Arg fallback;
   int64_t index = 0;
+  std::string_view owner = "an input";  // for messages, without a node
+  Arg::List as_written;  // the sizes that a reshape was given, which may be spelled in another way
 };
 
 // Completes the site's bindings and guards. On a miss, the reason is empty unless `explains`.

@@ -111,7 +111,11 @@ bool Matcher::refuse(const Reason& reason) {
 
 bool Matcher::refuse_op(const Expr& pattern, const Value& value) {
   return refuse([&] {
-    return fmt::format("the pattern has {} ({}), but the graph has {}", pattern.name,
+    const std::string op =
+        pattern.written_in.empty()
+            ? pattern.name
+            : fmt::format("{}, which needs {}", pattern.written_in, pattern.name);
+    return fmt::format("the pattern has {} ({}), but the graph has {}", op,
                        without_folders(pattern.location), describe(value));
   });
 }
@@ -181,6 +185,7 @@ bool Matcher::finish() {
     }
     miss = {kProgressPerOp - 1, std::move(objection)};
   }
+  if (miss->while_true) size_conditions_.push_back(*miss->while_true);
   progress_ += kProgressPerOp + miss->progress;
   return refuse([&] { return miss->reason; });
 }
@@ -188,7 +193,7 @@ bool Matcher::finish() {
 bool Matcher::value(const Expr& pattern, Value* value, Then then) {
   if (pattern.kind == Kind::Variable) return variable(pattern, value, then);
   if (pattern.kind == Kind::Either) {
-    return std::ranges::any_of(pattern.operands, [&](const ExprRef& choice) {
+    return std::ranges::any_of(pattern.choices(), [&](const ExprRef& choice) {
       return attempt([&] { return this->value(*choice, value, then); });
     });
   }
@@ -202,6 +207,13 @@ bool Matcher::value(const Expr& pattern, Value* value, Then then) {
     // These also match where the graph does nothing, so their operands see the value as it is.
     const Form form = form_of(pattern);
     if (form == Form::Cast) return cast(pattern, value, then);
+    if (pattern.name == "aten.with_last_size" && value->type().rank() > 0) {
+      return attempt([&] {
+        checks_.push_back({value->producer(), "the last size", pattern.operands[1].get(),
+                           Shape{value->type().sizes.back()}});
+        return this->value(subject_of(pattern), value, then);
+      });
+    }
     if (form == Form::Identity ||
         (pattern.name == "aten.detach" && reader_.sees_through_detach())) {
       return this->value(subject_of(pattern), value, then);
@@ -265,7 +277,8 @@ bool Matcher::computed(const Expr& pattern, Value* value, Then then) {
       return product(pattern, *found, value->type().rank(), then);
     }
     case Form::Reshape:
-      return reshape(pattern, value, then);
+      return pattern.name == "aten.flatten" ? flatten(pattern, value, then)
+                                            : reshape(pattern, value, then);
     case Form::Permutation:
       return permutation(pattern, value, then);
     case Form::Piece:
@@ -396,7 +409,7 @@ bool Matcher::absent(const Expr& pattern, Then then) {
 // A product that is fused with its addend is no value, so a name for it stays unbound.
 bool Matcher::product(const Expr& pattern, const Product& found, int rank, Then then) {
   if (pattern.kind == Kind::Variable || pattern.kind == Kind::Either) {
-    return std::ranges::any_of(pattern.operands, [&](const ExprRef& inner) {
+    return std::ranges::any_of(pattern.choices(), [&](const ExprRef& inner) {
       return attempt([&] { return product(*inner, found, rank, then); });
     });
   }
@@ -426,6 +439,8 @@ bool Matcher::reshape(const Expr& call, Value* value, Then then) {
   while (inner->calls("aten.reshape")) inner = &subject_of(*inner);
   checks_.push_back({value->producer(), "the shape", call.argument(1, "size"), value->type().sizes,
                      Check::Kind::Sizes});
+  if (const Node& node = *value->producer(); node.op().traits.reshape && node.call().has("size"))
+    checks_.back().as_written = node.call().arg("size").as<Arg::List>();
   const Chain chain = reader_.reshapes(value);
   for (size_t end = chain.size(); end-- > 0;) {
     const auto from_there = [&] {
@@ -435,6 +450,27 @@ bool Matcher::reshape(const Expr& call, Value* value, Then then) {
     if (attempt(from_there)) return true;
   }
   return false;
+}
+
+bool Matcher::flatten(const Expr& call, Value* value, Then then) {
+  const auto dim = [&](size_t position, std::string_view name, int64_t otherwise) {
+    const Expr* given = call.argument(position, name);
+    if (given != nullptr && !given->literal.is<Sym>())
+      fail("{}: in a pattern, the dims of flatten are numbers", call.location);
+    return given != nullptr ? given->literal.as<Sym>().constant_term() : otherwise;
+  };
+  const Chain chain = reader_.reshapes(value);
+  for (size_t end = chain.size(); end-- > 0;) {
+    const auto from_there = [&] {
+      add_steps(chain, end, site_.nodes);
+      return this->value(subject_of(call), chain[end], then);
+    };
+    const Shape& sizes = chain[end]->type().sizes;
+    if (flattened(sizes, dim(1, "start_dim", 0), dim(2, "end_dim", -1)) == value->type().sizes &&
+        attempt(from_there))
+      return true;
+  }
+  return refuse_op(call, *value);
 }
 
 bool Matcher::permutation(const Expr& call, Value* value, Then then) {

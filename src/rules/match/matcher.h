@@ -21,6 +21,8 @@ class Matcher {
   std::optional<Site> match(Value* root);
   // After a failed match, the attempt that came closest. It is kept only if the matcher explains.
   [[nodiscard]] const Miss& miss() const { return miss_; }
+  // Each Miss::while_true so far.
+  [[nodiscard]] const std::vector<Condition>& size_conditions() const { return size_conditions_; }
 
  private:
   // The rest of the search, by reference. It returns whether a site was found.
@@ -65,6 +67,7 @@ class Matcher {
   bool absent(const Expr& pattern, Then then);
   bool product(const Expr& pattern, const Product& found, int rank, Then then);
   bool reshape(const Expr& call, Value* value, Then then);
+  bool flatten(const Expr& call, Value* value, Then then);
   bool permutation(const Expr& call, Value* value, Then then);
   bool cast(const Expr& call, Value* value, Then then);
   bool piece(const Expr& call, int64_t index, Value* value, Then then);
@@ -79,6 +82,7 @@ class Matcher {
   int steps_left_ = 0;
   std::optional<Site> found_;
   Miss miss_;
+  std::vector<Condition> size_conditions_;
 };
 
 }  // namespace graphopt::rules

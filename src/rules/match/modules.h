@@ -3,7 +3,6 @@
 
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
 #include "rules/match/site.h"
@@ -35,7 +34,5 @@ class ModuleSelection {
   bool selects_all_;
   std::vector<int> outermost_;  // the selected module around each module, or -1
 };
-
-std::variant<Site, Miss> match_region(const Rule& rule, const ModuleSelection::Region& region);
 
 }  // namespace graphopt::rules

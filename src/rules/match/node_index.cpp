@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "rules/match/pattern_forms.h"
+#include "rules/match/readings.h"
 
 namespace graphopt::rules {
 
@@ -19,7 +20,7 @@ const NodeIndex::OpInfo& NodeIndex::info(const Op& op) {
 }
 
 NodeIndex::Ancestry NodeIndex::ancestry_of(const Node& node) {
-  const size_t step = node.is_view() || node.op().traits.copy ? 0 : 1;
+  const size_t step = node.is_view() || node.op().traits.copy || writes_back_view(node) ? 0 : 1;
   Ancestry ancestry;
   ancestry.fill(info(node.op()).family);
   for (const Value* operand : node.operands()) {

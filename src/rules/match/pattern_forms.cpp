@@ -39,6 +39,8 @@ Form form_of(const Expr& call) {
   static const std::map<std::string_view, Form> forms = {{"aten.alias", Form::Identity},
                                                          {"aten.clone", Form::Identity},
                                                          {"aten.contiguous", Form::Identity},
+                                                         {"aten.with_last_size", Form::Identity},
+                                                         {"aten.flatten", Form::Reshape},
                                                          {"aten.add", Form::SumOrProduct},
                                                          {"aten.mul", Form::SumOrProduct},
                                                          {"aten.matmul", Form::Matmul},

@@ -50,7 +50,42 @@ Value* before_broadcast(Value* value) {
   return keeps_matrices ? source_of(*node) : value;
 }
 
+// What an in-place op wrote, if `value` views just those elements again. Adds the nodes between.
+Value* written_to(Value* value, std::vector<Node*>& nodes) {
+  Node* view = value->producer();
+  if (view == nullptr || !view->is_view()) return nullptr;
+  Node* whole = value->base()->producer();
+  if (whole == nullptr || !writes_back_view(*whole)) return nullptr;
+  const TensorType& type = value->type();
+  if (const Call write = whole->call(); whole->op().traits.addresses_storage) {
+    if (write.syms("size") != type.sizes || write.syms("stride") != type.strides ||
+        write.arg("storage_offset") != Arg(type.offset))
+      return nullptr;
+    for (const Value* step = value; step != whole->result(); step = source_of(*step->producer()))
+      nodes.push_back(step->producer());
+    nodes.push_back(whole);
+    return write.value("src");
+  }
+  std::vector<Node*> steps = {view};
+  Value* viewed = source_of(*view);
+  if (Value* inner = written_to(viewed, steps)) viewed = inner;
+  Node* scatter = viewed->producer();
+  if (scatter == nullptr ||
+      scatter->op().family() != std::string(view->op().family()) + "_scatter" ||
+      !std::ranges::equal(std::span(view->args()).subspan(1),
+                          std::span(scatter->args()).subspan(2)))
+    return nullptr;
+  nodes.insert(nodes.end(), steps.begin(), steps.end());
+  nodes.push_back(scatter);
+  return scatter->call().value("src");
+}
+
 }  // namespace
+
+bool writes_back_view(const Node& node) {
+  return node.op().name_space() == "aten" && node.op().base_name().ends_with("_scatter") &&
+         node.call().has("src");
+}
 
 Value* source_of(const Node& node) { return node.args()[0].as<Value*>(); }
 
@@ -101,6 +136,10 @@ Value* Reader::origin(Value* value, std::vector<Node*>& nodes) const {
   for (size_t rounds = 0; rounds < kLongestChain; ++rounds) {
     const Node* node = value->producer();
     if (node == nullptr || !(node->is_view() || is_identity(*node))) break;
+    if (Value* written = written_to(value, nodes)) {
+      value = written;
+      continue;
+    }
     Chain chain = reshapes(value);
     size_t end = chain.size() - 1;
     while (chain[end]->type().sizes != value->type().sizes) --end;

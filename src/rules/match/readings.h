@@ -63,6 +63,9 @@ class Reader {
 
 std::optional<Piece> read_piece(const Value& value);
 
+// Whether it is a scatter such as slice_scatter, which is what an in-place op on a view ends with.
+bool writes_back_view(const Node& node);
+
 // Adds the nodes that lead from chain[end] to the chain's first value.
 void add_steps(const Chain& chain, size_t end, std::vector<Node*>& nodes);
 

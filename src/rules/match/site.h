@@ -9,6 +9,13 @@
 
 namespace graphopt::rules {
 
+enum class BackwardPlan : uint8_t {
+  None,     // no gradient passes through the site
+  Own,      // the rule's `backward` lines
+  Derived,  // the replacement's derivative
+  Kept,     // the model's backward
+};
+
 // One place in a graph where a rule applies.
 struct Site {
   const Rule* rule = nullptr;
@@ -18,6 +25,9 @@ struct Site {
   // Values that stand for the same as a captured one, such as a second cast; with its slot.
   std::vector<std::pair<int, Value*>> twins;
   std::vector<Guard> guards;
+  BackwardPlan backward = BackwardPlan::None;
+  // Of the outputs and then the inputs, before any rule of its group has changed them.
+  std::vector<TensorType> matched_types;
 
   // The captured tensors and their twins.
   [[nodiscard]] std::vector<std::pair<int, Value*>> inputs() const {
@@ -31,13 +41,14 @@ struct Site {
   }
 };
 
-// Why a site that fits its rule cannot be rewritten, or nothing.
-using Objection = std::function<std::string(const Site&)>;
+// Why a site that fits its rule cannot be rewritten, or nothing. It plans the site's backward.
+using Objection = std::function<std::string(Site&)>;
 
 // Why a rule did not apply at a node.
 struct Miss {
   int progress = -1;  // how much of the rule did fit
   std::string reason;
+  std::optional<Condition> while_true;  // if the miss depends on symbolic sizes
 };
 
 }  // namespace graphopt::rules

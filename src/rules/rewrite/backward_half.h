@@ -6,21 +6,19 @@
 
 #include "rules/match/site.h"
 #include "rules/rewrite/gradient_flow.h"
-#include "rules/rewrite/retyping.h"
 
 namespace graphopt::rules {
 
-// Why the site's backward cannot be told from the rest, or nothing.
+// Why the rule's own backward cannot be used at the site, or nothing.
 std::string object_to_backward(const Site& site, const GradientFlow& flow);
 
-// These two are for a site to which there is no such objection.
+// For a site to which there is no such objection.
 bool gives_every_gradient(const Site& site, const GradientFlow& flow);
-// The backward nodes that lead from the gradients of its outputs to those of its inputs.
-std::vector<const Node*> replaced_derivative(const Site& site, const GradientFlow& flow);
 
-// Runs once the replacement's nodes are built, and before any use has moved to them. Returns false
-// if no gradient flows through the site. Adds the nodes that may now be unused to `garbage`.
-bool replace_backward(Graph& graph, Site& site, GradientFlow& flow, Retyper& retyper,
-                      std::vector<Node*>& garbage);
+// Runs once the replacements are built, and before any use has moved to them. With
+// `keeps_old_types`, each gradient has the type that the model's backward has for it, whatever a
+// rewrite has made of its tensor. Returns the new nodes.
+std::vector<Node*> add_own_backward(Site& site, const std::vector<Value*>& replacements,
+                                    GradientFlow& flow, bool keeps_old_types);
 
 }  // namespace graphopt::rules

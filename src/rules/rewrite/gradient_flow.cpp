@@ -2,185 +2,46 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
-#include "graphopt/builder.h"
-#include "rules/rewrite/editing.h"
+#include "autodiff/derivative.h"
+#include "rules/match/readings.h"
+#include "support/format.h"
 
 namespace graphopt::rules {
+namespace {
 
-class GradientFlow::Analysis {
- public:
-  Analysis(Graph& graph, GradientFlow& flow)
-      : graph_(graph), flow_(flow), uses_(graph.value_count()) {
-    for (Node* node : graph.nodes()) {
-      const int64_t sequence = node->origin.sequence;
-      if (node->phase == Phase::Backward) {
-        if (first_backward_ == nullptr) first_backward_ = node;
-        if (sequence >= 0) derivatives_[sequence].push_back(node);
-      } else if (sequence >= 0 && derivatives_.try_emplace(sequence).second) {
-        // An op without a derivative repeats the number of the last op with one.
-        differentiable_.push_back(node);
-      } else if (sequence < 0) {
-        unnumbered_.push_back(node);
-      }
-    }
-    // The first op has no number to repeat.
-    if (!differentiable_.empty() &&
-        std::ranges::none_of(differentiable_[0]->operands(), [&](const Value* operand) {
-          return operand->producer() != nullptr ||
-                 (operand->kind() == Value::Kind::Input &&
-                  std::ranges::count(graph.exits(Exit::Kind::Gradient), operand->index(),
-                                     &Exit::input) > 0);
-        })) {
-      differentiable_.erase(differentiable_.begin());
-    }
+bool is_set(const std::vector<bool>& flags, const Value& value) {
+  return std::cmp_less(value.id(), flags.size()) && flags[value.id()];
+}
+
+void append(std::vector<Node*>& nodes, const std::vector<Node*>& more) {
+  nodes.insert(nodes.end(), more.begin(), more.end());
+}
+
+}  // namespace
+
+bool GradientFlow::is_known(const Value& value) const {
+  if (is_constant(value) || !autodiff::is_differentiable(value.type().dtype)) return true;
+  return is_set(is_known_, value) && (is_edited_.contains(&value) || is_plain_sum(value));
+}
+
+bool GradientFlow::is_plain_sum(const Value& value) const {
+  const std::vector<Part>& all = parts(value);
+  if (all.empty()) return true;
+  if (total(value) == nullptr) return false;
+  const Value* rest = source_of(*total(value));
+  for (const Part& part : std::views::reverse(std::span(all).subspan(1))) {
+    const Node* addition = rest->producer();
+    if (addition == nullptr || addition->op().name() != "aten.add.Tensor" ||
+        addition->args()[1] != Arg(part.tap->result()) || !addition->args()[2].is_number(1))
+      return false;
+    rest = source_of(*addition);
   }
+  return rest == all[0].tap->result();
+}
 
-  void run() {
-    find_uses();
-    for (int exit = 0; exit < std::ssize(graph_.exits()); ++exit) {
-      const Exit gradient = graph_.exits()[exit];
-      if (gradient.kind != Exit::Kind::Gradient) continue;
-      Node* total = tap(gradient.value);
-      graph_.set_exit_value(exit, total->result());
-      take_apart(*graph_.inputs()[gradient.input].value, *total);
-    }
-    for (const Node* node : differentiable_) follow_results(*node);
-    for (const Node* node : unnumbered_) forget_results(*node);
-    // A part that no derivative vouches for is only as certain as the gradient that it passes on.
-    for (const auto& [value, use] : std::views::reverse(passed_on_)) {
-      if (!std::ranges::all_of(
-              use->results(), [&](const Value* r) { return r == nullptr || flow_.is_known(*r); })) {
-        flow_.forget(*value);
-      }
-    }
-  }
-
- private:
-  static bool has_gradient(const Value* value) {
-    return value != nullptr && (is_float(value->type().dtype) || value->type().dtype >= DType::C32);
-  }
-
-  // For each value, the uses that send it a gradient, in the order in which those arrive.
-  void find_uses() {
-    const std::vector<Exit> outputs = graph_.exits(Exit::Kind::Output);
-    for (const Tangent& tangent : graph_.tangents())
-      uses_[outputs[tangent.output].value->id()].push_back(nullptr);
-    const std::unordered_set<const Node*> differentiable(differentiable_.begin(),
-                                                         differentiable_.end());
-    for (const Node* node : std::views::reverse(differentiable_)) {
-      if (derivatives_[node->origin.sequence].empty() && used_results(*node).empty()) continue;
-      for (const Value* operand : node->operands()) {
-        const bool is_constant =
-            operand->producer() != nullptr && !differentiable.contains(operand->producer());
-        if (has_gradient(operand) && !is_constant) uses_[operand->id()].push_back(node);
-      }
-    }
-  }
-
-  [[nodiscard]] std::vector<const Value*> used_results(const Node& node) const {
-    std::vector<const Value*> results;
-    std::ranges::copy_if(node.results(), std::back_inserter(results), [&](const Value* result) {
-      return result != nullptr && !uses_[result->id()].empty();
-    });
-    return results;
-  }
-
-  void forget_results(const Node& node) {
-    for (const Value* result : node.results()) {
-      if (has_gradient(result)) flow_.forget(*result);
-    }
-  }
-
-  Node* tap(Value* value) {
-    Node* producer = value->producer();
-    const bool is_backward = producer != nullptr && producer->phase == Phase::Backward;
-    Node* alias =
-        Builder(graph_, is_backward ? graph_.next(*producer) : first_backward_, Phase::Backward, {})
-            .add("aten.alias", {value});
-    if (!is_backward) first_backward_ = alias;
-    alias->result()->set_name(value->name());
-    return alias;
-  }
-
-  // The gradients of a node's results are what its derivative takes from the rest of backward.
-  void follow_results(const Node& node) {
-    const int64_t sequence = node.origin.sequence;
-    const std::vector<Node*> derivative = derivatives_[sequence];
-    std::vector<Value*> incoming;
-    for (const Node* member : derivative) {
-      for (Value* operand : member->operands()) {
-        const bool is_own =
-            operand->producer() != nullptr && operand->producer()->origin.sequence == sequence;
-        if (operand->phase() == Phase::Backward && !is_own &&
-            std::ranges::count(incoming, operand) == 0)
-          incoming.push_back(operand);
-      }
-    }
-    const std::vector<const Value*> results = used_results(node);
-    if (incoming.size() != results.size()) return forget_results(node);
-    for (size_t i = 0; i < results.size(); ++i) {
-      Node* total = tap(incoming[i]);
-      for (Node* member : derivative) redirect(*member, incoming[i], total->result());
-      take_apart(*results[i], *total);
-    }
-  }
-
-  void take_apart(const Value& value, Node& total) {
-    const std::vector<const Node*>& uses = uses_[value.id()];
-    // The node and the argument that hold each part.
-    std::vector<std::pair<Node*, size_t>> holders(uses.size());
-    Node* holder = &total;
-    for (size_t i = uses.size(); i-- > 1;) {
-      holder = holder->args()[0].as<Value*>()->producer();
-      if (!is_accumulation(holder)) return flow_.forget(value);
-      holders[i] = {holder, 1};
-    }
-    if (uses.empty()) return flow_.forget(value);
-    holders[0] = {holder, 0};
-
-    flow_.totals_[&value] = &total;
-    for (size_t i = 0; i < uses.size(); ++i) {
-      const auto [node, index] = holders[i];
-      std::vector<Arg> args = node->args();
-      Value* part = args[index].as<Value*>();
-      Node* part_tap = tap(part);
-      args[index] = part_tap->result();
-      graph_.set_args(*node, std::move(args));
-      flow_.parts_[&value].push_back({uses[i], part_tap});
-      if (!std::ranges::equal(part->type().sizes, value.type().sizes, {}, &Sym::example,
-                              &Sym::example))
-        flow_.forget(value);
-      if (uses[i] == nullptr) {
-        if (part->base()->kind() != Value::Kind::Tangent) flow_.forget(value);
-        continue;
-      }
-      // The tap joins the derivative, which gives one to an op that only passes its gradient on.
-      const int64_t sequence = part_tap->origin.sequence = uses[i]->origin.sequence;
-      derivatives_[sequence].push_back(part_tap);
-      if (part->producer() == nullptr || part->producer()->origin.sequence != sequence)
-        passed_on_.emplace_back(&value, uses[i]);
-    }
-  }
-
-  static bool is_accumulation(const Node* node) {
-    return node != nullptr && node->phase == Phase::Backward && node->origin.sequence < 0 &&
-           node->op().name() == "aten.add.Tensor" && node->operands().size() == 2;
-  }
-
-  Graph& graph_;
-  GradientFlow& flow_;
-  Node* first_backward_ = nullptr;
-  std::vector<const Node*> differentiable_;
-  std::vector<const Node*> unnumbered_;
-  std::unordered_map<int64_t, std::vector<Node*>> derivatives_;
-  std::vector<std::vector<const Node*>> uses_;
-  std::vector<std::pair<const Value*, const Node*>> passed_on_;
-};
-
-GradientFlow::GradientFlow(Graph& graph) { Analysis(graph, *this).run(); }
-
-bool GradientFlow::is_known(const Value& value) const { return !unknown_.contains(&value); }
+bool GradientFlow::is_constant(const Value& value) const { return is_set(is_constant_, value); }
 
 const std::vector<GradientFlow::Part>& GradientFlow::parts(const Value& value) const {
   static const std::vector<Part> none;
@@ -193,8 +54,11 @@ Node* GradientFlow::total(const Value& value) const {
   return found == totals_.end() || found->second->is_erased() ? nullptr : found->second;
 }
 
-void GradientFlow::drop_part(const Value& value, const Node* tap) {
-  std::erase_if(parts_[&value], [&](const Part& part) { return part.tap == tap; });
+std::vector<Node*> GradientFlow::derivative(const Node& node) const {
+  const auto found = derivatives_.find(node.origin.sequence);
+  std::vector<Node*> nodes = found != derivatives_.end() ? found->second : std::vector<Node*>();
+  std::erase_if(nodes, std::mem_fn(&Node::is_erased));
+  return nodes;
 }
 
 std::optional<GradientFlow::Region> GradientFlow::region(const std::vector<Node*>& nodes) const {
@@ -202,8 +66,8 @@ std::optional<GradientFlow::Region> GradientFlow::region(const std::vector<Node*
   Region region = given;
   std::unordered_set<const Region*> seen;
   for (const Node* node : nodes) {
-    const auto found = rewrites_.find(node);
-    if (found == rewrites_.end() || !seen.insert(found->second.get()).second) continue;
+    const auto found = blocks_.find(node);
+    if (found == blocks_.end() || !seen.insert(found->second.get()).second) continue;
     for (const Node* member : *found->second) {
       if (!member->is_erased() && member->phase == Phase::Forward && !given.contains(member))
         return std::nullopt;
@@ -213,25 +77,208 @@ std::optional<GradientFlow::Region> GradientFlow::region(const std::vector<Node*
   return region;
 }
 
-void GradientFlow::merge(const std::vector<Node*>& replaced, const std::vector<Node*>& added) {
-  const auto merged = std::make_shared<Region>(added.begin(), added.end());
-  for (const Node* node : replaced) {
-    const auto earlier = rewrites_.find(node);
-    if (earlier != rewrites_.end() && !merged->contains(node))
-      merged->insert(earlier->second->begin(), earlier->second->end());
-    merged->insert(node);
+void GradientFlow::adopt(const std::vector<Node*>& nodes) {
+  is_known_.resize(graph_.value_count());
+  is_constant_.resize(graph_.value_count());
+  for (const Node* node : nodes) {
+    const bool reads_constants = std::ranges::all_of(
+        node->operands(), [&](const Value* operand) { return is_constant(*operand); });
+    for (const Value* result : node->results()) {
+      if (result == nullptr) continue;
+      is_known_[result->id()] = true;
+      is_constant_[result->id()] =
+          reads_constants || !autodiff::is_differentiable(result->type().dtype);
+    }
   }
-  for (const Node* node : *merged) rewrites_[node] = merged;
 }
 
-void GradientFlow::transfer(const Value& from, const Value& to,
-                            const std::vector<Node*>& replaced) {
-  if (!is_known(from)) forget(to);
-  std::vector<Part>& old = parts_[&from];
-  const auto inside = std::ranges::stable_partition(
-      old, [&](const Part& part) { return std::ranges::count(replaced, part.use) == 0; });
-  parts_[&to].assign(old.begin(), inside.begin());
-  old.erase(old.begin(), inside.begin());
+void GradientFlow::make_block(const std::vector<Node*>& nodes) {
+  const auto block = std::make_shared<Region>();
+  for (const Node* node : nodes) {
+    const auto earlier = blocks_.find(node);
+    if (earlier != blocks_.end() && !block->contains(node))
+      block->insert(earlier->second->begin(), earlier->second->end());
+    block->insert(node);
+  }
+  for (const Node* node : *block) blocks_[node] = block;
+}
+
+void GradientFlow::set_derivative(const Node& node, const std::vector<Node*>& derivative) {
+  append(derivatives_[node.origin.sequence], derivative);
+  append(changes_.added, derivative);
+  append(changes_.garbage, derivative);
+}
+
+void GradientFlow::hand_over(const Value& from, const Value& to) {
+  is_known_[to.id()] = is_set(is_known_, from);
+  is_constant_[to.id()] = is_constant(from);
+  if (is_edited_.contains(&from)) mark_edited(to);
+  if (Node* tap = total(from)) totals_[&to] = tap;
+  totals_.erase(&from);
+  parts_[&to] = std::exchange(parts_[&from], {});
+  for (const Part& part : parts(to)) receivers_[part.use].push_back(&to);
+}
+
+void GradientFlow::mark_edited(const Value& value) {
+  if (is_edited_.insert(&value).second) edited_.push_back(&value);
+}
+
+void GradientFlow::move_parts(const Value& from, const Value& to, const Region& staying) {
+  for (const Part& part : std::exchange(parts_[&from], {})) {
+    const Value& owner = staying.contains(part.use) ? from : to;
+    parts_[&owner].push_back(part);
+    receivers_[part.use].push_back(&owner);
+  }
+  mark_edited(from);
+  mark_edited(to);
+}
+
+Builder GradientFlow::builder_after(const std::vector<Value*>& values, Origin origin) const {
+  std::vector<Node*> producers;
+  std::string device = "cpu";
+  for (const Value* value : values) {
+    if (value == nullptr) continue;
+    producers.push_back(value->producer());
+    if (device == "cpu") device = value->type().device;
+  }
+  Builder builder(graph_, graph_.next(*latest(graph_, producers)), Phase::Backward,
+                  std::move(origin));
+  builder.set_device(device);
+  return builder;
+}
+
+// A gradient may be a forward value, so the tap goes after the last node, and moves when it is
+// read.
+Node* GradientFlow::add_tap(Value* value, int64_t sequence) {
+  const Node* producer = value->producer();
+  const bool is_backward = producer != nullptr && producer->phase == Phase::Backward;
+  Node* tap = Builder(graph_, is_backward ? graph_.next(*producer) : nullptr, Phase::Backward,
+                      {.sequence = sequence})
+                  .add("aten.alias", {value});
+  tap->result()->set_name(value->name());
+  changes_.added.push_back(tap);
+  changes_.garbage.push_back(tap);
+  return tap;
+}
+
+void GradientFlow::add_part(const Value& value, const Node& use, Value* gradient) {
+  parts_[&value].push_back({&use, add_tap(gradient, use.origin.sequence)});
+  receivers_[&use].push_back(&value);
+  mark_edited(value);
+}
+
+Value* GradientFlow::sum(const Value& value, const TensorType& type) {
+  Value* sum = nullptr;
+  for (Part& part : parts_[&value]) {
+    Value* term = part.tap->result();
+    if (!std::ranges::equal(term->type().sizes, type.sizes, {}, &Sym::example, &Sym::example)) {
+      fail(
+          "the gradient of {} must be {}, but the backward of {} cannot be derived again, and "
+          "gives "
+          "{}\n  help: restore the sizes before that node, or give its op a 'backward'",
+          value.name(), type, part.use != nullptr ? describe(*part.use) : "an output",
+          term->type());
+    }
+    Builder builder = builder_after({sum, term}, {});
+    if (term->type().dtype != type.dtype) {
+      part.tap = add_tap(autodiff::cast_like(builder, term, type), part.tap->origin.sequence);
+      term = part.tap->result();
+    }
+    sum = sum == nullptr ? term : builder.call("aten.add.Tensor", {sum, term});
+    append(changes_.added, builder.added());
+  }
+  return sum;
+}
+
+Value* GradientFlow::gather(const Value& value, const TensorType& type) {
+  if (Node* old = total(value)) changes_.garbage.push_back(old);
+  totals_.erase(&value);
+  is_edited_.erase(&value);
+  Value* gradient = sum(value, type);
+  if (gradient == nullptr) return nullptr;
+  return (totals_[&value] = add_tap(gradient, -1))->result();
+}
+
+std::vector<const Node*> GradientFlow::unit_of(const Node& node) const {
+  const auto block = blocks_.find(&node);
+  if (block == blocks_.end()) return {&node};
+  std::vector<const Node*> members(block->second->begin(), block->second->end());
+  // The order decides that of the new nodes, and so must not depend on addresses.
+  std::ranges::sort(members, {}, [](const Node* member) {
+    const auto first = std::ranges::find_if(member->results(), std::identity());
+    return first != member->results().end() ? (*first)->id() : -1;
+  });
+  return members;
+}
+
+bool GradientFlow::can_drop_derivative(const Node& node) const {
+  const auto is_traced = [&](const Value* value) { return value == nullptr || is_known(*value); };
+  const auto receivers = receivers_.find(&node);
+  return std::ranges::all_of(node.results(), is_traced) &&
+         (receivers == receivers_.end() || std::ranges::all_of(receivers->second, is_traced));
+}
+
+void GradientFlow::drop_derivative(const Node& node) {
+  for (const Value* result : node.results()) {
+    if (result == nullptr || total(*result) == nullptr) continue;
+    changes_.garbage.push_back(total(*result));
+    totals_.erase(result);
+    mark_edited(*result);  // Its parts stay known without their sum.
+  }
+  append(changes_.garbage, derivative(node));
+  for (const Value* receiver : std::exchange(receivers_[&node], {})) {
+    const auto is_dropped = [&](const Part& part) {
+      if (part.use == &node) changes_.garbage.push_back(part.tap);
+      return part.use == &node;
+    };
+    if (std::erase_if(parts_[receiver], is_dropped) == 0) continue;
+    is_edited_.insert(receiver);
+    edited_.push_back(receiver);  // again, if need be, so that `prune` looks at it anew
+  }
+}
+
+void GradientFlow::prune(const std::function<bool(const Value&)>& is_awaited) {
+  size_t next = 0;
+  while (next < edited_.size()) {
+    const Value& value = *edited_[next++];
+    if (value.producer() == nullptr || total(value) == nullptr) continue;
+    const std::vector<const Node*> unit = unit_of(*value.producer());
+    const auto gets_gradient = [&](const Value* result) {
+      return result != nullptr &&
+             (is_awaited(*result) || std::ranges::any_of(parts(*result), [&](const Part& part) {
+                return std::ranges::count(unit, part.use) == 0;
+              }));
+    };
+    const bool is_idle = std::ranges::all_of(unit, [&](const Node* member) {
+      return std::ranges::none_of(member->results(), gets_gradient) && can_drop_derivative(*member);
+    });
+    if (!is_idle) continue;
+    for (const Node* member : unit) drop_derivative(*member);
+  }
+}
+
+GradientFlow::Changes GradientFlow::settle() {
+  for (const Value* value : std::exchange(edited_, {})) {
+    Node* tap = total(*value);
+    if (is_edited_.erase(value) == 0 || tap == nullptr) continue;
+    Value* old = source_of(*tap);
+    Value* gradient = sum(*value, old->type());
+    if (gradient == nullptr) {
+      Builder builder(*tap);
+      gradient = autodiff::zeros_of(builder, old->type());
+    }
+    if (parts(*value).size() > 1) gradient->set_name(old->name());
+    redirect(*tap, old, gradient);
+    changes_.garbage.push_back(old->producer());
+    changes_.fed.emplace_back(gradient, old->type());
+    const Node& last = *gradient->producer();
+    Node* after = graph_.next(last);
+    for (Node* node : dependents_up_to(graph_, {tap}, last)) {
+      if (node == &last) fail("the gradient of {} would depend on itself", value->name());
+      graph_.move(*node, after);
+    }
+  }
+  return std::exchange(changes_, {});
 }
 
 }  // namespace graphopt::rules

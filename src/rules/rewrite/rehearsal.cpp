@@ -20,23 +20,31 @@ bool calls_declared_op(const Rule& rule, OpTable& ops) {
   return is_found;
 }
 
-std::string rehearse(Graph& graph, const Site& site) {
-  const size_t guards = graph.guards().size();
-  Builder builder(graph, site.outputs[0]->phase());
+Rehearsal::Rehearsal(Graph& graph, const Site& site)
+    : builder(graph, site.outputs[0]->phase()), guard_count_(graph.guards().size()) {
   builder.set_device(site.outputs[0]->type().device);
   Bindings bindings = site.bindings;
   Evaluator evaluator(bindings, &builder);
-  std::string refusal;
-  evaluator.before_adding = [&](const Call& call) { refusal = refusal_by_shape_cases(call); };
+  evaluator.before_adding = [&](const Call& call) {
+    last_op = &call.op();
+    refusal = refusal_by_shape_cases(call);
+  };
   try {
     evaluator.run(site.rule->steps);
-    for (const ExprRef& replacement : site.rule->replacements) evaluator.evaluate(*replacement);
+    for (const ExprRef& expr : site.rule->replacements)
+      evaluator.evaluate(*expr).for_each_value(
+          [&](Value* value) { replacements.push_back(value); });
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
     // If that was no refusal, the real rewrite fails in the same way, and says where.
   }
+  if (replacements.size() != site.outputs.size()) replacements.clear();
+  nodes = builder.added();
+}
+
+Rehearsal::~Rehearsal() {  // NOLINT(bugprone-exception-escape): nothing else uses the nodes.
+  Graph& graph = builder.graph();
   for (Node* node : std::views::reverse(builder.added())) graph.erase(*node);
-  graph.truncate_guards(guards);
-  return refusal;
+  graph.truncate_guards(guard_count_);
 }
 
 }  // namespace graphopt::rules

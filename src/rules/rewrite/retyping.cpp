@@ -63,14 +63,31 @@ void Retyper::propagate() {
     Node* node = heap.back();
     heap.pop_back();
     if (std::exchange(previous, node) == node) continue;
+    if (is_holding_) (node->phase == Phase::Backward ? held_ : retyped_).push_back(node);
+    if (is_holding_ && node->phase == Phase::Backward) continue;
     Pending& pending = pending_[node];
+    if (pending.changes.empty()) {
+      pending_.erase(node);
+      continue;
+    }
+    const size_t guard_count = graph_.guards().size();
+    std::erase_if(guards_, [&](const auto& entry) { return entry.first == node; });
     try {
       retype(*node, pending.changes);
       pending_.erase(node);
     } catch (const Error& error) {
       pending.refusal = error.what();
     }
+    for (const Guard& guard : std::span(graph_.guards()).subspan(guard_count))
+      guards_.emplace_back(node, guard);
+    graph_.truncate_guards(guard_count);
   }
+}
+
+void Retyper::release_backward() {
+  is_holding_ = false;
+  retyped_.clear();
+  std::ranges::copy(std::exchange(held_, {}), std::back_inserter(queue_));
 }
 
 void Retyper::retype(Node& node, std::vector<Change>& changes) {
@@ -125,8 +142,11 @@ std::string Retyper::describe_conflict(const Cause& cause, const Value& operand,
 void Retyper::check() {
   propagate();
   std::erase_if(pending_, [](const auto& entry) { return entry.first->is_erased(); });
-  const auto keys = std::views::keys(pending_);
-  if (Node* node = earliest(graph_, std::vector(keys.begin(), keys.end()))) {
+  std::vector<Node*> refusing;
+  std::ranges::copy_if(
+      std::views::keys(pending_), std::back_inserter(refusing),
+      [&](const Node* node) { return !is_holding_ || node->phase == Phase::Forward; });
+  if (Node* node = earliest(graph_, refusing)) {
     const auto& [changes, refusal] = pending_.at(node);
     const auto found = std::ranges::find_if(
         changes, [](const Change& c) { return !same_shape(c.operand->type(), c.before); });
@@ -137,6 +157,9 @@ void Retyper::check() {
              ? "give the rule an 'unpack' step, which restores the shape for backward"
              : "restore the type in this rule, or put it in a group with a rule that rewrites that "
                "node");
+  }
+  for (const auto& [node, guard] : std::exchange(guards_, {})) {
+    if (!node->is_erased()) graph_.require(guard.condition, guard.reason);
   }
   for (const auto& [index, cause] : std::exchange(changed_exits_, {})) {
     const Exit& exit = graph_.exits()[index];

@@ -29,6 +29,13 @@ class Retyper {
   // Throws an InputError for the first such node that is left, or an exit that no longer fits.
   void check();
 
+  // Until they are released, types flow only through forward, and only forward is checked. Backward
+  // may be about to be derived again.
+  void hold_backward() { is_holding_ = true; }
+  void release_backward();
+  // While backward is held.
+  [[nodiscard]] const std::vector<Node*>& retyped_in_forward() const { return retyped_; }
+
   // Gives the outputs the strides and the storage that callers had from them at first.
   void restore_outputs();
 
@@ -55,7 +62,12 @@ class Retyper {
 
   Graph& graph_;
   std::unordered_map<Node*, Pending> pending_;
+  // What each retyped node needs of the sizes. It counts once its operands have their last types.
+  std::vector<std::pair<const Node*, Guard>> guards_;
   std::vector<Node*> queue_;
+  bool is_holding_ = false;
+  std::vector<Node*> held_;
+  std::vector<Node*> retyped_;
   std::map<int, std::shared_ptr<const Cause>> changed_exits_;
   std::vector<FirstExit> first_exits_;
 };

@@ -2,11 +2,16 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "rules/language/evaluator.h"
 #include "rules/rewrite/backward_half.h"
+#include "rules/rewrite/backward_plan.h"
 #include "rules/rewrite/editing.h"
+#include "rules/rewrite/kept_backward.h"
 #include "rules/rewrite/packing.h"
+#include "rules/rewrite/rederivation.h"
+#include "rules/rewrite/site_gradients.h"
 #include "support/format.h"
 
 namespace graphopt::rules {
@@ -63,54 +68,84 @@ void erase_replaced_collectives(Graph& graph, std::vector<Node*> matched) {
   }
 }
 
+std::string context_of(const Site& site) {
+  return fmt::format("rule '{}' at {}", site.rule->name, describe(*site.outputs[0]->producer()));
+}
+
+std::vector<TensorType> types_at_the_border(const Site& site) {
+  std::vector<TensorType> types;
+  for (const Value* output : site.outputs) types.push_back(output->type());
+  for (const auto& [slot, input] : site.inputs()) types.push_back(input->type());
+  return types;
+}
+
 }  // namespace
 
-std::string Rewriter::object_to(const Site& site) {
+void Rewriter::trace_gradients() {
+  if (graph_.has_backward && !flow_) flow_.emplace(graph_);
+}
+
+bool Rewriter::may_differentiate(const Node& node) const {
+  if (!graph_.has_backward) return is_differentiated_outside_;
+  return node.phase == Phase::Forward && std::ranges::any_of(node.results(), [&](const Value* x) {
+           return x != nullptr && !(flow_ && flow_->is_constant(*x));
+         });
+}
+
+std::string Rewriter::object_to(Site& site, bool asks_shape_functions) {
   const Rule& rule = *site.rule;
+  site.matched_types = types_at_the_border(site);
+  std::optional<Rehearsal> rehearsal;
+  const auto rehearse = [&]() -> Rehearsal& {
+    return rehearsal ? *rehearsal : rehearsal.emplace(graph_, site);
+  };
   if (rule.replacements.empty()) {
-    return is_saved(*site.outputs[0])
-               ? ""
-               : fmt::format("backward does not use {}", site.outputs[0]->name());
+    if (rule.target == Rule::Target::Saved || rule.packed.empty() || is_saved(*site.outputs[0]))
+      return asks_shape_functions ? rehearse().refusal : "";
+    return fmt::format("backward does not use {}", site.outputs[0]->name());
   }
   for (const Node* node : site.nodes) {
     if (node->op().traits.effectful && !node->op().traits.collective)
       return fmt::format("{} has an effect", describe(*node));
   }
-  if (site.outputs.size() > 1) {
-    std::vector<Node*> users;
-    for (const Value* output : site.outputs)
-      std::ranges::copy(output->users(), std::back_inserter(users));
-    const std::vector<Node*> dependents =
-        dependents_up_to(graph_, users, *last_needed(graph_, site));
-    for (const auto& [slot, input] : site.inputs()) {
-      if (has(dependents, input->producer()) || has(site.outputs, input)) {
-        return fmt::format(
-            "'{}' depends on one of the outputs, so the replacement would make a cycle",
-            rule.variables[slot].name);
-      }
-    }
-  }
-  return rule.backward && flow_ ? object_to_backward(site, *flow_) : "";
+  if (std::string reason = object_to_cycle(site); !reason.empty()) return reason;
+  if (asks_shape_functions && !rehearse().refusal.empty()) return rehearse().refusal;
+  const bool needs_backward =
+      site.outputs[0]->phase() == Phase::Forward &&
+      (flow_ ? may_pass_gradient(site, *flow_) : is_differentiated_outside_);
+  return needs_backward ? plan_backward(site, flow(), rehearse) : "";
 }
 
-Rewrite Rewriter::apply(Site site) {
+std::string Rewriter::object_to_cycle(const Site& site) {
+  if (site.outputs.size() == 1 || site.rule->replacements.empty()) return "";
+  std::vector<Node*> users;
+  for (const Value* output : site.outputs)
+    std::ranges::copy(output->users(), std::back_inserter(users));
+  const std::vector<Node*> dependents = dependents_up_to(graph_, users, *last_needed(graph_, site));
+  for (const auto& [slot, input] : site.inputs()) {
+    if (has(dependents, input->producer()) || has(site.outputs, input)) {
+      return fmt::format(
+          "'{}' depends on one of the outputs, so the replacement would make a cycle",
+          site.rule->variables[slot].name);
+    }
+  }
+  return "";
+}
+
+const Rewrite& Rewriter::apply(Site given) {
+  Rewrite& rewrite = rewrites_.emplace_back(std::move(given));
+  Site& site = rewrite.site;
   const Rule& rule = *site.rule;
-  const Node& root = *site.outputs[0]->producer();
-  const auto context = [&] { return fmt::format("rule '{}' at {}", rule.name, describe(root)); };
-  Rewrite rewrite;
-  std::vector<Node*> garbage = site.nodes;
+  const auto context = [&] { return context_of(site); };
+  retyper_.hold_backward();
   in_context(context, [&] {
-    Builder builder(graph_, graph_.next(*last_needed(graph_, site)), root.phase, root.origin);
-    builder.set_device(site.outputs[0]->type().device);
-    Evaluator evaluator(site.bindings, &builder);
-    evaluator.run(rule.steps);
-    rewrite.replacements = build_replacements(evaluator, site);
-    rewrite.added = builder.added();
-    std::ranges::copy(evaluator.needs(), std::back_inserter(site.guards));
-    if (rule.backward && flow_)
-      rewrite.replaced_backward = replace_backward(graph_, site, *flow_, retyper_, garbage);
-    if (!rewrite.replacements.empty()) replace(site, rewrite);
+    build(rewrite);
+    if (rewrite.replacements.empty()) return;
+    if (flow_ && site.outputs[0]->phase() == Phase::Forward) route_gradients(rewrite);
+    replace(rewrite);
   });
+  for (Node* node : rewrite.replacements.empty() ? site.nodes : rewrite.added)
+    node->origin.is_recomputed = node->origin.is_recomputed || rule.recomputes;
   if (!rule.packed.empty() || !rule.unpacking.empty()) {
     std::ranges::copy(unpack_in_backward(graph_, site, retyper_),
                       std::back_inserter(rewrite.added));
@@ -118,32 +153,74 @@ Rewrite Rewriter::apply(Site site) {
   in_context(context, [&] {
     for (const auto& [condition, what] : site.guards)
       graph_.require(condition, fmt::format("rule '{}' needs {}", rule.name, what));
-    retire(site, std::move(garbage), rewrite);
+    retire(rewrite);
   });
   retyper_.propagate();
   return rewrite;
 }
 
-void Rewriter::replace(const Site& site, Rewrite& rewrite) {
-  const bool is_forward = site.outputs[0]->phase() == Phase::Forward;
+void Rewriter::build(Rewrite& rewrite) {
+  Site& site = rewrite.site;
+  const Node& root = *site.outputs[0]->producer();
+  Builder builder(graph_, graph_.next(*last_needed(graph_, site)), root.phase, root.origin);
+  builder.set_device(site.outputs[0]->type().device);
+  Evaluator evaluator(site.bindings, &builder);
+  evaluator.run(site.rule->steps);
+  rewrite.replacements = build_replacements(evaluator, site);
+  std::ranges::copy(evaluator.needs(), std::back_inserter(site.guards));
+
+  const auto inputs_from = std::ssize(site.outputs);
+  if (site.backward == BackwardPlan::Derived && keeps_old_types_ &&
+      !std::ranges::equal(types_at_the_border(site) | std::views::drop(inputs_from),
+                          site.matched_types | std::views::drop(inputs_from), same_example_shape))
+    site.backward = BackwardPlan::Kept;
+  const bool is_block = site.backward == BackwardPlan::Own || site.backward == BackwardPlan::Kept;
+  for (size_t i = 0; is_block && i < rewrite.replacements.size(); ++i) {
+    Value*& replacement = rewrite.replacements[i];
+    keeps_old_types_ =
+        keeps_old_types_ || !same_example_shape(replacement->type(), site.matched_types[i]);
+    // Its gradient takes its own way back, so it must not be mixed with that of other uses.
+    if (flow_ && (!has(builder.added(), replacement->producer()) ||
+                  std::ranges::count(rewrite.replacements, replacement) > 1))
+      replacement = builder.call("aten.alias", {replacement});
+  }
+  rewrite.added = builder.added();
+}
+
+void Rewriter::route_gradients(Rewrite& rewrite) {
+  Site& site = rewrite.site;
+  GradientFlow& flow = *flow_;
+  flow.adopt(rewrite.added);
+  if (site.backward == BackwardPlan::Own) {
+    std::ranges::copy(add_own_backward(site, rewrite.replacements, flow, keeps_old_types_),
+                      std::back_inserter(garbage_));
+    flow.make_block(rewrite.added);
+  }
+  for (size_t i = 0; i < site.outputs.size(); ++i) {
+    const Value& from = *site.outputs[i];
+    const Value& to = *rewrite.replacements[i];
+    if (site.backward == BackwardPlan::Derived && &from != &to) flow.move_parts(from, to, {});
+    if (site.backward == BackwardPlan::Kept) flow.hand_over(from, to);
+  }
+  if (site.backward != BackwardPlan::Kept) return;
+  std::vector<Node*> block = site.nodes;
+  std::ranges::copy(rewrite.added, std::back_inserter(block));
+  flow.make_block(block);
+}
+
+void Rewriter::replace(const Rewrite& rewrite) {
+  const Site& site = rewrite.site;
   std::vector<Node*> moved;
   std::vector<Node*> producers;
   for (size_t i = 0; i < site.outputs.size(); ++i) {
     Value* from = site.outputs[i];
     Value* to = rewrite.replacements[i];
     if (from == to) continue;
-    std::ranges::copy(move_uses(site, from, to, rewrite), std::back_inserter(moved));
+    std::ranges::copy(move_uses(rewrite, from, to), std::back_inserter(moved));
     producers.push_back(to->producer());
     retyper_.changed(*to, from->type(),
                      std::make_shared<const Cause>(site.rule->name, from->name(), to));
-    if (!flow_ || !is_forward) continue;
-    if (has(rewrite.added, to->producer()) && std::ranges::count(rewrite.replacements, to) == 1) {
-      flow_->transfer(*from, *to, site.nodes);
-    } else {
-      flow_->forget(*to);
-    }
   }
-  if (flow_ && is_forward) flow_->merge(site.nodes, rewrite.added);
 
   // With several outputs, one may have been used before the inputs of another were there.
   const Node* last = latest(graph_, producers);
@@ -156,12 +233,13 @@ void Rewriter::replace(const Site& site, Rewrite& rewrite) {
 }
 
 // Returns the nodes that now read `to`.
-std::vector<Node*> Rewriter::move_uses(const Site& site, Value* from, Value* to,
-                                       const Rewrite& rewrite) {
+std::vector<Node*> Rewriter::move_uses(const Rewrite& rewrite, Value* from, Value* to) {
+  const Site& site = rewrite.site;
   const bool unpacks = !site.rule->unpacking.empty() || !site.rule->packed.empty();
   // When an op is only put after a value, the derivative of its producer still needs the value.
   const bool appends =
-      is_read_by(*from, rewrite.added) && same_example_shape(from->type(), to->type());
+      is_read_by(*from, rewrite.added) &&
+      (site.backward == BackwardPlan::Derived || same_example_shape(from->type(), to->type()));
   if (from->phase() == Phase::Forward && (unpacks || appends))
     sink_to_backward(graph_, forward_views_of(*from));
   const int64_t sequence = from->producer()->origin.sequence;
@@ -177,12 +255,13 @@ std::vector<Node*> Rewriter::move_uses(const Site& site, Value* from, Value* to,
 }
 
 // What is left of the match runs in backward, if only backward needs it.
-void Rewriter::retire(const Site& site, std::vector<Node*> garbage, Rewrite& rewrite) {
+void Rewriter::retire(Rewrite& rewrite) {
+  const Site& site = rewrite.site;
+  std::vector<Node*> garbage = site.nodes;
   garbage.insert(garbage.end(), rewrite.added.begin(), rewrite.added.end());
   erase_unused(graph_, std::move(garbage));
-  erase_replaced_collectives(graph_, site.nodes);
-  std::erase_if(rewrite.added, [](const Node* node) { return node->is_erased(); });
   if (rewrite.replacements.empty()) return;
+  erase_replaced_collectives(graph_, site.nodes);
   std::vector<Node*> left;
   for (Node* node : site.nodes) {
     if (node->is_erased()) continue;
@@ -191,22 +270,60 @@ void Rewriter::retire(const Site& site, std::vector<Node*> garbage, Rewrite& rew
       if (result != nullptr) std::ranges::copy(forward_views_of(*result), std::back_inserter(left));
     }
   }
-  rewrite.recomputed = std::ranges::count_if(sink_to_backward(graph_, left),
-                                             [](const Node* node) { return !node->is_view(); });
+  rewrite.sunk = sink_to_backward(graph_, left);
+}
 
-  for (Node* node : site.nodes) {
-    if (node->is_erased() || !node->op().traits.random || !node->op().is_torch_builtin()) continue;
-    const Node* last = latest(graph_, rewrite.added);
-    const std::vector<Node*> dependents =
-        last != nullptr ? dependents_up_to(graph_, {node}, *last) : std::vector<Node*>();
-    if (std::ranges::none_of(rewrite.added,
-                             [&](const Node* added) { return has(dependents, added); })) {
-      fail(
-          "the random numbers of {} are still needed, and are not those that the replacement uses\n"
-          "  help: capture them, or give the rule a 'backward'",
-          describe(*node));
-    }
+// Returns the new nodes.
+std::vector<Node*> Rewriter::update_backward() {
+  GradientFlow& flow = *flow_;
+  std::vector<Node*> added;
+  for (const Rewrite& rewrite : rewrites_) {
+    if (rewrite.site.backward == BackwardPlan::Derived)
+      std::ranges::copy(rewrite.added, std::back_inserter(added));
   }
+  const std::vector<Node*> outdated = keeps_old_types_ || !graph_.opset.empty()
+                                          ? std::vector<Node*>()
+                                          : find_outdated(retyper_.retyped_in_forward(), flow);
+  if (!added.empty() || !outdated.empty()) retyper_.check();
+  const Site& first = rewrites_.front().site;
+  const auto context = [&] { return fmt::format("rule '{}'", first.rule->name); };
+  GradientFlow::Changes changes = in_context(context, [&] {
+    derive_again(graph_, flow, added, outdated);
+    flow.prune([](const Value&) { return false; });
+    return flow.settle();
+  });
+  for (const auto& [gradient, before] : changes.fed) {
+    retyper_.changed(*gradient, before,
+                     std::make_shared<const Cause>(first.rule->name, gradient->name(), gradient));
+  }
+  std::ranges::copy(changes.garbage, std::back_inserter(garbage_));
+  return std::move(changes.added);
+}
+
+Rewriter::Commit Rewriter::commit() {
+  Commit commit;
+  if (flow_) commit.derived = update_backward();
+  for (const Rewrite& rewrite : rewrites_) {
+    if (!rewrite.replacements.empty())
+      std::ranges::copy(rewrite.site.nodes, std::back_inserter(garbage_));
+  }
+  std::erase(garbage_, nullptr);
+  erase_unused(graph_, garbage_);
+  erase_replaced_collectives(graph_, std::exchange(garbage_, {}));
+  std::erase_if(commit.derived, std::mem_fn(&Node::is_erased));
+  for (Rewrite& rewrite : rewrites_) {
+    std::erase_if(rewrite.added, std::mem_fn(&Node::is_erased));
+    std::erase_if(rewrite.sunk, std::mem_fn(&Node::is_erased));
+    if (rewrite.replacements.empty()) continue;
+    in_context([&] { return context_of(rewrite.site); },
+               [&] { check_random_numbers(graph_, rewrite); });
+  }
+  retyper_.release_backward();
+  retyper_.check();
+  check_kept_backwards(graph_, rewrites_);
+  keeps_old_types_ = false;
+  commit.rewrites = std::exchange(rewrites_, {});
+  return commit;
 }
 
 }  // namespace graphopt::rules

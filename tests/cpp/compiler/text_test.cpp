@@ -11,8 +11,8 @@ guard s % 2 == 0 because "the model was captured for certain sizes"
 op "mylib::f(Tensor?[] xs, str mode, Scalar z, float[] ys, Device d, ScalarType t) -> (Tensor, Tensor)"
 keep "aten.gelu"
 metadata "{\"k\":1}"
-module 0 "" "Net"
-module 1 "größe" "Layer" in 0
+module 0 "" "Net" partial
+module 1 "größe" "Layer" in 0 hooks attributes ("eps"=1e-05, "mode"="fast", "sizes"=[2, 3])
 parameter %w: f32[4, s]{1, 4} label "layer.weight"
 buffer %steps: i64[]
 argument %n: int(s)
@@ -22,10 +22,11 @@ forward:
   %y: f32[4, s]{1, 4} = aten.add.Tensor(%w, %x, alpha=-0.0) in 1 at "model.py:7" seq 2
   %half: f32[4, s//2]{1, 8} = aten.slice.Tensor(%y, 1, end=s, step=2)
   %z: bf16[2]{5}, None = mylib.f([None, %c], "a\012\"b", complex(1.0, -inf), [nan, 1e-05, 1.0 / sqrt(float(s))], device("cpu"), bf16)
-  %next: i64[] = aten.add.Tensor(%steps, 1)
+  %next: i64[] = aten.add.Tensor(%steps, 1) autograd off
   output %y
   output %x aliases %x
   mutate %steps = %next
+  arguments 1 ("x"=%x, "pair"=[%y, None])
 backward:
   tangent %dy: f32[4, s] of 0
   %dw: f32[4, s] = aten.mul.Tensor(%dy, %y)
@@ -52,6 +53,27 @@ TEST_CASE("JSON and clones hold all that the text does") {
   CHECK(to_text(*reread) == to_text(*graph));
   CHECK(to_json(*reread) == json);
   CHECK(to_text(*graph->clone()) == to_text(*graph));
+}
+
+TEST_CASE("a branch is a graph, and one that was stored as JSON in a string still opens") {
+  const auto with_branches = [](const std::string& branch) {
+    return graph_of("argument %p: bool[]\nargument %x: f32[4]\n%y = higher_order.cond(%p, " +
+                    branch + ", " + branch + ", [%x])\noutput %y");
+  };
+  const auto graph = with_branches("graph {\nargument %a: f32[4]\n%b = aten.sin(%a)\noutput %b\n}");
+  const std::string printed = to_text(*graph);
+  CHECK_THAT(printed, ContainsSubstring("      %b: f32[4] = aten.sin(%a)\n"));
+  CHECK(to_text(*graph_of(printed)) == printed);
+  CHECK(to_text(*parse_json(to_json(*graph), standard_ops())) == printed);
+
+  const std::string type = R"({\"dtype\":\"float32\",\"sizes\":[4],\"strides\":[1]})";
+  const std::string stored =
+      R"("{\"format\":\"graphopt\",\"version\":1,\"forward\":{\"inputs\":[{\"name\":\"a\",)"
+      R"(\"type\":)" +
+      type + R"(}],\"nodes\":[{\"op\":\"aten.sin.default\",\"args\":[\"%a\"],)" +
+      R"(\"results\":[{\"name\":\"b\",\"type\":)" + type +
+      R"(}]}],\"outputs\":[{\"value\":\"b\"}]}}")";
+  CHECK(to_text(*with_branches(stored)) == printed);
 }
 
 TEST_CASE("inference gives eager's dtypes, sizes and strides") {

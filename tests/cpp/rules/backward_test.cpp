@@ -113,8 +113,10 @@ TEST_CASE("random numbers are never drawn again for backward") {
       tangent %dy: f32[4] of 0
       %dx = aten.mul.Tensor(%dy, %r)
       gradient %x = %dx)";
+  const std::string noisy = "rule r(x):\n match x * rand_like(x)\n replace ";
+  CHECK(rewrite(graph, noisy + "x / randn_like(x)").hits() == 0);
   CHECK_THROWS_WITH(
-      rewrite(graph, "rule r(x):\n match x * rand_like(x)\n replace x / randn_like(x)"),
+      rewrite(graph, "op t::noisy(Tensor x) -> Tensor:\n -> x\n" + noisy + "t::noisy(x)"),
       ContainsSubstring("the random numbers of forward node r"));
   const std::string text =
       rewrite(graph, "rule r(x):\n n = rand_like(x)\n match x * n\n replace x / n.reciprocal()")

@@ -114,7 +114,8 @@ TEST_CASE("modules are selected by class or by path, and each call is a region")
   CHECK(replace("\"layers.**\"").hits() == 2);
   CHECK(replace("\"layers.*\", class \"ate\"").hits() == 0);
   CHECK_THAT(replace("class \"Sigmoid\"").closest_miss(),
-             ContainsSubstring("nothing for 'w'; it takes (x: f32[4])"));
+             ContainsSubstring("nothing for 'weight', and the graph does not record its arguments; "
+                               "it takes (x: f32[4])"));
   CHECK(rewrite(graph, "rule r(a, b):\n match a * b\n in \"head\"\n replace a / b").hits() == 1);
 }
 

@@ -1,4 +1,4 @@
-#include "verify/host_tensor.h"
+#include "ops/host_tensor.h"
 
 #include <algorithm>
 #include <bit>

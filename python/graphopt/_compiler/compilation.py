@@ -1,0 +1,120 @@
+"""One run of the graphopt command, with the rules, passes and checks that Python asks for."""
+
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from graphopt._cli import run_cli
+from graphopt._compiler.host import serving
+from graphopt._compiler.passes import Pass, named_passes
+from graphopt._compiler.verification import verify
+from graphopt._files import temporary_folder
+from graphopt._rules.rule import Rule
+from graphopt._torch import custom_ops_with_derivatives
+
+Report = dict[str, Any]
+File = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewriting:
+    """The options that the backend and graphopt.compile share."""
+
+    rules: Sequence[File | Rule] = ()
+    plugins: Sequence[File] = ()
+    passes: Sequence[Pass] = ()
+    disable: Sequence[str] = ()
+    expect: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    explain: Sequence[str] = ()
+    verify: bool = False
+    memory_budget: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("rules", "plugins", "passes", "disable", "explain"):
+            if not isinstance(getattr(self, name), (list, tuple)):
+                raise TypeError(
+                    f"{name} takes a list; put brackets around the one that it is given"
+                )
+        if not isinstance(self.expect, Mapping):
+            raise TypeError("expect takes a dict from the name of a rule to its count")
+        if not isinstance(self.verify, bool):
+            raise TypeError(f"verify takes True or False, not {self.verify!r}")
+        named_passes(self.passes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    source: Path
+    rewriting: Rewriting
+    target: Path | None = None
+    shapes: Sequence[str] = ()
+    train: bool = False
+    reuses: bool = False  # whether the whole result may come from the cache
+
+
+def compile_job(job: Job, output: Path, flags: Sequence[str]) -> Report:
+    """`flags` say what to emit and for which machine, and name no file."""
+    options = job.rewriting
+    checks = [f"--expect={name}={count}" for name, count in options.expect.items()]
+    checks += [f"--explain={name}" for name in options.explain]
+    with temporary_folder() as folder:
+        rules = [_as_file(rule, Path(folder), index) for index, rule in enumerate(options.rules)]
+        whole = Path(folder, "whole.so") if options.verify else output
+        if options.verify:
+            # What is emitted for another compiler has no kernels to run.
+            runnable = [flag for flag in flags if not flag.startswith(("--emit", "--opset"))]
+            rewrites = _run(job, rules, whole, [*runnable, *checks])["rewrites"]
+
+            def library_after(count: int) -> Path:
+                if count == len(rewrites):
+                    return whole
+                partial, plain = Path(folder, f"{count}.so"), dataclasses.replace(job, target=None)
+                kept = [flag for flag in runnable if flag != "--no-fallback"]
+                _run(plain, rules, partial, [*kept, f"--most-rewrites={count}"])
+                return partial
+
+            error = verify(job.source, job.shapes, job.train, rewrites, library_after)
+        report = _run(job, rules, output, [*flags, *checks])
+    if options.verify:
+        report["verified_error"] = error
+    for name in options.explain:
+        lines = [f"graphopt: rule {name} x{report['rules'][name]['hits']}"]
+        print(*lines, *report["rules"][name]["misses"], sep="\n  missed ", file=sys.stderr)
+    return report
+
+
+def _as_file(rule: File | Rule, folder: Path, index: int) -> Path:
+    if not isinstance(rule, Rule):
+        return Path(rule)
+    rule.save(file := folder / f"{index}_{rule.name}.rules")
+    return file
+
+
+def _run(job: Job, rules: Sequence[Path], output: Path, flags: Sequence[str]) -> Report:
+    options, passes = job.rewriting, named_passes(job.rewriting.passes)
+    derivatives = custom_ops_with_derivatives() if rules or options.plugins or job.train else []
+    settings = [
+        *flags,
+        f"--memory-budget={options.memory_budget}",
+        *(f"--disable={name}" for name in options.disable),
+        *(f"--shape={hint}" for hint in job.shapes),
+        *(["--train"] if job.train else []),
+        *(f"--host-pass={name}" for name in passes),
+        *(f"--host-derivative={op}" for op in derivatives),
+    ]
+    files = [*(("--plugin", x) for x in options.plugins), *(("--rules", x) for x in rules)]
+    files += [("--target", job.target)] if job.target else []
+    with temporary_folder() as folder, serving(passes, bool(passes or derivatives)) as sockets:
+        report = Path(folder, "report.json")
+        command = [job.source, "-o", output, "--report", report, "--quiet", *settings]
+        command += [f"{flag}={file}" for flag, file in files]
+        command += [f"--host={number}" for number in sockets]
+        # The cache goes by the files' contents, and not by their names.
+        command += [f"--reuse={[*settings, *(flag for flag, _ in files)]}"] if job.reuses else []
+        run_cli(command, inherited=sockets)
+        result: Report = json.loads(report.read_bytes())
+        return result
