@@ -199,6 +199,14 @@ class Reader {
     each(root, "modules", Presence::Optional, [&](const Json& entry) {
       module->arguments = named_values(entry, "arguments");
       module->attributes = named_values(entry, "attributes").value_or(Keywords());
+      // The order of an object's keys means nothing, and tools change it.
+      std::ranges::sort(module->attributes, {}, &Keywords::value_type::first);
+      if (module->arguments) {
+        const Json signature = entry.value("signature", Json::array());
+        std::ranges::stable_sort(*module->arguments, {}, [&](const auto& argument) {
+          return std::find(signature.begin(), signature.end(), argument.first) - signature.begin();
+        });
+      }
       for (const auto& [name, value] : module->attributes)
         value.for_each_value([](const Value*) { fail("an attribute cannot be a tensor"); });
       module->has_hooks = entry.value("hooks", Json()) == true;

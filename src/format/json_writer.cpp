@@ -72,7 +72,11 @@ class Writer {
       Json& entry =
           root["modules"].emplace_back(Json{{"path", module.path}, {"class", module.class_name}});
       if (module.parent >= 0) entry["parent"] = module.parent;
-      if (module.arguments) entry["arguments"] = named_values(*module.arguments);
+      if (module.arguments) {
+        entry["signature"] = Json::array();
+        for (const auto& [name, value] : *module.arguments) entry["signature"].push_back(name);
+        entry["arguments"] = named_values(*module.arguments);
+      }
       if (!module.attributes.empty()) entry["attributes"] = named_values(module.attributes);
       if (module.has_hooks) entry["hooks"] = true;
       if (module.is_partial) entry["partial"] = true;

@@ -33,10 +33,6 @@ Types infer_scattered(const Call& call) {
   return {contiguous_type(type.dtype, replaced(type.sizes, 0, floordiv(type.sizes[0], ranks)))};
 }
 
-bool is_wait(const Node& node) {
-  return node.op().traits.collective && node.op().base_name() == "wait_tensor";
-}
-
 // As in PyTorch, the loss is the sum of all ranks' losses.
 std::vector<Value*> derive_collective(Builder& builder, const Derivation& derivation) {
   const Call call = derivation.node.call();
@@ -59,6 +55,10 @@ std::vector<Value*> derive_collective(Builder& builder, const Derivation& deriva
 }
 
 }  // namespace
+
+bool is_wait(const Node& node) {
+  return node.op().traits.collective && node.op().base_name() == "wait_tensor";
+}
 
 bool runs_until_waited_for(const Node& node) {
   if (!node.op().traits.collective || is_wait(node) || node.results().size() != 1 ||

@@ -8,6 +8,7 @@ namespace graphopt::ops {
 // Completes an op that has a collective's schema.
 void define_collective(Op& op);
 
+bool is_wait(const Node& node);
 // Whether it is a collective whose result only its wait_tensor reads, so that it can return early.
 bool runs_until_waited_for(const Node& node);
 // Whether it is that wait_tensor.

@@ -75,9 +75,23 @@ class Scheduler {
   std::unordered_set<const Node*> is_waiting_;
 };
 
+// Tracing waits for each collective, and so may the model.
+void remove_second_waits(Graph& graph) {
+  for (Node* node : graph.nodes()) {
+    if (!ops::is_wait(*node)) continue;
+    Value* operand = node->operands()[0];
+    if (operand->producer() == nullptr || !ops::is_wait(*operand->producer()) ||
+        !operand->exits().empty() || operand->phase() != node->phase)
+      continue;
+    graph.replace_uses(node->result(), operand);
+    graph.erase(*node);
+  }
+}
+
 }  // namespace
 
 void overlap_collectives(Graph& graph) {
+  remove_second_waits(graph);
   const std::vector<Node*> nodes = graph.nodes();
   for (const Phase phase : {Phase::Forward, Phase::Backward}) {
     Scheduler scheduler(graph);

@@ -20,7 +20,7 @@ namespace {
 std::string describe_step(const Site& site) {
   const Rule& rule = *site.rule;
   return fmt::format("rule '{}' ({}) at {}", rule.name,
-                     rule.is_built_in ? "built in" : rule.location,
+                     rule.is_built_in ? "built in" : without_folders(rule.location),
                      describe(*site.outputs[0]->producer()));
 }
 

@@ -88,7 +88,9 @@ def test_a_dump_is_the_graph_after_that_pass(tmp_path):
     dump = run(PAIR, "-o", tmp_path / "out.so", "--dump-after=partition").stderr
     assert dump.startswith("# after partition\n")
     assert run("-", "-o", tmp_path / "again.so", input=dump).returncode == 0
-    assert "there are read, rewrite" in refusal(2, PAIR, "-o", "-", "--dump-after=polish")
+    assert "there are read, differentiate, rewrite" in refusal(
+        2, PAIR, "-o", "-", "--dump-after=polish"
+    )
 
 
 def test_graphviz_draws_the_dot_output():

@@ -239,7 +239,8 @@ def test_an_extension_stops_only_the_fusions_at_its_own_sites(tmp_path):
     outcome = fusions_of(keep=["aten.masked_fill"])["attention"]
     assert outcome["hits"] == 1
     (refusal,) = outcome["refusals"]
-    assert "aten.masked_fill" in refusal and refusal.endswith("is wanted whole")
+    assert "aten.masked_fill" in refusal
+    assert refusal.endswith("is wanted whole")
 
 
 @pytest.mark.parametrize("name", ["attention", "fusions"])

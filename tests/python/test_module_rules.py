@@ -99,6 +99,13 @@ def test_positions_that_the_signature_and_the_formula_order_differently_are_an_e
         outcome(Around(), gate_rule("g, u"), leaf(4), leaf(4))
 
 
+def test_a_type_selects_among_calls_and_names_their_sizes(outcome):
+    rule = gate_rule("gate=g, up=u", tail=".view([n])").replace("r(g,", "r(g: [n],")
+    assert outcome(Around(), rule, leaf(4), leaf(4))["hits"] == 1
+    torch.compiler.reset()
+    assert "does not fit" in outcome(Around(), rule, leaf(2, 4), leaf(2, 4))["misses"][0]
+
+
 def test_a_constant_must_be_the_modules(outcome):
     rule = gate_rule("gate=g, up=u, training=False")
     assert (

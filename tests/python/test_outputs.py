@@ -218,7 +218,7 @@ def test_guards_and_reports_name_a_rule_file_without_its_folders(form):
     flags = ["--explain=false_condition", "--explain=other_pattern", "--rules", here / "my.rules"]
     reports = [f"--report={here / name}" for name in ("r.json", "r.html")]
     succeed(here / "in.ir", f"--emit={form}", "-o", here / "out", *flags, *reports)
-    assert Path("r.json").read_text().count("my.rules:") == 2
+    assert Path("r.json").read_text().count("my.rules:") == 3  # two misses and a hit
     for name in ("out", "r.json", "r.html"):
         assert os.fsencode(here) not in Path(name).read_bytes()
 

@@ -91,8 +91,9 @@ def test_verify_finds_a_wrong_gradient(cli):
     assert "the gradient of 'x' differs" in failed.stderr
 
 
-def test_verify_refuses_a_random_graph(cli):
-    refused = cli(lambda x: functional.dropout(x), (leaf(8),), "", "--verify")
+def test_verify_refuses_only_the_random_ops_that_libtorch_runs(cli):
+    assert cli(lambda x: functional.dropout(x), (leaf(8),), "", "--verify").returncode == 0
+    refused = cli(lambda x: torch.poisson(x.exp()), (leaf(8),), "", "--verify")
     assert refused.returncode == 3
     assert "is random" in refused.stderr
 
@@ -266,7 +267,7 @@ def test_a_traced_rule_brings_the_backward_of_its_replacement():
     options = {"rules": [rule], "on_report": reports.append}
     compiled = torch.compile(function, backend="graphopt", options=options)
     assert_agrees(function, compiled, leaf(5, 8), leaf(8))
-    assert reports[0]["rules"]["pattern"]["replaced_backwards"] == 2
+    assert reports[0]["rules"]["pattern"]["derived_backwards"] == 2
 
 
 def test_a_float_attribute_is_captured_at_dynamic_sizes(tmp_path):

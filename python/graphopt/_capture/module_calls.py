@@ -49,7 +49,9 @@ def is_plain(value: object) -> bool:
 
 def describe_call(module: nn.Module) -> ModuleCall:
     own = vars(module)
-    attributes = {k: v for k, v in own.items() if not k.startswith("_") and is_plain(v)}
+    # A list may be watched for reads by the model, and this is none.
+    held = {k: list.copy(v) if isinstance(v, list) else v for k, v in own.items()}
+    attributes = {k: v for k, v in held.items() if not k.startswith("_") and is_plain(v)}
     has_hooks = "forward" in own or any(own.get(table) for table in HOOK_TABLES)
     return ModuleCall(type(module), attributes, has_hooks)
 

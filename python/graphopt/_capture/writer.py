@@ -126,7 +126,7 @@ def _write_modules(shared: "_Shared", names: Mapping[fx.Node, Any]) -> list[Json
         entries.append(entry := dict(entry))
         if call:
             if call.arguments is not None:
-                entry["arguments"] = spelled(call.arguments)
+                entry |= {"signature": [*call.arguments], "arguments": spelled(call.arguments)}
             extras = spelled(call.attributes), call.has_hooks, call.is_partial
             entry |= {
                 k: v for k, v in zip(("attributes", "hooks", "partial"), extras, strict=True) if v

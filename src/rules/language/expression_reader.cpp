@@ -68,6 +68,12 @@ bool holds_tensors(const Expr& expr) {
   const bool has_tensors = std::ranges::any_of(expr.operands, &Expr::is_tensor);
   if (expr.kind == Kind::Variable) return expr.is_tensor;
   if (expr.kind == Kind::Property || expr.kind == Kind::Logic) return false;
+  const auto is_none = [](const ExprRef& x) {
+    return x->kind == Kind::Literal && x->literal.is_none();
+  };
+  if ((expr.calls("aten.eq") || expr.calls("aten.ne")) &&
+      std::ranges::any_of(expr.operands, is_none))
+    return false;
   return has_tensors || (expr.kind == Kind::Call && !is_arithmetic(expr.name));
 }
 

@@ -161,6 +161,11 @@ std::optional<Miss> complete(Site& site, const std::vector<Check>& checks, bool 
   int progress = 0;
   const auto miss = [&](const auto& reason) { return Miss{progress, explains ? reason() : ""}; };
 
+  // A module's tensors come as checks, and their types may give sizes their names.
+  for (const Check& check : checks) {
+    if (rule.target == Rule::Target::Module && !bind(check, site))
+      return miss([&] { return describe_difference(check, "another kind of argument"); });
+  }
   const std::vector<Expectation> types =
       expected_types(rule.annotations, rule.variables, site.bindings);
   for (const Expectation& type : types) {
