@@ -74,7 +74,7 @@ class Reversed(torch.autograd.Function):
 
 def hooked(x: Tensor) -> Tensor:
     if x.requires_grad:
-        x.register_hook(lambda gradient: gradient * 0.5)  # type: ignore[no-untyped-call]
+        x.register_hook(lambda gradient: gradient * 0.5)
     return x
 
 

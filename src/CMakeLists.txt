@@ -49,7 +49,7 @@ set(cpu codegen/cpu/prelude)
 set(cuda codegen/cuda/prelude)
 embed(graphopt embedded_headers.h
       "kCommonHeaders runtime/kernel_call.h runtime/quick_draw.h support/size_arithmetic.h \
-       codegen/prelude/integers.h"
+       codegen/prelude/integers.h support/float8.h"
       "kCpuHeaders ${cpu}/vectors.h ${cpu}/memory.h ${cpu}/arithmetic.h \
        ${cpu}/elementary.h codegen/prelude/threefry.h ${cpu}/random.h"
       "kCudaHeaders runtime/cuda/launch.h ${cuda}/arithmetic.h ${cuda}/memory.h \
@@ -59,6 +59,7 @@ embed(graphopt embedded_headers.h
 # The GPU's attention, which is installed as source, includes this one too.
 configure_file(runtime/quick_draw.h ${PROJECT_BINARY_DIR}/lib/graphopt/src/runtime/quick_draw.h
                COPYONLY)
+embed(graphopt embedded_rules.h "kStandardPatterns rules/language/std.rules")
 embed(graphopt embedded_page.h
       "kPageHtml report/page/page.html" "kPageStyle report/page/page.css"
       "kPageScript report/page/elements.js report/page/diagram.js report/page/lists.js report/page/page.js")

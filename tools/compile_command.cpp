@@ -122,6 +122,7 @@ void declare_hidden(CLI::App& app, Command& command) {
   app.add_option("--host", command.host_socket)->group("");
   app.add_option("--host-pass", command.host_passes)->group("")->needs("--host");
   app.add_option("--host-derivative", command.host_derivatives)->group("")->needs("--host");
+  app.add_option("--host-op", command.options.registered_ops)->group("")->needs("--host");
 }
 
 std::unique_ptr<Host> connect_host(Command& command) {
@@ -133,6 +134,7 @@ std::unique_ptr<Host> connect_host(Command& command) {
     options.rules->add_pass(name, host->pass(name));
   for (const std::string& op : command.host_derivatives)
     options.derivatives[op] = host->derivative();
+  options.run_library = std::bind_front(&Host::run_library, host.get());
   return host;
 }
 

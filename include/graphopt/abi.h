@@ -16,10 +16,11 @@ extern "C" {
 
 /* NOLINTBEGIN(modernize-*, readability-identifier-naming, performance-enum-size): this is C. */
 
-/* The least abi_version, and the first that have the members marked "from version 2" and "3". */
+/* The least abi_version, and the first that have the members marked "from version N". */
 #define GRAPHOPT_ABI_VERSION 1
 #define GRAPHOPT_ABI_LISTS_SAVED 2
 #define GRAPHOPT_ABI_OBSERVES_STEPS 3
+#define GRAPHOPT_ABI_HOLDS_TENSORS 4
 #define GRAPHOPT_ENTRY_NAME "graphopt_entry"
 #define GRAPHOPT_ARENA_ALIGNMENT 64
 
@@ -87,6 +88,9 @@ typedef struct {
    * saved_count tensors, whose byte_offset counts from the arena's start. */
   size_t header_bytes;
   const DLTensor* saved;
+  /* From version 4, for graphopt.load. It holds the last held_count of the saved tensors in
+   * storage of their own, so that libtorch's ops get them without a copy, and needs less arena. */
+  size_t arena_bytes_without_held;
 } graphopt_plan;
 
 /* The tensors of one call, each array in the order and of the length of the library's ports.
@@ -164,6 +168,7 @@ typedef struct {
   int32_t has_checkpoints; /* whether the model uses activation checkpointing */
   /* From version 3. Sets the observer of this thread's calls, or none; returns the one before. */
   const graphopt_observer* (*observe)(const graphopt_observer* observer);
+  int32_t held_count; /* from version 4 */
 } graphopt_library;
 
 typedef const graphopt_library* (*graphopt_entry_function)(void);

@@ -52,6 +52,11 @@ struct CompileOptions {
   std::vector<std::string> disable;  ///< some of optional_names()
   /// By full name, for custom ops that have no Op::derive.
   std::map<std::string, Derivative> derivatives;
+  /// The custom ops that will be registered with libtorch, so that their formulas do not run.
+  std::vector<std::string> registered_ops;
+  /// Runs a library that calls those, where this process lacks them. It is given the library's
+  /// bytes, passes it its stored weights, and returns the storage of each output.
+  std::function<std::vector<std::string>(const std::string&)> run_library;
 
   /// A graph that they rewrite must have been read with their op table.
   std::optional<RuleSet> rules;
@@ -118,6 +123,11 @@ struct Report {
   std::map<std::string, int64_t> custom_ops;  ///< calls of each other op that it runs
   /// How each of those is declared, by its full name. The op that is registered must agree.
   std::map<std::string, std::string> custom_schemas;
+  std::map<std::string, int64_t> native_kernels;  ///< calls of each C function
+  std::map<std::string, int64_t> formulas;        ///< calls of each op that runs as its formula
+  /// What the native kernels were built from, with their headers.
+  std::vector<std::filesystem::path> kernel_files;
+  int64_t folded_weights = 0;  ///< the stored weights that were transformed, and then dropped
   std::map<std::string, int64_t> routines;  ///< calls of each library routine
   int64_t forward_kernels = 0;
   int64_t backward_kernels = 0;

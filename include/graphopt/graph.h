@@ -217,6 +217,8 @@ class Graph : public Declarations {
   /// `input.value` is ignored.
   Value* add_input(std::string name, TensorType type, Input input = {});
   void set_weight(int input, std::shared_ptr<const std::string> storage);
+  /// They must be unused, and alias nothing. Returns each former input's new index, or -1.
+  std::vector<int> remove_inputs(const std::vector<Value*>& values);
   Value* add_tangent(std::string name, TensorType type, int output);
   Value* add_constant(std::string name, TensorType type, std::string bytes);
   void add_exit(Exit exit);

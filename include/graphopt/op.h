@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <memory>
@@ -21,6 +22,7 @@ class Builder;
 class Graph;
 class Lowering;
 class Node;
+struct NativeOp;
 struct Op;
 
 /// A parameter or a result in a PyTorch schema.
@@ -165,6 +167,17 @@ struct Derivation {
 /// results, and throws an UnsupportedError for a call that it does not cover.
 using Derivative = std::function<std::vector<Value*>(Builder&, const Derivation&)>;
 
+/// A C function that computes an op, as graphopt/kernel.h describes.
+struct NativeFunction {
+  std::string symbol;
+  /// Absolute paths of sources, objects and shared libraries. One of them has the function.
+  std::vector<std::filesystem::path> files;
+  std::string prepare;         ///< the function to call once for each set of sizes, if any
+  std::string device = "cpu";  ///< or "cuda"
+  bool is_tvm_ffi = false;     ///< whether it has Apache TVM-FFI's convention instead
+  std::string location;        ///< for messages
+};
+
 /// Names of torch.Tag values. graphopt reads "nondeterministic_seeded".
 using TorchTags = std::set<std::string, std::less<>>;
 
@@ -187,6 +200,12 @@ struct Op {
   std::optional<TorchTags> tags;
   /// Without one, an op has the derivative that libtorch's autograd has for it, if any.
   Derivative derive;
+
+  /// A custom op runs as the first of these three that it has for a call, and otherwise through
+  /// libtorch's dispatcher. Each kernel has a NativeOp::function.
+  std::vector<std::shared_ptr<const NativeOp>> kernels;
+  bool is_registered = false;  ///< whether the dispatcher is known to have it
+  std::function<std::vector<Value*>(Builder&, const Call&)> formula;
 
   /// "aten.add.Tensor"
   [[nodiscard]] const std::string& name() const { return schema.name; }

@@ -14,7 +14,8 @@
 
 namespace graphopt {
 
-/// An op that a target runs. Without `kernel` or `build`, it stays in the graph as it is.
+/// An op that a target runs. Without `kernel`, `build` or `function`, it stays in the graph as it
+/// is.
 struct NativeOp {
   std::string op;  ///< every overload of "aten.add", the one op "aten.add.Tensor", or "*" for any
   /// Why the target does not run a call, or nothing. It sees the operands in their `layouts`, and
@@ -30,6 +31,8 @@ struct NativeOp {
   /// Whether graphopt generates its code, so that only calls with a lowering are accepted.
   /// Otherwise a library calls it through libtorch's dispatcher.
   bool is_generated = false;
+  /// Or the C function that a library calls for it.
+  std::shared_ptr<const NativeFunction> function;
 };
 
 struct Target {

@@ -10,7 +10,8 @@
 
 namespace graphopt {
 
-/// Kernels compute with Bool to F64. The rest are only moved, or left to libtorch.
+/// Kernels compute with Bool to F64, and elementwise with float8. The rest are only moved, or left
+/// to libtorch.
 enum class DType : uint8_t {
   Bool,
   U8,
@@ -32,10 +33,13 @@ enum class DType : uint8_t {
   F8E5M2,
 };
 
-inline bool is_native(DType dtype) { return dtype <= DType::F64; }
+inline bool is_float8(DType dtype) { return dtype >= DType::F8E4M3; }
+inline bool is_native(DType dtype) { return dtype <= DType::F64 || is_float8(dtype); }
 inline bool is_integer(DType dtype) { return dtype >= DType::U8 && dtype <= DType::I64; }
-inline bool is_float(DType dtype) { return dtype >= DType::F16 && dtype <= DType::F64; }
+inline bool is_float(DType dtype) { return dtype >= DType::F16 && is_native(dtype); }
 inline bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
+/// Whether kernels only store it, and compute in f32.
+inline bool is_narrow(DType dtype) { return is_half(dtype) || is_float8(dtype); }
 int byte_size(DType dtype);
 
 /// The short name, "f32".

@@ -188,6 +188,11 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
+def custom_ops() -> list[str]:
+    names = torch._C._dispatch_get_all_op_names()
+    return sorted(name for name in names if not name.startswith(("aten::", "prims::")))
+
+
 def custom_ops_with_derivatives() -> list[str]:
     """torch.library.custom_op gives every op an autograd kernel, even without a formula."""
     names = torch._C._dispatch_get_registrations_for_dispatch_key("Autograd")
@@ -387,7 +392,8 @@ def traced_node(tensor: Tensor) -> fx.Node | None:
     if not (mode := proxy_tensor.get_proxy_mode()) or not isinstance(tensor, FunctionalTensor):
         return None
     with DisableTorchFunction():
-        slot = proxy_tensor.get_proxy_slot(from_fun(tensor), mode.tracer, None)
+        inner: Any = from_fun(tensor)
+        slot = proxy_tensor.get_proxy_slot(inner, mode.tracer, None)
     return slot.proxy.node if slot else None
 
 
@@ -416,7 +422,7 @@ def observe_dynamo(
 
         kind.__init__ = starting
 
-    nn_module.record_nn_module_stack = recording  # type: ignore[assignment]
+    nn_module.record_nn_module_stack = recording
     observe(InstructionTranslator)
     observe(InliningInstructionTranslator)
 

@@ -273,17 +273,17 @@ ForwardResult run_forward(const Library& library, const Tensors& inputs) {
   const DLTensors described_inputs = describe_all(library, operands, library.inputs());
   Plan plan = library.prepare(described_inputs.data());
   library.lender().before_forward();
-  ForwardResult result{
-      .outputs = make_outputs(library, plan, inputs, device),
-      .arena = {allocate_bytes(plan->arena_bytes, device), header_memory(plan->record_bytes)},
-      .plan = {nullptr, nullptr}};
+  ForwardResult result{.outputs = make_outputs(library, plan, inputs, device),
+                       .arena = {allocate_bytes(library.arena_bytes(plan), device),
+                                 header_memory(plan->record_bytes)},
+                       .plan = {nullptr, nullptr}};
   // A saved-tensor hook gets a saved output's whole storage. With sizes that come from the data,
   // forward may fill only a part of it, and the hook must not see uninitialized memory.
   for (size_t i = 0; library.abi().has_late_sizes && i < result.outputs.size(); ++i) {
     if ((library.outputs()[i].flags & GRAPHOPT_SAVED) && has_saved_tensor_hooks())
       flat_over(result.outputs[i].storage(), at::kByte).zero_();
   }
-  const DLTensors described_outputs = describe_all(library, result.outputs, library.outputs());
+  DLTensors described_outputs = describe_all(library, result.outputs, library.outputs());
   graphopt_call call{.inputs = described_inputs.data(), .outputs = described_outputs.data()};
   const at::Tensor seed = complete(call, library, result.arena, library.abi().forward_is_random);
   c10::Storage frozen;
@@ -291,7 +291,11 @@ ForwardResult run_forward(const Library& library, const Tensors& inputs) {
     frozen = library.frozen_weights().current(library, plan, inputs, call);
     call.frozen = frozen.mutable_data();
   }
-  library.forward(plan, call, operands);
+  Tensors fresh(library.calls_torch() ? result.outputs.size() : 0);
+  for (size_t i = 0; i < fresh.size(); ++i) {
+    if (plan->outputs[i].storage == GRAPHOPT_OWN_STORAGE) fresh[i] = result.outputs[i];
+  }
+  library.forward(plan, call, operands, {&result.held, &fresh, described_outputs.data()});
   if (library.is_for_gpu()) library.note_queued(result.arena);
   if (library.abi().has_late_sizes) {
     plan = library.resume(result.arena.header());
@@ -316,6 +320,13 @@ Tensors saved_ports(const Library& library, const Tensors& inputs, const Forward
     ports.push_back(is_whole ? output
                              : view_of(output, flat_over(output.storage(), output.scalar_type()),
                                        /*is_differentiable=*/false));
+  }
+  for (size_t i = 0; DLTensor type : library.held_values(result.plan)) {
+    type.byte_offset = 0;
+    c10::Storage storage = result.held[i++];
+    // An op has kept it, and whoever gets it from there may write to it before backward.
+    if (storage.use_count() > 2) storage = flat_over(storage, at::kByte).clone().storage();
+    ports.push_back(tensor_over(std::move(storage), type));
   }
   return ports;
 }
@@ -354,12 +365,16 @@ Tensors run_backward(const Library& library, SavedValues& saved, Tensors ports,
     described_outputs[i].data = const_cast<void*>(outputs[i].const_data_ptr());
   }
 
+  std::vector<c10::Storage> held;
+  while (held.size() < library.held_values(plan).size()) held.push_back(take_port().storage());
+
   Tensors dense_tangents;
   for (int32_t i = 0; i < library.abi().tangent_count; ++i) {
     dense_tangents.push_back(coerce_tangent(tangents.at(i), plan->tangents[i], device));
   }
   Tensors gradients;
   gradients.reserve(library.gradients().size());
+  Tensors fresh(library.calls_torch() ? library.gradients().size() : 0);
   for (const graphopt_port& port : library.gradients()) {
     const graphopt_layout& layout = plan->gradients[gradients.size()];
     const int64_t offset = plan->gradient_offsets[gradients.size()];
@@ -373,17 +388,20 @@ Tensors run_backward(const Library& library, SavedValues& saved, Tensors ports,
       gradients.push_back(tensor_over(borrow(loan, offset, layout.storage_bytes), layout.tensor));
     } else {
       gradients.push_back(allocate(layout, device));
+      if (!fresh.empty()) fresh[gradients.size() - 1] = gradients.back();
     }
   }
   const DLTensors described_tangents = describe_all(library, dense_tangents, library.tangents());
-  const DLTensors described_gradients = describe_all(library, gradients, library.gradients());
+  DLTensors described_gradients = describe_all(library, gradients, library.gradients());
   graphopt_call call{.inputs = described_inputs.data(),
                      .outputs = described_outputs.data(),
                      .tangents = described_tangents.data(),
                      .gradients = described_gradients.data()};
   const at::Tensor seed = complete(call, library, arena, library.abi().backward_is_random);
+  Tensors lent = library.calls_torch() ? inputs : Tensors();
+  if (library.calls_torch()) lent.insert(lent.end(), dense_tangents.begin(), dense_tangents.end());
   writing(inputs, library.inputs(), GRAPHOPT_MUTATED_IN_BACKWARD,
-          [&] { library.backward(plan, call, inputs); });
+          [&] { library.backward(plan, call, lent, {&held, &fresh, described_gradients.data()}); });
   return gradients;
 }
 

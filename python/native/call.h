@@ -12,13 +12,15 @@ namespace graphopt::python {
 struct ForwardResult {
   Tensors outputs;
   Arena arena;
-  Plan plan;  // with the sizes that forward ended with
+  Plan plan;                       // with the sizes that forward ended with
+  std::vector<c10::Storage> held;  // of Library::held_values, in their order
 };
 
 // Leaves history, and the version counters of the inputs, to the caller.
 ForwardResult run_forward(const Library& library, const Tensors& inputs);
 
-// What the caller keeps for backward: the SAVED inputs, and then the storage of each SAVED output.
+// What the caller keeps for backward: the SAVED inputs, the storage of each SAVED output, and the
+// values that are held outside the arena.
 Tensors saved_ports(const Library& library, const Tensors& inputs, const ForwardResult& result);
 
 // `ports` are those of saved_ports, as autograd gave them back. An undefined tangent is zero. With

@@ -48,6 +48,7 @@ Library::Library(const std::string& path) : frozen_weights_(std::make_unique<Fro
   graphopt_error error;
   TORCH_CHECK(abi_->prepare(nullptr, nullptr, &error) != GRAPHOPT_FAILED, error.message);
   lend_ = reinterpret_cast<decltype(lend_)>(dlsym(handle_.get(), "graphopt_torch_lend"));
+  offer_ = reinterpret_cast<decltype(offer_)>(dlsym(handle_.get(), "graphopt_torch_offer"));
   map_image(path);
   ++libraries_loaded;
 }
@@ -57,6 +58,7 @@ Library::Library(const Library& other)
       image_(other.image_),
       image_bytes_(other.image_bytes_),
       lend_(other.lend_),
+      offer_(other.offer_),
       abi_(other.abi_),
       frozen_weights_(std::make_unique<FrozenWeights>()) {
   ++libraries_loaded;
@@ -99,22 +101,25 @@ void Library::freeze(const Plan& plan, const graphopt_call& call) const {
 }
 
 void Library::run(decltype(graphopt_library::forward) pass, const Plan& plan,
-                  const graphopt_call& call, const std::vector<at::Tensor>& inputs) const {
+                  const graphopt_call& call, const Tensors& lent,
+                  const GraphoptTorchOffer& offer) const {
   graphopt_error error;
-  const void* outer = lend_ != nullptr ? lend_(&inputs) : nullptr;
+  const void* outer = lend_ != nullptr ? lend_(&lent) : nullptr;
+  if (offer_ != nullptr) offer_(&offer);
   const graphopt_status status = pass(plan.get(), &call, &error);
+  if (offer_ != nullptr) offer_(nullptr);
   if (lend_ != nullptr) lend_(outer);
   check(status, error);
 }
 
-void Library::forward(const Plan& plan, const graphopt_call& call,
-                      const std::vector<at::Tensor>& inputs) const {
-  run(abi_->forward, plan, call, inputs);
+void Library::forward(const Plan& plan, const graphopt_call& call, const Tensors& lent,
+                      const GraphoptTorchOffer& offer) const {
+  run(abi_->forward, plan, call, lent, offer);
 }
 
-void Library::backward(const Plan& plan, const graphopt_call& call,
-                       const std::vector<at::Tensor>& inputs) const {
-  run(abi_->backward, plan, call, inputs);
+void Library::backward(const Plan& plan, const graphopt_call& call, const Tensors& lent,
+                       const GraphoptTorchOffer& offer) const {
+  run(abi_->backward, plan, call, lent, offer);
 }
 
 void Library::note_queued(const Arena& arena) const {

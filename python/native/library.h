@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "bridge/bridge.h"
 #include "graphopt/abi.h"
 #include "loans.h"
 #include "tensors.h"
@@ -40,6 +41,7 @@ class Library {
   // The file's bytes, even if it has since been removed.
   [[nodiscard]] std::string_view image() const { return {image_.get(), image_bytes_}; }
   [[nodiscard]] bool is_for_gpu() const { return abi_->device_type == kDLCUDA; }
+  [[nodiscard]] bool calls_torch() const { return lend_ != nullptr; }
   [[nodiscard]] Ports inputs() const { return ports(abi_->inputs, abi_->input_count); }
   [[nodiscard]] Ports outputs() const { return ports(abi_->outputs, abi_->output_count); }
   [[nodiscard]] Ports tangents() const { return ports(abi_->tangents, abi_->tangent_count); }
@@ -50,11 +52,23 @@ class Library {
   [[nodiscard]] FrozenWeights& frozen_weights() const { return *frozen_weights_; }
   [[nodiscard]] Lender& lender() const { return lender_; }
   void freeze(const Plan& plan, const graphopt_call& call) const;
-  // A custom op whose operand lies in one of `inputs` is given that tensor's own storage.
-  void forward(const Plan& plan, const graphopt_call& call,
-               const std::vector<at::Tensor>& inputs) const;
-  void backward(const Plan& plan, const graphopt_call& call,
-                const std::vector<at::Tensor>& inputs) const;
+  // A custom op whose operand lies in one of `lent` is given that tensor's own storage.
+  void forward(const Plan& plan, const graphopt_call& call, const Tensors& lent,
+               const GraphoptTorchOffer& offer) const;
+  void backward(const Plan& plan, const graphopt_call& call, const Tensors& lent,
+                const GraphoptTorchOffer& offer) const;
+
+  // Of a plan's saved values, those that are held in storage of their own, and the others.
+  [[nodiscard]] std::span<const DLTensor> held_values(const Plan& plan) const {
+    return {held_count() > 0 ? plan->saved + abi_->saved_count - held_count() : nullptr,
+            held_count()};
+  }
+  [[nodiscard]] std::span<const DLTensor> values_in_arena(const Plan& plan) const {
+    return {plan->saved, abi_->saved_count - held_count()};
+  }
+  [[nodiscard]] size_t arena_bytes(const Plan& plan) const {
+    return held_count() > 0 ? plan->arena_bytes_without_held : plan->arena_bytes;
+  }
 
   // On a GPU, a call only queues work. `synchronize` waits for the current stream of the device on
   // which the last noted call ran, and throws if any of that work failed.
@@ -67,14 +81,19 @@ class Library {
   }
 
   void run(decltype(graphopt_library::forward) pass, const Plan& plan, const graphopt_call& call,
-           const std::vector<at::Tensor>& inputs) const;
+           const Tensors& lent, const GraphoptTorchOffer& offer) const;
+  [[nodiscard]] size_t held_count() const {
+    return abi_->abi_version >= GRAPHOPT_ABI_HOLDS_TENSORS ? abi_->held_count : 0;
+  }
 
   void map_image(const std::string& path);
 
   std::shared_ptr<void> handle_;
   std::shared_ptr<const char> image_;
   size_t image_bytes_ = 0;
-  const void* (*lend_)(const void*) = nullptr;  // graphopt_torch_lend, if it calls libtorch
+  // Null unless it calls libtorch.
+  decltype(&graphopt_torch_lend) lend_ = nullptr;
+  decltype(&graphopt_torch_offer) offer_ = nullptr;
   const graphopt_library* abi_;
   std::unique_ptr<FrozenWeights> frozen_weights_;
   mutable Lender lender_;

@@ -12,10 +12,6 @@
 namespace graphopt::python {
 namespace {
 
-std::span<const DLTensor> saved_values(const Library& library, const Plan& plan) {
-  return {plan->saved, static_cast<size_t>(library.abi().saved_count)};
-}
-
 size_t bytes_of(const DLTensor& type) {
   return at::detail::computeStorageNbytes(sizes_of(type), strides_of(type), type.dtype.bits / 8);
 }
@@ -31,8 +27,8 @@ bool is_key(const DLTensor& type) {
 bool holds_little(const Library& library, const Plan& plan) {
   if (library.abi().has_checkpoints == 0) return false;
   size_t bytes = 0;
-  for (const DLTensor& value : saved_values(library, plan)) bytes += bytes_of(value);
-  return 2 * bytes <= plan->arena_bytes;
+  for (const DLTensor& value : library.values_in_arena(plan)) bytes += bytes_of(value);
+  return 2 * bytes <= library.arena_bytes(plan);
 }
 
 // Its use count tells whether any call still needs an arena for its backward: each call whose
@@ -79,7 +75,7 @@ void SavedValues::move_out(const Library& library, const Plan& plan, const at::T
     std::memcpy(header_.data(), arena.const_data_ptr(), plan->header_bytes);
   }
   variables_.reserve(library.abi().saved_count);
-  for (const DLTensor& type : saved_values(library, plan)) {
+  for (const DLTensor& type : library.values_in_arena(plan)) {
     const at::Tensor value = tensor_over(arena.storage(), type);
     const at::Tensor copy = tensor_over(new_storage(bytes_of(type), device_), value.scalar_type(),
                                         value.sizes(), value.strides(), 0)
@@ -95,12 +91,12 @@ void SavedValues::move_out(const Library& library, const Plan& plan, const at::T
 
 at::Tensor SavedValues::move_in(const Library& library, Tensors values) const {
   const Plan plan = library.resume(header_.data());
-  const at::Tensor arena = allocate_bytes(plan->arena_bytes, device_);
+  const at::Tensor arena = allocate_bytes(library.arena_bytes(plan), device_);
   if (!library.is_for_gpu())
     std::memcpy(arena.mutable_data_ptr(), header_.data(), plan->header_bytes);
   auto next_value = values.begin();
   auto next_key = keys_.begin();
-  for (const DLTensor& type : saved_values(library, plan)) {
+  for (const DLTensor& type : library.values_in_arena(plan)) {
     const at::Tensor value = is_key(type) ? *next_key++ : std::exchange(*next_value++, {});
     check_sizes(value, sizes_of(type));
     tensor_over(arena.storage(), type).copy_(value);

@@ -19,6 +19,7 @@
 #include "bridge/arguments.h"
 #include "bridge/dtypes.h"
 #include "bridge/operands.h"
+#include "bridge/store.h"
 #include "bridge/torch_version.h"
 
 struct GraphoptTorchCall {
@@ -118,6 +119,17 @@ void start_cuda() {
 }
 
 thread_local const std::vector<at::Tensor>* lent_tensors = nullptr;
+thread_local const GraphoptTorchOffer* open_offer = nullptr;
+
+// Where a call's tensors are held. Without a store, none is.
+struct Holding {
+  GraphoptTorchStore* store = nullptr;
+  const int* numbers = nullptr;
+
+  [[nodiscard]] Holding after(size_t count) const {
+    return store != nullptr ? Holding{store, numbers + count} : Holding();
+  }
+};
 
 void flatten(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
   if (value.isTensor()) {
@@ -163,8 +175,8 @@ struct BelowAutograd {
   c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
 };
 
-void deliver(const GraphoptTorchCall& call, const std::vector<at::Tensor>& results,
-             std::span<const DLTensor> destinations) {
+void deliver(const GraphoptTorchCall& call, std::vector<at::Tensor> results,
+             std::span<const DLTensor> destinations, Holding holding) {
   TORCH_CHECK(results.size() == destinations.size(), "expected ", destinations.size(),
               " results, found ", results.size());
   for (size_t i = 0; i < results.size(); ++i) {
@@ -179,7 +191,11 @@ void deliver(const GraphoptTorchCall& call, const std::vector<at::Tensor>& resul
                     result.sizes() == destination.sizes(),
                 "result ", i, " should be ", destination.scalar_type(), destination.sizes(),
                 ", but is ", result.scalar_type(), result.sizes());
-    destination.copy_(result);
+    if (holding.store == nullptr) {
+      destination.copy_(result);
+    } else {
+      holding.store->receive(std::move(results[i]), destinations[i], holding.numbers[i]);
+    }
   }
 }
 
@@ -196,27 +212,34 @@ void start_collective(const GraphoptTorchCall& call, std::span<const DLTensor> t
       dispatch(call, stack_of(call, {copies, integers, reals})).at(0);
 }
 
-void finish_collective(const GraphoptTorchCall& call, std::span<const DLTensor> tensors) {
+void finish_collective(const GraphoptTorchCall& call, std::span<const DLTensor> tensors,
+                       Holding holding) {
   auto running = running_collectives.extract(tensors.front().data);
   TORCH_CHECK(running, "this thread has not started its collective");
-  deliver(call, dispatch(call, {std::move(running.mapped())}), tensors.subspan(1));
+  deliver(call, dispatch(call, {std::move(running.mapped())}), tensors.subspan(1),
+          holding.after(1));
 }
 
 void run(const GraphoptTorchCall& call, std::span<const DLTensor> tensors, const int64_t* integers,
-         const double* reals) {
+         const double* reals, Holding holding) {
   TORCH_CHECK(tensors.size() >= call.tensor_count, "expected ", call.tensor_count,
               " tensors, found ", tensors.size());
   const BelowAutograd below_autograd;
   // Empty tensors may share an address, and there is nothing to wait for in them.
   if (call.starts && borrow(tensors.back()).numel() > 0)
     return start_collective(call, tensors, integers, reals);
-  if (call.finishes && borrow(tensors.front()).numel() > 0) return finish_collective(call, tensors);
-  const Operands operands(tensors.first(call.tensor_count),
-                          call.is_custom ? lent_tensors : nullptr);
-  const std::vector<at::Tensor> results =
+  if (call.finishes && borrow(tensors.front()).numel() > 0)
+    return finish_collective(call, tensors, holding);
+  c10::SmallVector<const c10::Storage*> held;
+  for (size_t i = 0; holding.store != nullptr && i < call.tensor_count; ++i)
+    held.push_back(holding.numbers[i] >= 0 ? &(*holding.store)[holding.numbers[i]] : nullptr);
+  const Operands operands(tensors.first(call.tensor_count), call.is_custom ? lent_tensors : nullptr,
+                          {held.data(), held.size()});
+  std::vector<at::Tensor> results =
       awaited(call, dispatch(call, stack_of(call, {operands.tensors(), integers, reals})));
   operands.write_back(call.is_written);
-  deliver(call, results, tensors.subspan(call.tensor_count));
+  deliver(call, std::move(results), tensors.subspan(call.tensor_count),
+          holding.after(call.tensor_count));
 }
 
 std::vector<at::Tensor> infer(const GraphoptTorchCall& call, const DLTensor* tensors,
@@ -297,9 +320,43 @@ void graphopt_torch_release(GraphoptTorchCall* call) { delete call; }
 int graphopt_torch_run(const GraphoptTorchCall* call, const DLTensor* tensors, int tensor_count,
                        const int64_t* integers, const double* reals, graphopt_error* error) {
   return guarded(call->name, error, [&] {
-    run(*call, {tensors, static_cast<size_t>(tensor_count)}, integers, reals);
+    run(*call, {tensors, static_cast<size_t>(tensor_count)}, integers, reals, {});
   });
 }
+
+int graphopt_torch_run_holding(GraphoptTorchStore* store, const int* held,
+                               const GraphoptTorchCall* call, const DLTensor* tensors,
+                               int tensor_count, const int64_t* integers, const double* reals,
+                               graphopt_error* error) {
+  return guarded(call->name, error, [&] {
+    run(*call, {tensors, static_cast<size_t>(tensor_count)}, integers, reals, {store, held});
+  });
+}
+
+int graphopt_torch_open(int count, GraphoptTorchStore** store, int* lasts, graphopt_error* error) {
+  return guarded({}, error, [&] {
+    *store = new GraphoptTorchStore(count, std::exchange(open_offer, nullptr));
+    *lasts = static_cast<int>((*store)->lasts());
+  });
+}
+
+void graphopt_torch_close(GraphoptTorchStore* store) { delete store; }
+
+int graphopt_torch_hold(GraphoptTorchStore* store, int number, int64_t bytes, void** data,
+                        graphopt_error* error) {
+  return guarded({}, error, [&] {
+    c10::Storage& storage = (*store)[number];
+    if (!storage) storage = new_host_storage(bytes);
+    TORCH_CHECK(std::cmp_greater_equal(storage.nbytes(), bytes),
+                "an op has shrunk the storage of an argument that is still in use");
+    // Nothing writes to a storage once an op may have shared it, so it need not be mutable.
+    *data = const_cast<void*>(storage.data());
+  });
+}
+
+void graphopt_torch_drop(GraphoptTorchStore* store, int number) { (*store)[number] = {}; }
+
+void graphopt_torch_offer(const GraphoptTorchOffer* offer) { open_offer = offer; }
 
 const void* graphopt_torch_lend(const void* tensors) {
   return std::exchange(lent_tensors, static_cast<const std::vector<at::Tensor>*>(tensors));

@@ -24,6 +24,7 @@
 extern "C" {
 
 struct GraphoptTorchCall;
+struct GraphoptTorchStore;
 
 // The op's schema, or null if none is registered. Valid until this thread's next call.
 const char* graphopt_torch_schema(const char* op);
@@ -48,6 +49,33 @@ int graphopt_torch_run(const GraphoptTorchCall* call, const DLTensor* tensors, i
 // null for none; and returns those named before. While some are named, a custom op gets only
 // tensors that it may keep by any means: views of these, and copies of the library's other memory.
 const void* graphopt_torch_lend(const void* tensors);
+
+// A store has `count` storages on the CPU, by number, for one call of a library. `lasts` says
+// whether it is the caller's, who keeps it from forward to backward.
+int graphopt_torch_open(int count, GraphoptTorchStore** store, int* lasts, graphopt_error* error);
+void graphopt_torch_close(GraphoptTorchStore* store);
+// Gives a storage's memory, after allocating it if it is not there.
+int graphopt_torch_hold(GraphoptTorchStore* store, int number, int64_t bytes, void** data,
+                        graphopt_error* error);
+void graphopt_torch_drop(GraphoptTorchStore* store, int number);
+
+// As graphopt_torch_run. `held` has each tensor's number in the store, or -1. The op gets a held
+// operand's own storage, and the storage of a held result goes into the store.
+int graphopt_torch_run_holding(GraphoptTorchStore* store, const int* held,
+                               const GraphoptTorchCall* call, const DLTensor* tensors,
+                               int tensor_count, const int64_t* integers, const double* reals,
+                               graphopt_error* error);
+
+struct GraphoptTorchOffer {
+  void* held;  // a std::vector<c10::Storage>
+  // A std::vector<at::Tensor> of new outputs or gradients, with undefined ones in between, and the
+  // array that the library was given for them. An op's result may take the place of their memory.
+  const void* results;
+  DLTensor* described;
+};
+
+// Offers this to the next store that this thread opens, or with null withdraws the offer.
+void graphopt_torch_offer(const GraphoptTorchOffer* offer);
 
 // Gives the cudaStream_t on which this thread's ops on a GPU are queued.
 int graphopt_torch_stream(DLDevice device, void** stream, graphopt_error* error);

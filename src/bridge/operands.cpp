@@ -8,18 +8,17 @@
 namespace graphopt::bridge {
 namespace {
 
-at::Tensor tensor_over(c10::Storage storage, caffe2::TypeMeta dtype, c10::IntArrayRef sizes,
-                       c10::IntArrayRef strides, size_t offset) {
-  const c10::DispatchKeySet keys(
-      c10::computeDispatchKey(std::nullopt, c10::kStrided, storage.device()));
-  auto result = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype);
-  result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
-  return result;
-}
-
 at::Tensor bytes_of(const c10::Storage& storage) {
   return tensor_over(storage, caffe2::TypeMeta::Make<uint8_t>(),
                      {static_cast<int64_t>(storage.nbytes())}, {1}, 0);
+}
+
+at::Tensor view_of(const c10::Storage& storage, const DLTensor& tensor) {
+  const auto dtype = c10::scalarTypeToTypeMeta(to_torch(tensor.dtype));
+  const auto bytes =
+      static_cast<const char*>(tensor.data) - static_cast<const char*>(storage.data());
+  return tensor_over(storage, dtype, {tensor.shape, tensor.shape + tensor.ndim},
+                     {tensor.strides, tensor.strides + tensor.ndim}, bytes / dtype.itemsize());
 }
 
 // With the same strides, in storage that PyTorch owns.
@@ -46,6 +45,15 @@ at::Tensor made_real(const at::Tensor& borrowed, const std::vector<at::Tensor>& 
 
 }  // namespace
 
+at::Tensor tensor_over(c10::Storage storage, caffe2::TypeMeta dtype, c10::IntArrayRef sizes,
+                       c10::IntArrayRef strides, size_t offset) {
+  const c10::DispatchKeySet keys(
+      c10::computeDispatchKey(std::nullopt, c10::kStrided, storage.device()));
+  auto result = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype);
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return result;
+}
+
 c10::Device device_of(DLDevice device) {
   if (device.device_type != kDLCUDA) return c10::kCPU;
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(device.device_id)};
@@ -68,13 +76,17 @@ at::Tensor borrow(const DLTensor& tensor, bool is_meta) {
   return tensor_over(std::move(storage), dtype, sizes, strides, offset);
 }
 
-Operands::Operands(std::span<const DLTensor> memory, const std::vector<at::Tensor>* owners)
+Operands::Operands(std::span<const DLTensor> memory, const std::vector<at::Tensor>* owners,
+                   std::span<const c10::Storage* const> held)
     : memory_(memory), are_real_(owners != nullptr) {
   tensors_.reserve(memory.size());
   first_elements_.reserve(memory.size());
   for (const DLTensor& operand : memory) {
-    at::Tensor& tensor = tensors_.emplace_back(borrow(operand));
-    if (owners != nullptr && tensor.defined()) tensor = made_real(tensor, *owners);
+    const c10::Storage* own = held.empty() ? nullptr : held[tensors_.size()];
+    at::Tensor& tensor =
+        tensors_.emplace_back(own != nullptr ? view_of(*own, operand) : borrow(operand));
+    if (own == nullptr && owners != nullptr && tensor.defined())
+      tensor = made_real(tensor, *owners);
     first_elements_.push_back(tensor.defined() ? tensor.const_data_ptr() : nullptr);
   }
 }
@@ -83,7 +95,7 @@ Operands::~Operands() {  // NOLINT(bugprone-exception-escape): only if memory ha
   for (const at::Tensor& tensor : tensors_) {
     if (are_real_ || !tensor.defined()) continue;
     const c10::Storage& storage = tensor.storage();
-    const bool is_borrowed = storage.data_ptr().get_context() == nullptr;
+    const bool is_borrowed = !storage.resizable() && storage.data_ptr().get_context() == nullptr;
     if (is_borrowed && (tensor.use_count() > 1 || storage.use_count() > 1))
       storage.set_data_ptr(storage.allocator()->clone(storage.data(), storage.nbytes()));
   }

@@ -1,6 +1,7 @@
 // All that depends on the kind of machine, from the loop IR down.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <span>
 
@@ -36,9 +37,11 @@ class Backend {
   // What those definitions need before them.
   [[nodiscard]] virtual std::string prelude(std::span<const KernelText> kernels) const = 0;
 
-  // Returns the library's bytes. It holds the stored weights of `inputs`.
-  [[nodiscard]] virtual std::string build(const Source& source, const std::vector<Input>& inputs,
-                                          const Progress& progress) const = 0;
+  // Returns the library's bytes. It holds the stored weights of `inputs`. The files that its native
+  // kernels are made of go into `kernel_files`.
+  [[nodiscard]] virtual std::string build(
+      const Source& source, const std::vector<Input>& inputs, const Progress& progress,
+      std::vector<std::filesystem::path>& kernel_files) const = 0;
 };
 
 }  // namespace graphopt

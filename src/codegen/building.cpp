@@ -112,7 +112,15 @@ std::string Workshop::link(Command command, const Command& options, const std::s
   if (calls_torch)
     command.insert(command.end(),
                    {"-L" + own, "-lgraphopt_torch", "-Xlinker", "-rpath", "-Xlinker", own});
-  run(command);
+  try {
+    run(command);
+  } catch (const SystemError& error) {
+    const std::string_view log = error.what();
+    if (!has_users_code ||
+        (log.find("undefined ref") == log.npos && log.find("multiple def") == log.npos))
+      throw;
+    fail("the kernels' files do not link: {}", log);
+  }
   return read_file(folder() / "out.so");
 }
 

@@ -31,6 +31,8 @@ class Workshop {
   std::string link(Command command, const Command& options, const std::string& search_path,
                    bool calls_torch) const;
 
+  bool has_users_code = false;  // If so, a name that is missing or doubled is the user's fault.
+
  private:
   TemporaryDirectory folder_;
   std::vector<std::string> objects_;

@@ -27,15 +27,15 @@ bool gains_from_known_operand(Primitive primitive) {
 
 const char* memory_type(DType dtype) {
   constexpr std::array kNames = {"u8", "u8", "i8", "i16", "i32", "i64", "u16", "u16", "f32", "f64"};
-  return kNames.at(static_cast<size_t>(dtype));
+  return is_float8(dtype) ? "u8" : kNames.at(static_cast<size_t>(dtype));
 }
 
 std::string unpacked(DType dtype, const std::string& text) {
-  return dtype == DType::Bool || is_half(dtype) ? fmt::format("from_{}({})", dtype, text) : text;
+  return dtype == DType::Bool || is_narrow(dtype) ? fmt::format("from_{}({})", dtype, text) : text;
 }
 
 std::string packed(DType dtype, const std::string& text) {
-  return dtype == DType::Bool || is_half(dtype) ? fmt::format("to_{}({})", dtype, text) : text;
+  return dtype == DType::Bool || is_narrow(dtype) ? fmt::format("to_{}({})", dtype, text) : text;
 }
 
 std::string indented(const std::string& text) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "codegen/held_buffers.h"
+
 namespace graphopt {
 namespace {
 
@@ -21,21 +23,35 @@ bool can_overwrite(const Kernel& kernel, const Member& result, int operand) {
   return is_safe;
 }
 
+void number_held(MemoryPlan& plan, const std::vector<bool>& is_held) {
+  const auto held = std::ranges::stable_partition(plan.saved, [&](int x) { return !is_held[x]; });
+  for (const int buffer : held)
+    plan.allocations[plan.allocation_of[buffer]].held = plan.held_count++;
+  plan.saved_held_count = plan.held_count;
+  for (size_t buffer = 0; buffer < is_held.size(); ++buffer) {
+    if (is_held[buffer] && plan.allocations[plan.allocation_of[buffer]].held < 0)
+      plan.allocations[plan.allocation_of[buffer]].held = plan.held_count++;
+  }
+}
+
 }  // namespace
 
 int64_t MemoryPlan::example_peak() const {
   std::map<int, int64_t> changes;
-  for (const auto& [bytes, first, last] : allocations) {
+  for (const auto& [bytes, first, last, held] : allocations) {
     changes[first] += bytes.example();
     changes[last + 1] -= bytes.example();
   }
-  int64_t held = 0;
+  int64_t used = 0;
   int64_t peak = 0;
-  for (const auto& [launch, change] : changes) peak = std::max(peak, held += change);
+  for (const auto& [launch, change] : changes) peak = std::max(peak, used += change);
   return peak;
 }
 
-MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Launch>& launches) {
+MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Launch>& launches,
+                       bool may_hold) {
+  const std::vector<bool> is_held =
+      may_hold ? find_held_buffers(buffers, launches) : std::vector<bool>(buffers.size());
   std::vector<Accesses> touched;
   std::vector<int> first_use(buffers.size(), -1);
   std::vector<int> last_use(buffers.size(), -1);
@@ -49,7 +65,7 @@ MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Lau
     }
   }
 
-  MemoryPlan plan{.allocation_of = std::vector<int>(buffers.size(), -1)};
+  MemoryPlan plan{.allocation_of = std::vector<int>(buffers.size(), -1), .has_holder = may_hold};
   const auto is_unplaced = [&](int buffer) {
     return buffers[buffer].kind == Buffer::Kind::Temporary && plan.allocation_of[buffer] < 0;
   };
@@ -69,11 +85,11 @@ MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Lau
               plan.replacements.emplace(result, buffer);
           }
         }
-        if (!member.is_stored || !is_unplaced(result)) continue;
+        if (!member.is_stored || !is_unplaced(result) || is_held[result]) continue;
         const auto operand = std::ranges::find_if(touched[now].reads, [&](int buffer) {
-          const int held = plan.allocation_of[buffer];
-          return held >= 0 && plan.allocations[held].last == now &&
-                 launches[plan.allocations[held].first].is_frozen == launches[now].is_frozen &&
+          const int own = plan.allocation_of[buffer];
+          return own >= 0 && !is_held[buffer] && plan.allocations[own].last == now &&
+                 launches[plan.allocations[own].first].is_frozen == launches[now].is_frozen &&
                  fits(buffer);
         });
         if (operand == touched[now].reads.end() || last_use[result] == now) continue;
@@ -95,6 +111,7 @@ MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Lau
         launches[first_use[buffer]].phase != launches[last_use[buffer]].phase)
       plan.saved.push_back(buffer);
   }
+  number_held(plan, is_held);
   return plan;
 }
 

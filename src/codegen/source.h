@@ -25,9 +25,13 @@ struct Source {
   std::vector<KernelText> kernels;
   std::string tables;              // defines `program`, which needs program.h
   std::set<std::string> routines;  // whose factories the tables name; no other is linked in
-  std::vector<int> kernel_of;      // for each launch, its place among `kernels`, or -1
-  std::string description;         // the JSON that the library gives about itself
+  std::vector<std::shared_ptr<const NativeFunction>> natives;  // that the tables call
+  std::vector<int> kernel_of;  // for each launch, its place among `kernels`, or -1
+  std::string description;     // the JSON that the library gives about itself
 };
+
+// What the tables call the function's NativeEntry.
+std::string entry_name(const NativeFunction& function);
 
 // `subgraphs` are the program's, in their order.
 Source emit_source(const Backend& backend, const Graph& graph, const LoopProgram& program,

@@ -55,9 +55,9 @@ class TableWriter {
     for (const Source& subgraph : subgraphs) add_subgraph(subgraph);
     emit_kernels(launches);
     for (const Launch& launch : launches) add_step(launch);
-    for (const auto& [bytes, first, last] : memory_.allocations) {
+    for (const auto& [bytes, first, last, held] : memory_.allocations) {
       allocations_.entries.push_back(
-          fmt::format("{{{}, {}, {}}}", place({bindings_.room_for(bytes)}), first, last));
+          fmt::format("{{{}, {}, {}, {}}}", place({bindings_.room_for(bytes)}), first, last, held));
     }
     add_inputs();
     add_results();
@@ -78,16 +78,18 @@ class TableWriter {
             "constexpr Program program = {{\n"
             "  description, {}U, missing_extension, {}_device, {}, {}, {},\n  {}, {}, {}, {},\n"
             "  {}, {}, {}, {}, {}, {}, {}, {}, {}, {},\n  {}, {}, {}, {}, {}, bind, "
-            "failed_guard, evaluate,\n  {}, {}}};\n\n",
+            "failed_guard, evaluate,\n  {}, {}, {}, {}, {}}};\n\n",
             identity, backend_.name(), graph_.has_backward, is_random_[0], is_random_[1],
             inputs_.table(), outputs_.table(), tangents_.table(), gradients_.table(),
             steps_.table(), std::ranges::count(launches, true, &Launch::is_frozen), forward_steps,
             tensors_.table(), allocations_.table(), constants_.table(), integers_.table(),
             formulas_.table(), values_.size(), reals_.size(), symbols_.table(),
             observations_.table(), late_steps_.table(), guards_.table(), subprograms_.table(),
-            saved_.table(), std::ranges::any_of(graph_.nodes(), [](const Node* node) {
-              return node->origin.checkpoint >= 0;
-            }));
+            saved_.table(),
+            std::ranges::any_of(graph_.nodes(),
+                                [](const Node* node) { return node->origin.checkpoint >= 0; }),
+            memory_.has_holder ? "open_torch_holder" : "nullptr", memory_.held_count,
+            memory_.saved_held_count);
     return std::move(source_);
   }
 
@@ -98,6 +100,7 @@ class TableWriter {
     source_.tables +=
         fmt::format("namespace {0} {{\n\n{1}}}  // namespace {0}\n\n", name, subgraph.tables);
     source_.routines.insert(subgraph.routines.begin(), subgraph.routines.end());
+    std::ranges::copy(subgraph.natives, std::back_inserter(source_.natives));
     for (const KernelText& kernel : subgraph.kernels) {
       if (kernel_numbers_.emplace(kernel.body, source_.kernels.size()).second)
         source_.kernels.push_back(kernel);
@@ -197,11 +200,14 @@ class TableWriter {
       });
     } else {
       const auto& call = std::get<RoutineCall>(launch.work);
-      function = "{}, " + (call.is<BindSize>() ? "nullptr" : use_factory(backend_.factory(call)));
+      function = (call.function ? "&" + entry_name(*call.function) : "{}") + ", " +
+                 (call.is<BindSize>() ? "nullptr" : use_factory(backend_.factory(call)));
+      if (call.function && std::ranges::count(source_.natives, call.function) == 0)
+        source_.natives.push_back(call.function);
       EncodedRoutine encoded = call.encoded();
       for (const std::optional<Strided>& operand : encoded.tensors)
         tensors_.entries.push_back(operand ? tensor(operand->buffer, &operand->type) : "{}");
-      name = call.name();
+      name = call.function ? call.function->symbol : call.name();
       integers = std::move(encoded.integers);
       text = std::move(encoded.text);
       reals_.insert(reals_.end(), encoded.reals.begin(), encoded.reals.end());

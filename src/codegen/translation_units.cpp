@@ -23,11 +23,31 @@ std::string table_headers(const Backend& backend, const Source& source) {
   return text + "}  // namespace graphopt::runtime\n";
 }
 
+// An assembler name keeps a user's function apart from the names in this source.
+std::string native_entries(const Source& source) {
+  std::set<std::string> lines;
+  std::set<std::string> entries;
+  const auto declare = [&](const std::string& symbol) -> std::string {
+    if (symbol.empty()) return "nullptr";
+    lines.insert(
+        fmt::format("extern \"C\" NativeSymbol symbol_{} __asm__({});\n", symbol, quote(symbol)));
+    return "symbol_" + symbol;
+  };
+  for (const auto& function : source.natives) {
+    entries.insert(fmt::format("constexpr NativeEntry {} = {{{}, {}, {}, {}}};\n",
+                               entry_name(*function), quote(function->symbol),
+                               declare(function->symbol), declare(function->prepare),
+                               function->is_tvm_ffi));
+  }
+  return fmt::format("{}{}", fmt::join(lines, ""), fmt::join(entries, ""));
+}
+
 std::string tables(const Backend& backend, const Source& source) {
   // `graphopt inspect` reads the section without loading the library.
   std::string text =
       fmt::format("[[gnu::section(\".graphopt\")]] static const char description[] = {};\n\n",
                   quote(source.description));
+  text += native_entries(source);
   for (const KernelText& kernel : source.kernels)
     text += fmt::format("{} {};\n", backend.kernel_type(), kernel.name());
   return fmt::format("{}\n{}extern \"C\" const Program graphopt_program = program;\n\n", text,
@@ -35,6 +55,10 @@ std::string tables(const Backend& backend, const Source& source) {
 }
 
 }  // namespace
+
+std::string entry_name(const NativeFunction& function) {
+  return fmt::format("native_{:016x}", stable_hash(function.symbol + " " + function.prepare));
+}
 
 std::string KernelText::name() const { return fmt::format("kernel_{:016x}", hash()); }
 

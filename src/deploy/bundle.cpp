@@ -139,7 +139,7 @@ void fill(const fs::path& draft, const fs::path& library, const std::vector<fs::
   Bundler bundler(draft);
   bundler.add(library, library.filename(), "$ORIGIN/lib");
   for (const fs::path& extra : extras) bundler.add(extra, "lib" / extra.filename(), "$ORIGIN");
-  for (const char* header : {"graphopt/abi.h", "dlpack/dlpack.h"}) {
+  for (const char* header : {"graphopt/abi.h", "graphopt/kernel.h", "dlpack/dlpack.h"}) {
     fs::create_directories((draft / "include" / header).parent_path());
     fs::copy_file(library_directory() / "graphopt/include" / header, draft / "include" / header);
   }

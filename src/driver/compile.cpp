@@ -11,13 +11,16 @@
 #include "graphopt/text.h"
 #include "loops/freezing.h"
 #include "loops/lowering.h"
+#include "ops/native_calls.h"
 #include "ops/torch_ops.h"
 #include "passes/contiguous_ports.h"
+#include "passes/decomposition.h"
 #include "report/budgets.h"
 #include "report/description.h"
 #include "report/program_survey.h"
 #include "support/files.h"
 #include "support/format.h"
+#include "targets/kernels.h"
 #include "targets/queries.h"
 #include "verify/verification.h"
 
@@ -41,7 +44,35 @@ std::unique_ptr<Backend> backend_for(const CompileOptions& options) {
   return cuda::make_backend({options.arch, options.tf32_products, options.tf32_convolutions});
 }
 
-Source generate(const Graph& graph, const CompileOptions& options, Stages& stages);
+void lower_opaque(const Target& target, Lowering& lowering, const Node& node) {
+  if (auto function = targets::function_for(target, node))
+    return ops::lower_natively(lowering, node, std::move(function));
+  if (const Op& op = node.op(); !op.kernels.empty() && !op.is_registered) {
+    const std::string refusal = targets::refusal_by_kernels(node.call());
+    fail<UnsupportedError>(
+        "{}\n  help: give the op another kernel or a formula, or 'kernel registered' if libtorch "
+        "has it",
+        refusal.empty()
+            ? fmt::format("{} has no kernel for target '{}'", short_op_name(op), target.name)
+            : refusal);
+  }
+  ops::lower_in_torch(lowering, node);
+}
+
+// With sizes from the data, one call runs several plans, which do not share what they hold.
+bool gains_from_holding(const Backend& backend, const std::vector<Launch>& launches) {
+  const auto calls = [&]<class Routine>() {
+    return std::ranges::any_of(launches, [](const Launch& launch) {
+      const auto* call = std::get_if<RoutineCall>(&launch.work);
+      return call != nullptr && call->is<Routine>();
+    });
+  };
+  return backend.name() == "cpu" && calls.operator()<Routines::TorchCall>() &&
+         !calls.operator()<BindSize>();
+}
+
+Source generate(const Graph& graph, const CompileOptions& options, Stages& stages,
+                bool is_subgraph);
 
 Source generate_subgraph(const Graph& subgraph, const Graph& outer, CompileOptions options,
                          Report& outer_report) {
@@ -54,21 +85,25 @@ Source generate_subgraph(const Graph& subgraph, const Graph& outer, CompileOptio
   rules::Engine engine = start_engine(*graph, options);
   Stages stages(options);
   optimize(*graph, engine, options, stages);
-  Source source = generate(*graph, options, stages);
+  Source source = generate(*graph, options, stages, true);
   add_calls(outer_report, stages.report);
   return source;
 }
 
-Source generate(const Graph& graph, const CompileOptions& options, Stages& stages) {
+Source generate(const Graph& graph, const CompileOptions& options, Stages& stages,
+                bool is_subgraph) {
   const std::unique_ptr<Backend> backend = backend_for(options);
   backend->check_devices(graph);
-  LoopProgram loops =
-      stages.run("lower", [&] { return Lowering::run(graph, ops::lower_in_torch); });
+  LoopProgram loops = stages.run("lower", [&] {
+    return Lowering::run(graph, std::bind_front(lower_opaque, std::cref(*options.target)));
+  });
   if ((options.freeze || has_weights(graph)) && !graph.has_backward && backend->can_freeze())
     freeze_weights(loops, graph);
   const std::vector<Launch> launches = stages.run("fuse", [&] { return backend->schedule(loops); });
-  const MemoryPlan memory =
-      stages.run("plan", [&] { return plan_memory(loops.buffers, launches); });
+  const MemoryPlan memory = stages.run("plan", [&] {
+    return plan_memory(loops.buffers, launches,
+                       !is_subgraph && gains_from_holding(*backend, launches));
+  });
   std::vector<Source> subgraphs;
   subgraphs.reserve(loops.subgraphs.size());
   for (const Subgraph& subgraph : loops.subgraphs)
@@ -93,21 +128,31 @@ std::string run_stages(Graph& graph, rules::Engine& engine, const CompileOptions
   if (options.emit == Emit::Json) return to_json(graph);
   if (options.emit == Emit::Ir) return to_text(graph);
   if (options.emit == Emit::Dot) return to_dot(graph);
-  const Source source = generate(graph, options, stages);
+  const Source source = generate(graph, options, stages, false);
   const std::unique_ptr<Backend> backend = backend_for(options);
   if (options.emit == Emit::Source) return single_unit(*backend, source);
   const auto progress = [&](int done, int total) {
     if (options.on_progress) options.on_progress("build", done, total);
   };
-  return stages.run("build", [&] { return backend->build(source, graph.inputs(), progress); });
+  return stages.run("build", [&] {
+    return backend->build(source, graph.inputs(), progress, stages.report.kernel_files);
+  });
 }
 
-void install_derivatives(OpTable& ops, const CompileOptions& options) {
-  for (const auto& [name, derivative] : options.derivatives) {
-    const Op* op = ops.find(name);
-    if (op == nullptr || op->derive || !ops.own().contains(op->name())) continue;
-    Op completed = *op;
-    completed.derive = derivative;
+// Adds what the caller, or a plugin, has registered with libtorch.
+void complete_custom_ops(OpTable& ops, const CompileOptions& options) {
+  std::set<std::string> registered;
+  std::ranges::transform(options.registered_ops, std::inserter(registered, registered.end()),
+                         canonical_op_name);
+  std::map<std::string, Derivative> derivatives;
+  for (const auto& [name, derivative] : options.derivatives)
+    derivatives[canonical_op_name(name)] = derivative;
+  for (const auto& [name, op] : ops.own()) {
+    if (op.is_torch_builtin()) continue;
+    Op completed = op;
+    if (!op.derive && derivatives.contains(name)) completed.derive = derivatives.at(name);
+    completed.is_registered =
+        op.is_registered || registered.contains(name) || ops::is_registered_here(op);
     ops.add(std::move(completed));
   }
 }
@@ -115,7 +160,9 @@ void install_derivatives(OpTable& ops, const CompileOptions& options) {
 double verify_rewrites(Graph& original, const std::filesystem::path& archive,
                        const std::vector<std::string>& rewrites, const std::string& artifact,
                        const CompileOptions& options) {
-  return verify_against_torch(original, archive, rewrites, [&](size_t steps) {
+  const std::unique_ptr<Graph> reference = original.clone();
+  spell_out_formulas(*reference, [](const Op& op) { return !ops::is_registered_here(op); });
+  return verify_against_torch(*reference, archive, rewrites, [&](size_t steps) {
     if (steps == rewrites.size() && options.emit == Emit::Library) return artifact;
     CompileOptions partial = unobserved(options);
     if (steps < rewrites.size()) partial.target = cpu_target();
@@ -151,7 +198,7 @@ Compilation compile_in(Stages& stages, Graph& graph, const CompileOptions& optio
                        const std::filesystem::path& archive) {
   if (options.after_pass) options.after_pass("read", graph);
   targets::declare_ops(*options.target, graph.ops());
-  install_derivatives(graph.ops(), options);
+  complete_custom_ops(graph.ops(), options);
   if (options.train) stages.pass("differentiate", graph, make_trainable);
   const std::unique_ptr<Graph> original = options.verify ? graph.clone() : nullptr;
   rules::Engine engine = start_engine(graph, options);

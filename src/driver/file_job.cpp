@@ -68,11 +68,18 @@ Report compile_files(const FileJob& job, CompileOptions options) {
   }
   check_outputs(outputs, inputs);
   if (writes_weights) check_replaceable(graph, weights);
-  const std::string dependencies =
-      job.depfile.empty() ? "" : to_depfile(job.output, inputs, job.depfile_for);
+  const auto list_dependencies = [&] {
+    return job.depfile.empty() ? "" : to_depfile(job.output, inputs, job.depfile_for);
+  };
+  std::string dependencies = list_dependencies();
 
   auto [artifact, report] = compile_in(stages, graph, options, model.archive);
 
+  if (!report.kernel_files.empty()) {
+    inputs = ops::joined(inputs, report.kernel_files);
+    check_outputs(outputs, inputs);
+    dependencies = list_dependencies();
+  }
   std::vector<OutputFile> files;
   const std::string figures = job.reports.empty() ? "" : to_json(report);
   for (const fs::path& path : job.reports)

@@ -13,6 +13,7 @@
 #include "ir/inlining.h"
 #include "ir/value_names.h"
 #include "support/descriptor.h"
+#include "support/files.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -160,6 +161,16 @@ const Graph& Host::pair_for(const Derivation& derivation) {
                       "its registered derivative");
   }
   return *pair;
+}
+
+std::vector<std::string> Host::run_library(const std::string& library) {
+  const TemporaryDirectory folder;
+  write_file(folder.path() / "weights.so", library);
+  const Json answer = ask({{"run", folder.path() / "weights.so"}});
+  std::vector<std::string> storages;
+  for (const Json& file : answer.at("outputs"))
+    storages.push_back(read_file(file.get<std::string>()));
+  return storages;
 }
 
 Derivative Host::derivative() {

@@ -1,4 +1,4 @@
-// The Python process that started this one, which has the passes and the derivatives that were
+// The Python process that started this one, which has the passes, ops and derivatives that were
 // written in Python. Each question and each answer is a line of JSON on one socket.
 #pragma once
 
@@ -19,6 +19,8 @@ class Host {
   // These stay valid while the host is.
   RuleSet::Pass pass(const std::string& name);
   Derivative derivative();
+  // See CompileOptions::run_library.
+  std::vector<std::string> run_library(const std::string& library);
 
   // If so, the result depends on code that no cache can see.
   [[nodiscard]] bool was_asked() const { return was_asked_; }

@@ -6,6 +6,8 @@
 #include <optional>
 #include <ranges>
 
+#include "driver/weight_folding.h"
+#include "format/weights.h"
 #include "graphopt/passes.h"
 #include "ops/default_dtype.h"
 #include "ops/shapes.h"
@@ -46,6 +48,8 @@ struct Job {
   const CompileOptions& options;
   Opset opset;
   const Target& target;
+  Report& report;
+  size_t first_new_value;
   std::vector<bool> outputs_that_eager_saves;
   std::optional<std::vector<Node*>> nodes_before_packing;
 };
@@ -59,6 +63,16 @@ bool has_rules(const Job& job) { return job.options.rules.has_value(); }
 bool wants_some_ops_whole(const Job& job) {
   return !job.graph.keep.empty() || !job.options.keep.empty() ||
          !targets::is_built_in(*job.options.target);
+}
+
+bool has_weights_to_fold(const Job& job) {
+  return has_rules(job) && has_weights(job.graph) && !job.graph.has_backward &&
+         job.options.emit == Emit::Library && targets::backend_of(job.target) == "cpu";
+}
+
+bool has_formulas(const Job& job) {
+  return std::ranges::any_of(job.graph.ops().own(),
+                             [](const auto& entry) { return entry.second.formula != nullptr; });
 }
 
 // The fusions build internal ops.
@@ -127,6 +141,27 @@ void apply_fusions(Job& job) {
   job.engine.fuse({&target, std::move(whole), job.options.disable});
 }
 
+void fold_weights(Job& job) {
+  fold_stored_weights(job.graph, job.first_new_value, job.options, job.report);
+}
+
+// Using an op's kernel is a step of its own, so that verification holds it against the formula.
+void choose_formulas_or_kernels(Job& job) {
+  std::map<const Op*, bool> runs_kernel;
+  spell_out_formulas(job.graph, [&](const Op& op) {
+    const auto [entry, is_new] = runs_kernel.try_emplace(&op);
+    const auto is_named = [&](const std::string& name) { return targets::names(name, op); };
+    const bool has_kernel =
+        op.is_registered || std::ranges::any_of(job.graph.keep, is_named) ||
+        std::ranges::any_of(targets::wanted_ops(*job.options.target), is_named) ||
+        (opset_is_lowered(job) && !op.kernels.empty());
+    if (is_new && has_kernel)
+      entry->second = job.engine.take_step(fmt::format("the kernel of {}", short_op_name(op)));
+    if (!entry->second) ++job.report.formulas[short_op_name(op)];
+    return !entry->second;
+  });
+}
+
 void simplify(Job& job) {
   remove_identities(job.graph);
   eliminate_common_subexpressions(job.graph);
@@ -188,6 +223,8 @@ constexpr std::array kPasses = {
     Pass{"rewrite", apply_rules, every_time},
     Pass{"recompose", recompose_wanted_ops, wants_some_ops_whole},
     Pass{"fusions", apply_fusions, opset_is_lowered, Need::Optional},
+    Pass{"fold_weights", fold_weights, has_weights_to_fold, Need::Optional},
+    Pass{"formulas", choose_formulas_or_kernels, has_formulas},
     Pass{"simplify", simplify, needs_optimizing, Need::Optional},
     Pass{"fold", fold, has_constants_to_fold, Need::Optional},
     Pass{"decompose", mark_fallbacks, opset_is_whole},
@@ -205,7 +242,14 @@ constexpr std::array kPasses = {
 void optimize(Graph& graph, rules::Engine& engine, const CompileOptions& options, Stages& stages) {
   const std::shared_ptr<const Target> target = target_of(options);
   survey_input(graph, stages.report);
-  Job job{graph, engine, options, opset_of(options), *target, saved_outputs(graph)};
+  Job job{graph,
+          engine,
+          options,
+          opset_of(options),
+          *target,
+          stages.report,
+          graph.value_count(),
+          saved_outputs(graph)};
   for (const Pass& pass : kPasses) {
     if (pass.applies(job) && std::ranges::count(options.disable, pass.name) == 0)
       stages.pass(pass.name, graph, [&](Graph&) { pass.run(job); });

@@ -68,8 +68,9 @@ std::string compile_or_reuse(const FileJob& job, const CompileOptions& options,
     replace_files(files);
     return "";
   }
-  compile_files(job, options);
-  if (host != nullptr && host->was_asked()) return "";
+  const Report report = compile_files(job, options);
+  // The key knows neither Python's code nor the kernels' files.
+  if ((host != nullptr && host->was_asked()) || !report.kernel_files.empty()) return "";
   for (size_t i = 0; i < outputs.size(); ++i) cache.store(key_of(i), read_file(outputs[i]));
   cache.trim();
   return cache.fault();

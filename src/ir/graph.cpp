@@ -165,6 +165,28 @@ void Graph::set_weight(int input, std::shared_ptr<const std::string> storage) {
   inputs_.at(input).weight = std::move(storage);
 }
 
+std::vector<int> Graph::remove_inputs(const std::vector<Value*>& values) {
+  std::vector<int> places(inputs_.size());
+  for (const Value* value : values) {
+    invariant(!value->is_used(), "that a removed input is unused");
+    places[value->index_] = -1;
+  }
+  const auto is_removed = [&](const Value* value) {
+    return value->kind_ == Value::Kind::Input && places[value->index_] < 0;
+  };
+  map_module_arguments([&](Value* value) { return is_removed(value) ? nullptr : value; });
+  std::erase_if(inputs_, [&](const Input& input) { return is_removed(input.value); });
+  for (int index = 0; Input& input : inputs_) {
+    places[input.value->index_] = index;
+    input.value->index_ = index++;
+    if (input.aliases >= 0) input.aliases = places[input.aliases];
+  }
+  for (Exit& exit : exits_) {
+    if (exit.input >= 0) exit.input = places[exit.input];
+  }
+  return places;
+}
+
 Value* Graph::add_tangent(std::string name, TensorType type, int output) {
   Value* value =
       new_value(Value::Kind::Tangent, std::move(name), std::move(type), tangents_.size());

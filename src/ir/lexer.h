@@ -46,6 +46,7 @@ class Lexer {
     }
   }
 
+  [[nodiscard]] const std::string& file() const { return file_; }
   [[nodiscard]] std::string location(const Token& token) const;
   [[noreturn]] void fail_at(const Token& token, std::string_view message) const;
   [[noreturn]] void fail_expecting(std::string_view what) const;

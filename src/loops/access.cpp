@@ -92,7 +92,7 @@ ElementCost cost_of(const Expr& element, const Shape& sizes) {
     if (node.kind == ExprNode::Kind::Apply) cost.arithmetic += info(node.primitive).cost;
     if (node.kind == ExprNode::Kind::Random) cost.arithmetic += random_cost;
     if (node.kind == ExprNode::Kind::Bind) cost.arithmetic += kCheckCost;
-    if (node.kind == ExprNode::Kind::Cast && !is_half(node.operands[0]->dtype)) ++cost.arithmetic;
+    if (node.kind == ExprNode::Kind::Cast && !is_narrow(node.operands[0]->dtype)) ++cost.arithmetic;
     if (node.kind == ExprNode::Kind::Load && loads.emplace(node.id, node.index).second &&
         (!node.operands.empty() ||
          moves_along_every_dim(example_strides(node.index, sizes), sizes))) {

@@ -196,7 +196,7 @@ Expr integer(const Sym& value, DType dtype) {
 Expr cast(const Expr& value, DType dtype) {
   if (value->dtype == dtype) return value;
   // Widening a half and narrowing it again changes nothing.
-  if (value->kind == Kind::Cast && value->dtype == DType::F32 && is_half(dtype) &&
+  if (value->kind == Kind::Cast && value->dtype == DType::F32 && is_narrow(dtype) &&
       value->operands[0]->dtype == dtype) {
     return value->operands[0];
   }
@@ -206,7 +206,7 @@ Expr cast(const Expr& value, DType dtype) {
 Expr apply(Primitive primitive, std::vector<Expr> operands) {
   DType dtype = operands.back()->dtype;
   if (primitive != Primitive::Select) {
-    invariant(operands.front()->dtype == dtype && !is_half(dtype), "that operands share a dtype");
+    invariant(operands.front()->dtype == dtype && !is_narrow(dtype), "that operands share a dtype");
   }
   if (dtype == DType::Bool) {
     if (primitive == Primitive::Add || primitive == Primitive::Max) primitive = Primitive::Or;

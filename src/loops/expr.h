@@ -124,7 +124,7 @@ inline bool is_draw(const ExprNode& node) {
 }
 
 // The dtype that arithmetic on `dtype` is done in.
-inline DType compute_dtype(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
+inline DType compute_dtype(DType dtype) { return is_narrow(dtype) ? DType::F32 : dtype; }
 
 Expr constant(const Real& value, DType dtype);
 // `value` holds no bound variable.

@@ -7,8 +7,7 @@ namespace graphopt {
 namespace {
 
 bool is_repeatable(const Step& step) {
-  // A custom op may keep state without saying so.
-  if (step.node != nullptr && (!step.node->is_pure() || step.node->is_opaque)) return false;
+  if (step.node != nullptr && !step.node->is_pure()) return false;
   bool draws = false;
   if (const auto* computation = std::get_if<Computation>(&step.work)) {
     computation->for_each_node(

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "graphopt/op.h"
 #include "loops/buffer.h"
 #include "runtime/description_encoding.h"
 #include "runtime/descriptions.h"
@@ -34,10 +35,15 @@ struct RoutineCall {
                Routines::ConvolutionWeightGradient, Routines::Attention,
                Routines::AttentionGradient, Routines::ProjectedLoss, Routines::Copy,
                Routines::Combine, Routines::Cond, Routines::WhileLoop, Routines::TorchCall,
-               BindSize>
+               Routines::NativeCall, BindSize>
       description;
   Sym flops;
   std::vector<int> updates;  // the buffers of those read tensors that it also writes
+  std::shared_ptr<const NativeFunction> function;  // of a NativeCall
+  // Of a TorchCall: whether its op may hold on to its operands, and whether it only starts a
+  // collective, whose result then stands for that by its address.
+  bool may_keep_operands = false;
+  bool only_starts = false;
 
   template <class... Descriptions>
   [[nodiscard]] bool is() const {

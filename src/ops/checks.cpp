@@ -42,6 +42,7 @@ std::pair<double, double> finite_range(DType dtype) {
   double largest =
       dtype == DType::F64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
   if (is_half(dtype)) largest = dtype == DType::F16 ? 0x1.ffcp15 : 0x1.fep127;
+  if (is_float8(dtype)) largest = dtype == DType::F8E4M3 ? 448 : 57344;
   return {-largest, largest};
 }
 

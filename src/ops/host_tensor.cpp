@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ir/dlpack_types.h"
+#include "support/float8.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -19,6 +20,16 @@ struct BFloat16 {
   explicit BFloat16(double value)
       : bits(std::bit_cast<uint32_t>(static_cast<float>(value)) >> 16) {}
   explicit operator double() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+};
+
+template <int M>
+struct ByteFloat {
+  uint8_t bits = 0;
+
+  ByteFloat() = default;
+  explicit ByteFloat(double value)
+      : bits(Float8<M>::template encode<uint32_t>(static_cast<float>(value))) {}
+  explicit operator double() const { return Float8<M>::template decode<float>(uint32_t{bits}); }
 };
 
 // Calls `action` with a zero of the dtype.
@@ -44,6 +55,10 @@ void with_element_type(DType dtype, const Action& action) {
       return action(float{});
     case DType::F64:
       return action(double{});
+    case DType::F8E4M3:
+      return action(ByteFloat<3>{});
+    case DType::F8E5M2:
+      return action(ByteFloat<2>{});
     default:
       fail<UnsupportedError>("inputs and results of dtype {} cannot be verified", dtype);
   }

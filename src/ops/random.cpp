@@ -240,7 +240,9 @@ std::vector<std::string_view> drawing_ops() {
 bool can_draw_from_key(const Node& node) {
   const Op& op = node.op();
   if (!op.traits.random || node.is_opaque || !keyed_formulas().contains(op.name())) return false;
-  const auto computes = [](const Value* v) { return v != nullptr && is_native(v->type().dtype); };
+  const auto computes = [](const Value* v) {
+    return v != nullptr && v->type().dtype <= DType::F64;
+  };
   if (!std::ranges::all_of(joined(node.operands(), node.results()), computes)) return false;
   const Call call = node.call();
   try {

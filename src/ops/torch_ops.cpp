@@ -10,6 +10,7 @@
 #include "ir/dlpack_types.h"
 #include "ir/subgraphs.h"
 #include "ir/writes.h"
+#include "libtorch/installation.h"
 #include "libtorch/parts.h"
 #include "loops/lowering.h"
 #include "ops/collectives.h"
@@ -143,6 +144,11 @@ TorchTags tags_in_torch(const std::string& name) {
 
 }  // namespace
 
+bool is_registered_here(const Op& op) {
+  return libtorch::is_loaded() &&
+         GRAPHOPT_BRIDGE(graphopt_torch_schema)(op.name().c_str()) != nullptr;
+}
+
 bool may_keep_operands(const Op& op) {
   return !op.is_torch_builtin() && !op.lower && !op.decompose && !op.traits.collective;
 }
@@ -206,7 +212,10 @@ void lower_in_torch(Lowering& lowering, const Node& node) {
     if (declared[i].is_written)
       routine.results.emplace(routine.results.begin() + static_cast<std::ptrdiff_t>(i));
   }
-  lowering.call({.description = std::move(routine), .updates = std::move(updates)});
+  lowering.call({.description = std::move(routine),
+                 .updates = std::move(updates),
+                 .may_keep_operands = may_keep_operands(node.op()),
+                 .only_starts = runs_until_waited_for(node)});
 }
 
 std::vector<std::string> run_in_torch(const Node& node,

@@ -15,6 +15,9 @@ namespace graphopt::ops {
 // See OpTable::Resolver.
 std::optional<Op> resolve_in_torch(const std::string& name, std::optional<Schema> schema);
 
+// Whether libtorch is loaded in this process, as by a plugin, and has the op.
+bool is_registered_here(const Op& op);
+
 // Whether it is a custom op, which may hold on to a tensor after it returns.
 bool may_keep_operands(const Op& op);
 

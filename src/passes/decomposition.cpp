@@ -1,5 +1,5 @@
 // Takes each node down to what a target runs. In order of resort: the target's own entries, the
-// op's decomposition, its expansion into more basic ops, and libtorch.
+// op's kernels, its formula or decomposition, its expansion into more basic ops, and libtorch.
 #include "passes/decomposition.h"
 
 #include <algorithm>
@@ -32,8 +32,9 @@ bool is_internal_copy(const Op& op) { return op.name() == "graphopt.copy.default
 bool is_covered(const Node& node) {
   const Op& op = node.op();
   if (!op.lower && !op.decompose) return false;
-  const auto computes = [](const Value* value) {
-    return value == nullptr || is_native(value->type().dtype);
+  const auto computes = [&](const Value* value) {
+    return value == nullptr || (is_native(value->type().dtype) &&
+                                (op.traits.pointwise || !is_float8(value->type().dtype)));
   };
   const bool only_moves = op.traits.view || is_internal_copy(op);
   if (!only_moves && !(std::ranges::all_of(node.operands(), computes) &&
@@ -73,6 +74,16 @@ class Decomposer {
     std::ranges::reverse(pending_);
   }
 
+  void spell_out_formulas(const std::function<bool(const Op&)>& is_chosen) {
+    while (!pending_.empty()) {
+      Node& node = *pending_.back();
+      pending_.pop_back();
+      first_new_value_ = graph_.value_count();
+      if (node.op().formula && is_chosen(node.op()))
+        in_context([&] { return describe(node); }, [&] { spell_out(node); });
+    }
+  }
+
   void run() {
     while (!pending_.empty()) {
       Node& node = *pending_.back();
@@ -93,7 +104,7 @@ class Decomposer {
   const Policy& policy_for(const Op& op) {
     const auto [found, is_new] = policies_.try_emplace(&op);
     if (is_new) {
-      found->second = {targets::natives_for(target_, op), targets::forbids(target_, op),
+      found->second = {targets::natives_with_kernels(target_, op), targets::forbids(target_, op),
                        is_kept(graph_, op)};
     }
     return found->second;
@@ -107,10 +118,11 @@ class Decomposer {
     if (policy.is_forbidden) descent_.note_refusal(node, "it is forbidden");
     for (const NativeOp* native : policy.natives) {
       const bool stays = native->kernel.empty() && !native->build;
-      if (stays && policy.is_forbidden) continue;
+      if (stays && policy.is_forbidden && !native->function) continue;
       if (native->is_generated && !(covered && !op.decompose)) continue;
       if (!descent_.has_taken(node, native) && give(node, *native, stays, covered)) return;
     }
+    if (op.formula && !op.is_registered && !policy.is_kept) return spell_out(node);
     if (covered && policy.is_kept) descent_.note_refusal(node, "it is kept whole");
     if (covered && !policy.is_kept && (decompose(node) || expand(node))) return;
     node.is_opaque = true;
@@ -134,6 +146,17 @@ class Decomposer {
     }
     replace(builder, node, targets::hand_over(builder, node, native, std::move(args)), &native);
     return true;
+  }
+
+  void spell_out(Node& node) {
+    Builder builder(node);
+    const std::vector<Value*> results = node.op().formula(builder, node.call());
+    for (const Value* result : node.results()) {
+      const TensorType& found = results.at(result->index())->type();
+      if (!std::ranges::equal(found.sizes, result->type().sizes, {}, &Sym::example, &Sym::example))
+        fail("its formula gives {}, but the op is declared to give {}", found, result->type());
+    }
+    replace(builder, node, results, &node.op());
   }
 
   bool decompose(Node& node) {
@@ -202,6 +225,10 @@ void decompose_additions(Graph& graph, const Target& target,
     return settled.contains(node) && !is_internal_copy(node->op());
   });
   Decomposer(graph, target, std::move(nodes)).run();
+}
+
+void spell_out_formulas(Graph& graph, const std::function<bool(const Op&)>& is_chosen) {
+  Decomposer(graph, *cpu_target(), graph.nodes()).spell_out_formulas(is_chosen);
 }
 
 void expand_internal_ops(Graph& graph, const Target& target) {

@@ -10,6 +10,9 @@ namespace graphopt {
 // `partitioned`, and the copies that partitioning saves. The rest must not get a kernel twice.
 void decompose_additions(Graph& graph, const Target& target, const std::vector<Node*>& partitioned);
 
+// Puts their formulas in the place of the ops that have one, and are chosen.
+void spell_out_formulas(Graph& graph, const std::function<bool(const Op&)>& is_chosen);
+
 // Spells copies, filled tensors and the like as ATen ops.
 void expand_internal_ops(Graph& graph, const Target& target);
 

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "support/format.h"
+#include "targets/kernels.h"
 #include "targets/queries.h"
 
 namespace graphopt {
@@ -20,13 +21,17 @@ void survey_input(const Graph& graph, Report& report) {
     ++(node->phase == Phase::Forward ? report.forward_nodes : report.backward_nodes);
     if (node->has_recorded_types) report.recorded_types.push_back(describe(*node));
   }
-  for (const Input& input : graph.inputs())
-    report.weight_bytes += input.weight ? std::ssize(*input.weight) : 0;
 }
 
 void survey_result(const Graph& graph, const Target& target, Report& report) {
+  for (const Input& input : graph.inputs())
+    report.weight_bytes += input.weight ? std::ssize(*input.weight) : 0;
   for (const Node* node : graph.nodes()) {
     if (!node->is_opaque) continue;
+    if (const auto function = targets::function_for(target, *node)) {
+      ++report.native_kernels[function->symbol];
+      continue;
+    }
     auto& counts = !node->op().is_torch_builtin() ? report.custom_ops
                    : is_fallback(*node, target)   ? report.fallbacks
                                                   : report.native_ops;

@@ -1,6 +1,7 @@
 #include "format/json_text.h"
 #include "graphopt/library.h"
 #include "report/description.h"
+#include "rules/standard_survey.h"
 #include "support/elf.h"
 #include "support/files.h"
 #include "support/format.h"
@@ -20,6 +21,8 @@ Json inspect_graph(const Graph& graph) {
   Json description = describe_graph(graph, report);
   description["forward_nodes"] = report.forward_nodes;
   description["backward_nodes"] = report.backward_nodes;
+  Json& patterns = description["patterns"] = Json::object();
+  for (const auto& [name, count] : rules::count_standard_patterns(graph)) patterns[name] = count;
   return description;
 }
 
@@ -78,6 +81,10 @@ std::string summarize_inspection(const std::string& json) {
     for (const Json& entry : description[key])
       row(&entry == &description[key].front() ? name : "", entry_text(entry));
   }
+  const Json patterns = description.value("patterns", Json::object());
+  const char* label = "patterns";
+  for (const auto& [name, count] : patterns.items())
+    row(std::exchange(label, ""), fmt::format("{} x{}", name, plain(count)));
   return text;
 }
 

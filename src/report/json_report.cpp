@@ -67,6 +67,9 @@ std::string to_json(const Report& report) {
       {"fallback_nodes", report.fallback_nodes},
       {"native_ops", report.native_ops},
       {"custom_ops", report.custom_ops},
+      {"native_kernels", report.native_kernels},
+      {"formulas", report.formulas},
+      {"folded_weights", report.folded_weights},
       {"custom_schemas", report.custom_schemas},
       {"routines", report.routines},
       {"forward_kernels", report.forward_kernels},
@@ -102,6 +105,7 @@ std::string summarize(const Report& report) {
     if (!refusals.empty()) row("  refused", refusals[0]);
   }
   if (report.weight_bytes > 0) row("weights", size(report.weight_bytes));
+  if (report.folded_weights > 0) row("folded", fmt::format("{} weights", report.folded_weights));
   if (report.backward_nodes > 0)
     row("saved", fmt::format("{} tensors, {}", report.saved_tensors, size(report.saved_bytes)));
   if (report.distinct_kernels > 0 || !report.routines.empty()) {
@@ -111,6 +115,8 @@ std::string summarize(const Report& report) {
     row("arena", size(report.arena_bytes));
   }
   if (!report.native_ops.empty()) row("native", counts(report.native_ops));
+  if (!report.native_kernels.empty()) row("C kernels", counts(report.native_kernels));
+  if (!report.formulas.empty()) row("formulas", counts(report.formulas));
   if (!report.custom_ops.empty()) row("custom ops", counts(report.custom_ops));
   row("libtorch", counts(report.fallbacks));
   if (report.verified_error)

@@ -19,9 +19,17 @@ namespace {
 
 std::string describe_step(const Site& site) {
   const Rule& rule = *site.rule;
+  // A view that changes nothing is often the caller's, and would name the wrong module.
+  const Value* last = site.outputs[0];
+  while (last->producer()->is_view()) {
+    const Value* viewed = last->producer()->operands()[0];
+    if (viewed->type() != last->type() || std::ranges::count(site.nodes, viewed->producer()) == 0)
+      break;
+    last = viewed;
+  }
   return fmt::format("rule '{}' ({}) at {}", rule.name,
                      rule.is_built_in ? "built in" : without_folders(rule.location),
-                     describe(*site.outputs[0]->producer()));
+                     describe(*last->producer()));
 }
 
 // Ranks pair their collectives by order alone.
@@ -125,6 +133,12 @@ void Engine::pack_saved() {
     tally_->note_size_condition(guard.condition);
 }
 
+bool Engine::take_step(std::string description) {
+  if (tally_->steps.size() >= most_steps_) return false;
+  tally_->steps.push_back(std::move(description));
+  return true;
+}
+
 void Engine::run_stage(bool needs_gradient_flow, const std::function<void()>& stage) {
   const std::vector<Node*> nodes = graph_.nodes();
   const size_t guards = graph_.guards().size();
@@ -190,9 +204,7 @@ bool Engine::applies_in(const Rule& rule, Phase phase) const {
 void Engine::run_rule(const Rule& rule) {
   const bool is_a_step = !rule.is_built_in || limits_ != nullptr;
   find_sites(rule, [&](Site site) {
-    if (is_a_step && !may_step()) return;
-    if (is_a_step) tally_->steps.push_back(describe_step(site));
-    apply({std::move(site)});
+    if (!is_a_step || take_step(describe_step(site))) apply({std::move(site)});
   });
 }
 
@@ -220,8 +232,7 @@ void Engine::run_group(const Entry& group) {
     }
     return;
   }
-  if (!may_step()) return;
-  tally_->steps.push_back(fmt::format("group '{}'", group.name));
+  if (!take_step(fmt::format("group '{}'", group.name))) return;
   std::ranges::sort(sites, [&](const Site& a, const Site& b) {
     return graph_.precedes(*a.outputs[0]->producer(), *b.outputs[0]->producer());
   });
@@ -229,8 +240,7 @@ void Engine::run_group(const Entry& group) {
 }
 
 void Engine::run_pass(const Entry& entry) {
-  if (!may_step()) return;
-  tally_->steps.push_back(fmt::format("pass '{}'", entry.name));
+  if (!take_step(fmt::format("pass '{}'", entry.name))) return;
   ++rewrite_count_;
   log_rewrite(log_, graph_, entry.name, nullptr, [&] {
     const auto [hits, edited] =

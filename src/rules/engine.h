@@ -36,6 +36,9 @@ class Engine {
   // On the partitioned graph.
   void pack_saved();
 
+  // Counts a step that is none of these. False if there may be no more.
+  bool take_step(std::string description);
+
   // Explains every rule, and has each rewrite appended to `log`.
   void log_to(std::vector<LoggedRewrite>& log);
 
@@ -49,7 +52,6 @@ class Engine {
   // For a branch or a loop's body of `owner`.
   Engine(Graph& subgraph, const Engine& outer, const Node& owner);
 
-  [[nodiscard]] bool may_step() const { return tally_->steps.size() < most_steps_; }
   [[nodiscard]] bool applies_in(const Rule& rule, Phase phase) const;
   void run_stage(bool needs_gradient_flow, const std::function<void()>& stage);
   void run_rules(const Book& book);

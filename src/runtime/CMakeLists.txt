@@ -38,6 +38,6 @@ endif()
 # nvcc compiles the GPU's part when a library needs it, so that is installed as source.
 file(GLOB cuda_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} cuda/*)
 foreach(file IN LISTS cuda_sources ITEMS description_encoding.h descriptions.h device.h failure.h
-        kernel_call.h program.h routine.h ../support/size_arithmetic.h ../bridge/bridge.h)
+        holder.h kernel_call.h native_call.h program.h routine.h ../support/size_arithmetic.h ../bridge/bridge.h)
   configure_file(${file} ${PROJECT_BINARY_DIR}/lib/graphopt/src/runtime/${file} COPYONLY)
 endforeach()

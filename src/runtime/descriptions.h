@@ -239,6 +239,28 @@ struct RoutineDescriptions {
     static auto settings(auto& d) { return std::tie(d.text, d.integers, d.reals); }
   };
 
+  // Calls a user's C function.
+  struct NativeCall {
+    static constexpr std::string_view kName = "native_call";
+    static constexpr bool kCanFail = true;
+
+    std::vector<Tensor> arguments;  // An op that works in place also writes some of these.
+    std::vector<Tensor> results;
+    int argument_count = 0;
+    // For each argument, and then each item of a list: its kind as in graphopt/kernel.h, and its
+    // integer. That of a list or a text is its length.
+    std::vector<int> kinds;
+    std::vector<Integer> integers;
+    std::vector<Real> reals;
+    std::string texts;
+
+    static auto reads(auto& d) { return std::tie(d.arguments); }
+    static auto writes(auto& d) { return std::tie(d.results); }
+    static auto settings(auto& d) {
+      return std::tie(d.argument_count, d.kinds, d.integers, d.reals, d.texts);
+    }
+  };
+
   // The last two say how to run a generated kernel. The kernel's own arguments follow them in the
   // step's tables.
 

@@ -105,10 +105,10 @@ void Plan::lay_out_memory() {
     return std::exchange(frozen_end, frozen_end + round_up(bytes, GRAPHOPT_ARENA_ALIGNMENT));
   };
   std::vector<ArenaBlock> blocks;
-  for (const auto& [bytes, first_step, last_step] : program_.allocations) {
+  for (const auto& [bytes, first_step, last_step, held] : program_.allocations) {
     const bool is_frozen = first_step < program_.frozen_steps && last_step >= program_.frozen_steps;
     places_.push_back({is_frozen ? freeze_bytes(sizes_.integers[bytes]) : 0, is_frozen});
-    blocks.push_back({is_frozen ? 0 : sizes_.integers[bytes], first_step, last_step});
+    blocks.push_back({is_frozen || held >= 0 ? 0 : sizes_.integers[bytes], first_step, last_step});
   }
   for (int i = 0; i < program_.steps.count; ++i) {
     Step& step = steps_[i];
@@ -119,16 +119,20 @@ void Plan::lay_out_memory() {
   }
   if (!is_addressable(blocks)) sizes_.refuse(program_, "the arena");
   frozen_end = place_packed_operands(frozen_end);
-  arena_bytes = start + place_blocks(blocks);
+  arena_bytes = arena_bytes_without_held = start + place_blocks(blocks);
   frozen_bytes = frozen_end > start || program_.frozen_steps > 0 ? frozen_end : 0;
   for (size_t i = 0; i < places_.size(); ++i) {
     if (!places_[i].is_frozen) places_[i].offset = start + blocks[i].offset;
+    const AllocationEntry& allocation = program_.allocations[static_cast<i64>(i)];
+    if (allocation.held < 0 || allocation.held >= program_.saved_held_count) continue;
+    places_[i].offset = static_cast<i64>(arena_bytes);
+    arena_bytes += round_up(sizes_.integers[allocation.bytes], GRAPHOPT_ARENA_ALIGNMENT);
   }
   for (size_t i = 0; i < steps_.size(); ++i)
     steps_[i].scratch_offset = start + blocks[places_.size() + i].offset;
 
   std::vector<ArenaBlock> guests = gradient_blocks();
-  place_in_gaps(guests, blocks, static_cast<i64>(arena_bytes) - start);
+  place_in_gaps(guests, blocks, static_cast<i64>(arena_bytes_without_held) - start);
   for (const ArenaBlock& guest : guests)
     gradient_offsets_.push_back(guest.offset < 0 ? -1 : start + guest.offset);
   gradient_offsets = gradient_offsets_.data();
@@ -320,8 +324,17 @@ void* Plan::address(const TensorEntry& tensor, const graphopt_call& call) const 
     }
     return nullptr;
   };
-  return storage() +
-         (tensor.type.count > 0 ? sizes_.integers[tensor.type.first] * (tensor.dtype_bits / 8) : 0);
+  return storage() + byte_offset(tensor);
+}
+
+i64 Plan::byte_offset(const TensorEntry& tensor) const {
+  return tensor.type.count > 0 ? sizes_.integers[tensor.type.first] * (tensor.dtype_bits / 8) : 0;
+}
+
+int Plan::held_number(const TensorEntry& tensor, const Holder* holder) const {
+  if (holder == nullptr || tensor.storage != Storage::Arena) return -1;
+  const int held = program_.allocations[tensor.index].held;
+  return held < program_.saved_held_count && !holder->lasts() ? -1 : held;
 }
 
 void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
@@ -350,27 +363,57 @@ void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
 int Plan::run_stage(int first_step, int end_step, const graphopt_call& call) const {
   const AlignedBytes own_scratch = allocate_aligned(own_scratch_bytes_);
   std::vector<void*> data(most_tensors_);
+  const std::unique_ptr<Holder> holder(
+      program_.open_holder != nullptr ? program_.open_holder(program_.held_count) : nullptr);
+  std::vector<int> held(holder ? most_tensors_ : 0);
   Trace trace(program_);
   int next = first_step;
   const auto run_steps = [&] {
     for (; next < end_step && program_.steps[next].make_routine != nullptr; ++next) {
       const StepEntry& entry = program_.steps[next];
-      const Step& step = steps_[next];
-      for (int t = 0; t < entry.tensors.count; ++t)
-        data[t] = address(program_.tensors[entry.tensors.first + t], call);
-      std::byte* scratch = own_scratch ? reinterpret_cast<std::byte*>(own_scratch.get())
-                                       : static_cast<std::byte*>(call.arena) + step.scratch_offset;
+      std::byte* scratch = own_scratch
+                               ? reinterpret_cast<std::byte*>(own_scratch.get())
+                               : static_cast<std::byte*>(call.arena) + steps_[next].scratch_offset;
       trace.begin(entry);
-      at_step(entry, [&] {
-        if (step.packed_offset < 0) return step.routine->run(data.data(), scratch);
-        step.routine->run_packed(data.data(), scratch,
-                                 static_cast<const std::byte*>(call.frozen) + step.packed_offset);
-      });
+      at_step(entry, [&] { run_step(next, call, scratch, holder.get(), data, held); });
       trace.end(entry, sizes_);
     }
   };
   device_.enter(context_, &call, std::cref(run_steps));
   return next;
+}
+
+void Plan::run_step(int index, const graphopt_call& call, std::byte* scratch, Holder* holder,
+                    std::span<void*> data, std::span<int> held) const {
+  const Step& step = steps_[index];
+  const Range range = program_.steps[index].tensors;
+  const std::span tensors(program_.tensors.data + range.first, range.count);
+  const bool brings_storage = holder != nullptr && step.routine->brings_storage();
+  for (size_t t = 0; t < tensors.size(); ++t) {
+    const int number = held_number(tensors[t], holder);
+    if (holder != nullptr) held[t] = number;
+    if (number < 0) {
+      data[t] = address(tensors[t], call);
+      continue;
+    }
+    const AllocationEntry& allocation = program_.allocations[tensors[t].index];
+    data[t] =
+        brings_storage && allocation.first_step == index
+            ? nullptr
+            : holder->hold(number, sizes_.integers[allocation.bytes]) + byte_offset(tensors[t]);
+  }
+  if (brings_storage) {
+    step.routine->run_holding(data.data(), held.data(), *holder);
+  } else if (step.packed_offset < 0) {
+    step.routine->run(data.data(), scratch);
+  } else {
+    step.routine->run_packed(data.data(), scratch,
+                             static_cast<const std::byte*>(call.frozen) + step.packed_offset);
+  }
+  for (size_t t = 0; holder != nullptr && t < tensors.size(); ++t) {
+    if (held[t] >= 0 && program_.allocations[tensors[t].index].last_step == index)
+      holder->drop(held[t]);
+  }
 }
 
 }  // namespace graphopt::runtime

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <span>
 #include <vector>
 
 #include "graphopt/abi.h"
@@ -71,6 +72,11 @@ class Plan : public graphopt_plan {
   void run(int first_step, int end_step, const graphopt_call& call) const;
   // Returns the step at which it stopped: the last, or one that reads a late symbol.
   int run_stage(int first_step, int end_step, const graphopt_call& call) const;
+  // `data` and `held` are room for the step's tensors. Without a holder, nothing is held.
+  void run_step(int index, const graphopt_call& call, std::byte* scratch, Holder* holder,
+                std::span<void*> data, std::span<int> held) const;
+  [[nodiscard]] int held_number(const TensorEntry& tensor, const Holder* holder) const;
+  [[nodiscard]] i64 byte_offset(const TensorEntry& tensor) const;
 
   const Program& program_;
   const Device& device_;

@@ -7,6 +7,7 @@
 namespace graphopt::runtime {
 
 class Device;
+class Holder;
 class RoutinePointer;
 struct RoutineSpec;
 
@@ -54,6 +55,7 @@ struct AllocationEntry {
   int bytes;  // in the integers
   int first_step;
   int last_step;
+  int held = -1;  // its number in the Holder, if it lies there. The saved ones come first.
 };
 
 struct ConstantEntry {
@@ -61,17 +63,29 @@ struct ConstantEntry {
   i64 bytes;
 };
 
+// A user's function, whose real type graphopt/kernel.h or TVM-FFI gives.
+using NativeSymbol = void();
+
+struct NativeEntry {
+  const char* name;
+  NativeSymbol* run;
+  NativeSymbol* prepare;  // or null
+  bool is_tvm_ffi;
+};
+
 // NOLINTBEGIN(google-explicit-constructor)
 union KernelEntry {
   constexpr KernelEntry(KernelFunction* kernel = nullptr) : on_host(kernel) {}
   constexpr KernelEntry(LaunchFunction* kernel) : on_gpu(kernel) {}
+  constexpr KernelEntry(const NativeEntry* entry) : native(entry) {}
   KernelFunction* on_host;
   LaunchFunction* on_gpu;
+  const NativeEntry* native;
 };
 // NOLINTEND(google-explicit-constructor)
 
 struct StepEntry {
-  KernelEntry kernel;            // for the routine that runs generated kernels
+  KernelEntry kernel;            // for the routines that run generated and native kernels
   RoutineFactory* make_routine;  // null if the step reads a late symbol
   // These four are the routine's description, as description_encoding.h flattens it.
   Range tensors;
@@ -127,7 +141,13 @@ struct Program {
   bool (*evaluate)(const i64* symbols, i64* values, double* reals);
   Table<TensorEntry> saved;  // what forward leaves in the arena for backward
   bool has_checkpoints;
+  Holder* (*open_holder)(int count);  // null if the program has no use for one
+  int held_count;
+  int saved_held_count;  // These are the last of `saved`.
 };
+
+// The caller deletes it.
+Holder* open_torch_holder(int count);
 
 // An extension that the including file is compiled for and that this CPU lacks, or null.
 static inline const char* missing_extension() {

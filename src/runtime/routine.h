@@ -12,6 +12,7 @@
 
 #include "runtime/description_encoding.h"
 #include "runtime/descriptions.h"
+#include "runtime/holder.h"
 
 namespace graphopt::runtime {
 
@@ -87,6 +88,11 @@ class Routine {
                           const std::byte* /*packed*/) const {
     run(data, scratch);
   }
+
+  // A routine whose results come with storage of their own is run in this way, if there is a
+  // holder. `held` has each slot's number in that, or -1. A held result has no `data` yet.
+  [[nodiscard]] virtual bool brings_storage() const { return false; }
+  virtual void run_holding(void* const* /*data*/, const int* /*held*/, Holder& /*holder*/) const {}
 };
 
 // A class, so that generated source can declare the functions below without including <memory>.
@@ -110,6 +116,7 @@ RoutinePointer make_combine(const RoutineSpec& spec);
 RoutinePointer make_cond(const RoutineSpec& spec);
 RoutinePointer make_while_loop(const RoutineSpec& spec);
 RoutinePointer make_torch_call(const RoutineSpec& spec);
+RoutinePointer make_native_call(const RoutineSpec& spec);
 
 // For routines that are built from products.
 RoutinePointer make_matmul(const Routines::Matmul& matmul, int threads);

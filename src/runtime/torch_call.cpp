@@ -1,9 +1,40 @@
 #include "bridge/bridge.h"
 #include "runtime/failure.h"
+#include "runtime/program.h"
 #include "runtime/routine.h"
 
 namespace graphopt::runtime {
 namespace {
+
+void check(int status, const graphopt_error& error) {
+  if (status != GRAPHOPT_OK) throw Failure(static_cast<graphopt_status>(status), error.message);
+}
+
+class TorchHolder final : public Holder {
+ public:
+  explicit TorchHolder(int count) {
+    graphopt_error error;
+    check(graphopt_torch_open(count, &store_, &lasts_, &error), error);
+  }
+  TorchHolder(const TorchHolder&) = delete;
+  TorchHolder& operator=(const TorchHolder&) = delete;
+  ~TorchHolder() override { graphopt_torch_close(store_); }
+
+  [[nodiscard]] bool lasts() const override { return lasts_ != 0; }
+  char* hold(int tensor, int64_t bytes) override {
+    void* data = nullptr;
+    graphopt_error error;
+    check(graphopt_torch_hold(store_, tensor, bytes, &data, &error), error);
+    return static_cast<char*>(data);
+  }
+  void drop(int tensor) override { graphopt_torch_drop(store_, tensor); }
+
+  [[nodiscard]] GraphoptTorchStore* store() const { return store_; }
+
+ private:
+  GraphoptTorchStore* store_ = nullptr;
+  int lasts_ = 0;
+};
 
 class TorchCall final : public Routine {
  public:
@@ -26,22 +57,40 @@ class TorchCall final : public Routine {
   ~TorchCall() override { graphopt_torch_release(call_); }
 
   void run(void* const* data, std::byte* /*scratch*/) const override {
-    std::vector<DLTensor> tensors = tensors_;
-    for (size_t i = 0; i < tensors.size(); ++i) tensors[i].data = data[i];
-    graphopt_error error{};
-    const int status =
-        graphopt_torch_run(call_, tensors.data(), static_cast<int>(tensors.size()),
-                           description_.integers.data(), description_.reals.data(), &error);
-    if (status != GRAPHOPT_OK) throw Failure(static_cast<graphopt_status>(status), error.message);
+    const std::vector<DLTensor> tensors = at(data);
+    graphopt_error error;
+    check(graphopt_torch_run(call_, tensors.data(), static_cast<int>(tensors.size()),
+                             description_.integers.data(), description_.reals.data(), &error),
+          error);
+  }
+
+  [[nodiscard]] bool brings_storage() const override { return true; }
+
+  void run_holding(void* const* data, const int* held, Holder& holder) const override {
+    const std::vector<DLTensor> tensors = at(data);
+    graphopt_error error;
+    check(
+        graphopt_torch_run_holding(static_cast<TorchHolder&>(holder).store(), held, call_,
+                                   tensors.data(), static_cast<int>(tensors.size()),
+                                   description_.integers.data(), description_.reals.data(), &error),
+        error);
   }
 
  private:
+  [[nodiscard]] std::vector<DLTensor> at(void* const* data) const {
+    std::vector<DLTensor> tensors = tensors_;
+    for (size_t i = 0; i < tensors.size(); ++i) tensors[i].data = data[i];
+    return tensors;
+  }
+
   Routines::TorchCall description_;
   GraphoptTorchCall* call_;
   std::vector<DLTensor> tensors_;
 };
 
 }  // namespace
+
+Holder* open_torch_holder(int count) { return new TorchHolder(count); }
 
 RoutinePointer make_torch_call(const RoutineSpec& spec) {
   return std::make_unique<TorchCall>(spec.read<Routines::TorchCall>(), spec.device);

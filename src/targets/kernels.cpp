@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "support/format.h"
+#include "targets/queries.h"
 
 namespace graphopt::targets {
 namespace {
@@ -62,7 +63,50 @@ void check_results(const Node& node, const std::vector<Value*>& built) {
   }
 }
 
+// It leaves the graph's guards as they were.
+std::string objection_to(const Call& call, const NativeOp& native) {
+  const size_t guards = call.graph().guards().size();
+  std::string objection = native.objection ? native.objection(call) : "";
+  call.graph().truncate_guards(guards);
+  return objection;
+}
+
+bool has_layouts(const Call& call, const NativeOp& native) {
+  bool has_all = true;
+  for (const auto& [name, order_of] : native.layouts) {
+    call.arg(name).for_each_value([&](const Value* value) {
+      const DimOrder order = order_of(value->type().rank());
+      has_all =
+          has_all && std::ssize(order) == value->type().rank() && is_dense(value->type(), order);
+    });
+  }
+  return has_all;
+}
+
 }  // namespace
+
+std::shared_ptr<const NativeFunction> function_for(const Target& target, const Node& node) {
+  if (!node.is_opaque) return nullptr;
+  for (const NativeOp* native : natives_with_kernels(target, node.op())) {
+    if (native->is_generated || !native->kernel.empty() || native->build) continue;
+    if (has_layouts(node.call(), *native) && objection_to(node.call(), *native).empty())
+      return native->function;
+  }
+  return nullptr;
+}
+
+std::string refusal_by_kernels(const Call& call) {
+  const Op& op = call.op();
+  if (op.kernels.empty() || op.is_registered || op.formula) return "";
+  std::vector<std::string> refusals;
+  for (const auto& kernel : op.kernels) {
+    const std::string objection = objection_to(call, *kernel);
+    if (objection.empty()) return "";
+    refusals.push_back(fmt::format("{}: {}", kernel->function->symbol, objection));
+  }
+  return fmt::format("no kernel of {} takes these arguments: {}", short_op_name(op),
+                     fmt::join(refusals, "; "));
+}
 
 std::variant<std::vector<Arg>, std::string> offer(Builder& builder, const Node& node,
                                                   const NativeOp& native) {

@@ -19,4 +19,10 @@ std::variant<std::vector<Arg>, std::string> offer(Builder& builder, const Node& 
 std::vector<Value*> hand_over(Builder& builder, const Node& node, const NativeOp& native,
                               std::vector<Arg> args);
 
+// The C function that runs a decomposed node, or null.
+std::shared_ptr<const NativeFunction> function_for(const Target& target, const Node& node);
+
+// Why the call has nothing to run it, if its op has only native kernels and none takes the call.
+std::string refusal_by_kernels(const Call& call);
+
 }  // namespace graphopt::targets

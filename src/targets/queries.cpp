@@ -47,6 +47,14 @@ std::vector<const NativeOp*> natives_for(const Target& target, const Op& op) {
   return found;
 }
 
+std::vector<const NativeOp*> natives_with_kernels(const Target& target, const Op& op) {
+  std::vector<const NativeOp*> found = natives_for(target, op);
+  for (const auto& kernel : op.kernels) {
+    if (kernel->function->device == backend_of(target)) found.push_back(kernel.get());
+  }
+  return found;
+}
+
 bool forbids(const Target& target, const Op& op) {
   return std::ranges::any_of(with_bases(target), [&](const Target* level) {
     return std::ranges::any_of(level->forbidden,

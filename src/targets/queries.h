@@ -18,6 +18,8 @@ void check_name(std::string_view name, OpTable& ops);
 
 // The target's own come first.
 std::vector<const NativeOp*> natives_for(const Target& target, const Op& op);
+// And after those, the op's own kernels for the target's device.
+std::vector<const NativeOp*> natives_with_kernels(const Target& target, const Op& op);
 bool forbids(const Target& target, const Op& op);
 // Whether the target's first choice for the op is generated code.
 bool generates(const Target& target, const Op& op);

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <map>
+#include <numeric>
 #include <random>
 
 #include "format/json_args.h"
@@ -209,6 +210,31 @@ void* aligned(std::vector<std::byte>& memory, size_t bytes) {
   return std::align(GRAPHOPT_ARENA_ALIGNMENT, bytes, start, room);
 }
 
+HostTensor stored_weight(const graphopt_library& library, int input) {
+  const graphopt_port& port = library.inputs[input];
+  HostTensor tensor(DLTensor{.ndim = port.rank,
+                             .dtype = port.dtype,
+                             .shape = const_cast<int64_t*>(port.example_shape),
+                             .strides = const_cast<int64_t*>(port.example_strides)});
+  const int64_t count =
+      std::reduce(tensor.sizes().begin(), tensor.sizes().end(), int64_t{1}, std::multiplies());
+  std::memcpy(tensor.storage(), library.weights[input], count * port.dtype.bits / 8);
+  return tensor;
+}
+
+// Those of the graph, unless the library has folded some weights into others.
+std::vector<HostTensor> inputs_for(const graphopt_library& library, const Graph& graph,
+                                   const std::vector<HostTensor>& given) {
+  std::vector<HostTensor> tensors;
+  auto next = graph.inputs().begin();
+  for (int i = 0; i < library.input_count; ++i) {
+    next = std::ranges::find(next, graph.inputs().end(), library.inputs[i].name, &Input::label);
+    tensors.push_back(next != graph.inputs().end() ? given[(next++)->value->index()]
+                                                   : stored_weight(library, i));
+  }
+  return tensors;
+}
+
 class LibraryTrial {
  public:
   LibraryTrial(const Graph& graph, const graphopt_library& api, bool is_archive)
@@ -216,12 +242,13 @@ class LibraryTrial {
 
   Observations operator()() {
     inputs_.renew_arguments();
-    const std::vector<DLTensor> input_list = as_dlpack(inputs_.tensors);
+    std::vector<HostTensor> inputs = inputs_for(api_, graph_, inputs_.tensors);
+    const std::vector<DLTensor> input_list = as_dlpack(inputs);
     const graphopt_plan* obtained = nullptr;
     check(api_.prepare(input_list.data(), &obtained, &error_));
     const Plan plan(obtained, api_.release);
 
-    std::vector<HostTensor> outputs = place_outputs(outputs_of(*plan), inputs_.tensors);
+    std::vector<HostTensor> outputs = place_outputs(outputs_of(*plan), inputs);
     std::vector<HostTensor> tangents;
     std::vector<HostTensor> gradients;
     for (int i = 0; i < api_.tangent_count; ++i)
@@ -244,7 +271,7 @@ class LibraryTrial {
     if (api_.has_late_sizes != 0) {
       check(api_.resume(call.arena, &obtained, &error_));
       const Plan settled(obtained, api_.release);
-      outputs = place_outputs(outputs_of(*settled), inputs_.tensors, outputs);
+      outputs = place_outputs(outputs_of(*settled), inputs, outputs);
     }
     Observations observations = as_outputs(results_in(outputs));
     if (api_.has_backward != 0) check(api_.backward(plan.get(), &call, &error_));
@@ -318,6 +345,44 @@ Trial try_original(const Graph& graph, const std::filesystem::path& archive) {
 
 Trial try_library(const Graph& graph, const graphopt_library& library, bool is_archive) {
   return LibraryTrial(graph, library, is_archive);
+}
+
+std::vector<std::string> run_on_stored_weights(const std::string& image) {
+  const graphopt_library& library = load_for_trial(image);
+  std::vector<DLTensor> inputs;
+  for (const graphopt_port& port : std::span(library.inputs, library.input_count)) {
+    inputs.push_back({const_cast<void*>(library.weights[inputs.size()]),
+                      {kDLCPU, 0},
+                      port.rank,
+                      port.dtype,
+                      const_cast<int64_t*>(port.example_shape),
+                      const_cast<int64_t*>(port.example_strides),
+                      0});
+  }
+  graphopt_error error{};
+  const auto check = [&](graphopt_status status) {
+    if (status != GRAPHOPT_OK) fail("{}", static_cast<const char*>(error.message));
+  };
+  const graphopt_plan* obtained = nullptr;
+  check(library.prepare(inputs.data(), &obtained, &error));
+  const std::unique_ptr<const graphopt_plan, decltype(library.release)> plan(obtained,
+                                                                             library.release);
+  std::vector<std::string> storages(library.output_count);
+  std::vector<DLTensor> outputs;
+  for (std::string& storage : storages) {
+    const graphopt_layout& layout = plan->outputs[outputs.size()];
+    storage.resize(layout.storage_bytes);
+    outputs.emplace_back(layout.tensor).data = storage.data();
+  }
+  std::vector<std::byte> arena;
+  std::vector<std::byte> frozen;
+  const graphopt_call call = {.inputs = inputs.data(),
+                              .outputs = outputs.data(),
+                              .arena = aligned(arena, plan->arena_bytes),
+                              .frozen = aligned(frozen, plan->frozen_bytes)};
+  check(library.freeze(plan.get(), &call, &error));
+  check(library.forward(plan.get(), &call, &error));
+  return storages;
 }
 
 const graphopt_library& load_for_trial(const std::string& image) {

@@ -40,6 +40,9 @@ Trial try_original(const Graph& graph, const std::filesystem::path& archive);
 // `is_archive` says that it is compared with try_original.
 Trial try_library(const Graph& graph, const graphopt_library& library, bool is_archive);
 
+// The storage of each output of a library whose inputs are all stored in it.
+std::vector<std::string> run_on_stored_weights(const std::string& image);
+
 const graphopt_library& load_for_trial(const std::string& image);
 
 }  // namespace graphopt

@@ -289,3 +289,47 @@ def test_backward_without_the_gpu_is_autograds_own(exported):
         return [(node["op"], node["args"]) for node in document["backward"]["nodes"]]
 
     assert nodes("cuda") == nodes("cpu")
+
+
+def test_a_triton_op_comes_back_with_its_types(tmp_path):
+    triton = pytest.importorskip("triton")
+    tl = triton.language
+
+    @triton.jit
+    def swiglu_kernel(gate, up, out, count, block: tl.constexpr):
+        at = tl.program_id(0) * block + tl.arange(0, block)
+        x = tl.load(gate + at, at < count).to(tl.float32)
+        tl.store(out + at, x * tl.sigmoid(x) * tl.load(up + at, at < count), at < count)
+
+    @torch.library.triton_op("on_gpu::swiglu", mutates_args=())
+    def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+        out, blocks = torch.empty_like(gate), ((gate.numel() + 255) // 256,)
+        torch.library.wrap_triton(swiglu_kernel)[blocks](gate, up, out, gate.numel(), 256)
+        return out
+
+    graph, rules, rewritten = (tmp_path / name for name in ("in.json", "r.rules", "out.json"))
+    rules.write_text("""
+op on_gpu::swiglu(Tensor gate, Tensor up) -> Tensor:
+    return std::swiglu(gate, up)
+rule swiglu(gate, up):
+    match   std::swiglu(gate, up)
+    replace on_gpu::swiglu(gate.contiguous(), up.contiguous())
+""")
+    with FakeTensorMode():
+        x = torch.randn(6, 16, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+
+    def gated(x):
+        gate, up = x.chunk(2, -1)
+        return (torch.nn.functional.silu(gate) * up).float().sum(-1)
+
+    graphopt.export(gated, (x,), graph, dynamic=({0: "rows"},))
+    graphopt.compile(graph, rewritten, rules=[rules], flags=["--emit=json"], expect={"swiglu": 1})
+    graphs = graphopt.to_fx(rewritten)
+    target = torch.ops.on_gpu.swiglu.default
+    (call,) = graphs.forward.graph.find_nodes(op="call_function", target=target)
+    found, rows = call.meta["val"], call.args[0].meta["val"].shape[0]
+    assert (found.device.type, found.dtype, found.stride()) == ("cuda", torch.bfloat16, (8, 1))
+    assert isinstance(rows, torch.SymInt)
+    assert str(found.shape) == str(torch.Size([rows, 8]))
+    *_, gradient = graphs.backward.graph.output_node().args[0]
+    assert (gradient.meta["val"].dtype, gradient.meta["val"].shape[1]) == (torch.bfloat16, 16)

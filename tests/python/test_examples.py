@@ -172,3 +172,9 @@ def test_a_cpp_importer_walks_a_traced_model(tmp_path):
         ["tensor<(N)x8x900xf32>", "=", "aten.view"],
     ]
     assert lines[-1] == "return r5"
+
+
+def test_int8_weights_take_a_quarter_of_the_bytes():
+    share, error = example("int8_weights/run.py").measure()
+    assert share < 0.3
+    assert 0 < error < 0.02

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from graphopt._compiler.passes import Pass, named_passes
 from graphopt._compiler.verification import verify
 from graphopt._files import temporary_folder
 from graphopt._rules.rule import Rule
-from graphopt._torch import custom_ops_with_derivatives
+from graphopt._torch import custom_ops, custom_ops_with_derivatives
 
 Report = dict[str, Any]
 File = str | os.PathLike[str]
@@ -94,9 +95,17 @@ def _as_file(rule: File | Rule, folder: Path, index: int) -> Path:
     return file
 
 
+def _named_in(files: Sequence[Path], ops: Sequence[str]) -> list[str]:
+    """At least those that the files declare. Leaving out the rest keeps the cache's key stable."""
+    text = b"".join(file.read_bytes() for file in files if file.is_file()).replace(b"\0", b"")
+    words = {*re.findall(r"\w+", text.decode("latin-1"))}
+    return [op for op in ops if words.issuperset(re.split(r"::|\.", op))] if words else []
+
+
 def _run(job: Job, rules: Sequence[Path], output: Path, flags: Sequence[str]) -> Report:
     options, passes = job.rewriting, named_passes(job.rewriting.passes)
     derivatives = custom_ops_with_derivatives() if rules or options.plugins or job.train else []
+    registered = _named_in([*rules, *([job.target] if job.target else [])], custom_ops())
     settings = [
         *flags,
         f"--memory-budget={options.memory_budget}",
@@ -105,10 +114,12 @@ def _run(job: Job, rules: Sequence[Path], output: Path, flags: Sequence[str]) ->
         *(["--train"] if job.train else []),
         *(f"--host-pass={name}" for name in passes),
         *(f"--host-derivative={op}" for op in derivatives),
+        *(f"--host-op={op}" for op in registered),
     ]
     files = [*(("--plugin", x) for x in options.plugins), *(("--rules", x) for x in rules)]
     files += [("--target", job.target)] if job.target else []
-    with temporary_folder() as folder, serving(passes, bool(passes or derivatives)) as sockets:
+    is_needed = bool(passes or derivatives or registered)
+    with temporary_folder() as folder, serving(passes, is_needed) as sockets:
         report = Path(folder, "report.json")
         command = [job.source, "-o", output, "--report", report, "--quiet", *settings]
         command += [f"{flag}={file}" for flag, file in files]

@@ -5,9 +5,11 @@ import json
 import socket
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from graphopt._compiler.derivatives import trace_derivative
 from graphopt._compiler.passes import Pass, run_pass
+from graphopt._compiler.weights import run_on_stored_weights
 from graphopt._errors import Error
 
 
@@ -36,6 +38,8 @@ def _serve(connection: socket.socket, passes: Mapping[str, Pass]) -> None:
         for question in map(json.loads, questions):
             if "pass" in question:
                 answer = run_pass(question["pass"], passes[question["pass"]], question["graph"])
+            elif "run" in question:
+                answer = run_on_stored_weights(Path(question["run"]))
             else:
                 answer = trace_derivative(question["derive"], question["wanted"])
             connection.sendall(json.dumps(answer).encode() + b"\n")

@@ -46,7 +46,7 @@ class _Calls(TorchDispatchMode):
     """The ops that a new node comes to, whichever function of PyTorch's it calls."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[tuple[OpOverload, Any, Any, Any]] = []
 
     def __torch_dispatch__(
@@ -65,7 +65,7 @@ def _operands(args: Any, kwargs: Any) -> list[fx.Node]:
 
 
 def _without_operands(args: Any, kwargs: Any) -> str:
-    return repr(fx.node.map_arg((args, kwargs), lambda node: type(node.meta.get("val"))))
+    return repr(fx.node.map_arg((args, kwargs), lambda node: str(type(node.meta.get("val")))))
 
 
 class _Edits:

@@ -61,6 +61,11 @@ class Loaded:
             self.weights[name] = nn.Parameter(self.weights[name])
         self._file, self._binding = file, None
         state = [port.name for port in ports if port.is_state]
+        if model is not None and (folded := convention.get("folded")):
+            raise Error(
+                f"the library holds only what rules made of '{folded[0]}', so it cannot follow a "
+                "model's weights; load it without the model, or compile with --disable fold_weights"
+            )
         if model is not None:
             self._binding = Binding(model, state, self.weights, _exported_model(convention, model))
         elif self.weights and (missing := [name for name in state if name not in self.weights]):

@@ -4,6 +4,7 @@
 #include "codegen/cpu/kernel_emitter.h"
 #include "codegen/cpu/schedule.h"
 #include "codegen/fusion.h"
+#include "codegen/native_files.h"
 #include "embedded_headers.h"
 #include "support/format.h"
 
@@ -64,20 +65,26 @@ class CpuBackend final : public Backend {
   }
 
   [[nodiscard]] std::string build(const Source& source, const std::vector<Input>& inputs,
-                                  const Progress& progress) const override {
+                                  const Progress& progress,
+                                  std::vector<std::filesystem::path>& kernel_files) const override {
     std::vector<Unit> units = {{table_unit(*this, source), compile_command("-O0")}};
     for (std::string& text : kernel_units(*this, source))
       units.push_back({std::move(text), compile_command("-O2")});
     Workshop workshop;
+    std::string identity;
     try {
-      workshop.compile(units, describe_compiler(workshop), progress);
+      identity = describe_compiler(workshop);
+      workshop.compile(units, identity, progress);
     } catch (const SystemError& error) {
       if (std::string_view(error.what()).find("-march=") == std::string_view::npos) throw;
       fail("'{}' is not a CPU that the compiler knows: {}", arch_, error.what());
     }
     workshop.add_weights(inputs);
     const std::string onednn = GRAPHOPT_ONEDNN_DIR;  // NOLINT(readability-redundant-string-init)
-    Command options = {"-fopenmp", "-ldl"};
+    const Command for_kernels = {host_compiler(), "-O3",      machine_flag(arch_),
+                                 "-fPIC",         "-fopenmp", "-fno-math-errno"};
+    Command options = add_native_files(workshop, source, {for_kernels, {}, identity}, kernel_files);
+    options.insert(options.end(), {"-fopenmp", "-ldl"});
     if (!onednn.empty()) options.insert(options.end(), {"-L" + onednn, "-ldnnl"});
     // With nothing to find, the search path only keeps room for a bundle's.
     return workshop.link({host_compiler()}, options, onednn.empty() ? "/dev/null" : onednn,

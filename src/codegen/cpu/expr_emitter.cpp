@@ -173,7 +173,7 @@ Code ExprEmitter::emit_random(const ExprNode& node) {
 }
 
 Code ExprEmitter::convert(const Code& value, DType dtype) {
-  if (value.dtype == dtype || (is_half(value.dtype) && dtype == DType::F32))
+  if (value.dtype == dtype || (is_narrow(value.dtype) && dtype == DType::F32))
     return {value.text, dtype, value.depth, value.varies};
   if (dtype == DType::Bool) {
     return define(dtype, value.depth, value.varies,
@@ -181,7 +181,7 @@ Code ExprEmitter::convert(const Code& value, DType dtype) {
   }
   std::string text = fmt::format("convert<{}>({}{})", register_type(dtype), value.text,
                                  value.dtype == DType::Bool ? " & 1" : "");
-  if (is_half(dtype)) text = fmt::format("round_to_{}({})", dtype, text);
+  if (is_narrow(dtype)) text = fmt::format("round_to_{}({})", dtype, text);
   return define(dtype, value.depth, value.varies, text);
 }
 

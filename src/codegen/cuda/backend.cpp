@@ -111,8 +111,9 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] std::string build(const Source& source, const std::vector<Input>& inputs,
-                                  const Progress& progress) const override {
-    return build_library(*this, source, inputs, options_.arch, progress);
+                                  const Progress& progress,
+                                  std::vector<std::filesystem::path>& kernel_files) const override {
+    return build_library(*this, source, inputs, options_.arch, progress, kernel_files);
   }
 
  private:

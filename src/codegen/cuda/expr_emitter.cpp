@@ -100,7 +100,7 @@ Code ExprEmitter::emit_condition(const Condition& condition) {
 }
 
 Code ExprEmitter::convert(const Code& value, DType dtype) {
-  if (value.dtype == dtype || (is_half(value.dtype) && dtype == DType::F32))
+  if (value.dtype == dtype || (is_narrow(value.dtype) && dtype == DType::F32))
     return {value.text, dtype, value.depth};
   if (dtype == DType::Bool) return define(dtype, value.depth, false, value.text + " != 0");
   return define(dtype, value.depth, false,

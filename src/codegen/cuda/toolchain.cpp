@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "codegen/building.h"
+#include "codegen/native_files.h"
 #include "support/environment.h"
 #include "support/format.h"
 #include "support/stable_hash.h"
@@ -73,7 +74,7 @@ std::vector<std::string> runtime_units(const Source& source) {
   std::vector<std::string> units = {including("device.cpp")};
   if (uses(source, "cuda_copy") || uses(source, "cuda_matmul") || uses(source, "cuda_convolution"))
     units.push_back(including("copy.cpp"));
-  for (const std::string file : {"matmul", "convolution", "torch_call"}) {
+  for (const std::string file : {"matmul", "convolution", "torch_call", "native_call"}) {
     if (uses(source, "cuda_" + file)) units.push_back(including(file + ".cpp"));
   }
   for (const std::string& routine : source.routines) {
@@ -107,7 +108,7 @@ fs::path find_nvcc() {
 
 std::string build_library(const Backend& backend, const Source& source,
                           const std::vector<Input>& inputs, const std::string& arch,
-                          const Progress& progress) {
+                          const Progress& progress, std::vector<fs::path>& kernel_files) {
   const fs::path nvcc = require_nvcc();
   const fs::path installed = library_directory() / "graphopt";
   const Command driver = {nvcc, "-ccbin", host_compiler(), arch_flag(arch)};
@@ -141,6 +142,12 @@ std::string build_library(const Backend& backend, const Source& source,
   workshop.add_weights(inputs);
   // With its own C++ library, it loads into whichever Python the GPU's machine has.
   Command options = {"--no-device-link", "-Xcompiler", "-static-libstdc++,-static-libgcc,-s"};
+  Command for_kernels = driver;
+  for_kernels.insert(for_kernels.end(), {"-O3", "-Xcompiler", "-fPIC"});
+  std::ranges::move(
+      add_native_files(workshop, source, {{host_compiler(), "-O3", "-fPIC"}, for_kernels, identity},
+                       kernel_files),
+      std::back_inserter(options));
   if (uses(source, "cuda_matmul")) options.emplace_back("-lcublasLt");
   if (uses(source, "cuda_convolution")) options.emplace_back("-lcudnn");
   const fs::path toolkit = fs::canonical(nvcc).parent_path().parent_path();

@@ -13,6 +13,7 @@ std::filesystem::path find_nvcc();
 // "sm_90", or "native" or "portable".
 std::string build_library(const Backend& backend, const Source& source,
                           const std::vector<Input>& inputs, const std::string& arch,
-                          const Progress& progress);
+                          const Progress& progress,
+                          std::vector<std::filesystem::path>& kernel_files);
 
 }  // namespace graphopt::cuda

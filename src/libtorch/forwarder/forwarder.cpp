@@ -97,6 +97,42 @@ const void* graphopt_torch_lend(const void* tensors) {
   return real != nullptr ? real(tensors) : nullptr;
 }
 
+int graphopt_torch_open(int count, GraphoptTorchStore** store, int* lasts, graphopt_error* error) {
+  GRAPHOPT_FIND_REAL(graphopt_torch_open);
+  return real != nullptr ? real(count, store, lasts, error) : bridge().explain(error);
+}
+
+// Whoever has a store has a bridge.
+
+void graphopt_torch_close(GraphoptTorchStore* store) {
+  GRAPHOPT_FIND_REAL(graphopt_torch_close);
+  real(store);
+}
+
+int graphopt_torch_hold(GraphoptTorchStore* store, int number, int64_t bytes, void** data,
+                        graphopt_error* error) {
+  GRAPHOPT_FIND_REAL(graphopt_torch_hold);
+  return real(store, number, bytes, data, error);
+}
+
+void graphopt_torch_drop(GraphoptTorchStore* store, int number) {
+  GRAPHOPT_FIND_REAL(graphopt_torch_drop);
+  real(store, number);
+}
+
+int graphopt_torch_run_holding(GraphoptTorchStore* store, const int* held,
+                               const GraphoptTorchCall* call, const DLTensor* tensors,
+                               int tensor_count, const int64_t* integers, const double* reals,
+                               graphopt_error* error) {
+  GRAPHOPT_FIND_REAL(graphopt_torch_run_holding);
+  return real(store, held, call, tensors, tensor_count, integers, reals, error);
+}
+
+void graphopt_torch_offer(const GraphoptTorchOffer* offer) {
+  GRAPHOPT_FIND_REAL(graphopt_torch_offer);
+  if (real != nullptr) real(offer);
+}
+
 int graphopt_torch_stream(DLDevice device, void** stream, graphopt_error* error) {
   GRAPHOPT_FIND_REAL(graphopt_torch_stream);
   return real != nullptr ? real(device, stream, error) : bridge().explain(error);

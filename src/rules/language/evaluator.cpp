@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ir/arithmetic.h"
+#include "rules/language/attention_roles.h"
 #include "rules/language/calls.h"
 #include "support/format.h"
 
@@ -57,6 +58,8 @@ Arg property(const std::string& name, const Arg& object) {
     return role_of(object.as<Value*>()) ==
            (name == "is_buffer" ? Input::Role::Buffer : Input::Role::Parameter);
   }
+  if (name == "is_query") return is_query(*object.as<Value*>());
+  if (name == "is_key") return is_key(*object.as<Value*>());
   const TensorType& type = object.as<Value*>()->type();
   if (name == "dtype") return type.dtype;
   if (name == "shape") return type.sizes;
@@ -241,20 +244,25 @@ Arg Evaluator::evaluate(const Expr& expr) {
     case Kind::Call:
       if (expr.is_tensor || comparison_symbol(expr).empty()) return call(expr);
       [[fallthrough]];
-    case Kind::Logic: {
-      const Condition condition = test(expr);
-      const Condition as_now = condition.example() ? condition : !condition;
-      need(as_now, to_string(as_now));
-      return condition.example();
-    }
+    case Kind::Logic:
+      return decide(expr);
     case Kind::Either:
-      if (expr.is_spellings()) return evaluate(*expr.operands[0]);
+      if (expr.name == Expr::kIf)
+        return evaluate(*expr.operands[decide(*expr.operands[0]) ? 1 : 2]);
+      if (expr.name != "either") return evaluate(*expr.operands[0]);
       break;
     case Kind::Star:
       break;
   }
   fail("{}: {}", expr.location,
        expr.kind == Kind::Star ? "'*' belongs in a list" : "either() belongs in a pattern");
+}
+
+bool Evaluator::decide(const Expr& expr) {
+  const Condition condition = test(expr);
+  const Condition as_now = condition.example() ? condition : !condition;
+  need(as_now, to_string(as_now));
+  return condition.example();
 }
 
 Arg Evaluator::list(const Expr& expr) {

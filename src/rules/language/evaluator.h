@@ -29,6 +29,8 @@ class Evaluator {
   void need(const Condition& condition, std::string what);
 
  private:
+  // At the example sizes, which it then needs.
+  bool decide(const Expr& expr);
   Arg list(const Expr& expr);
   Arg call(const Expr& expr);
   Arg arithmetic(const std::string& name, const Arg::List& operands);

@@ -64,10 +64,17 @@ std::optional<Arg> named_constant(std::string_view name) {
   return std::nullopt;
 }
 
+// "std.rotary" is written std::rotary.
+std::string spelled(std::string name) {
+  const size_t dot = name.find('.');
+  return dot == std::string::npos ? name : name.replace(dot, 1, "::");
+}
+
 bool holds_tensors(const Expr& expr) {
   const bool has_tensors = std::ranges::any_of(expr.operands, &Expr::is_tensor);
   if (expr.kind == Kind::Variable) return expr.is_tensor;
   if (expr.kind == Kind::Property || expr.kind == Kind::Logic) return false;
+  if (expr.is_either(Expr::kIf)) return expr.operands[1]->is_tensor || expr.operands[2]->is_tensor;
   const auto is_none = [](const ExprRef& x) {
     return x->kind == Kind::Literal && x->literal.is_none();
   };
@@ -166,7 +173,15 @@ void ExpressionReader::bracketed(std::string_view closer, const Element& element
   --open_brackets_;
 }
 
-ExprRef ExpressionReader::expression() { return binary(0); }
+ExprRef ExpressionReader::expression() {
+  ExprRef value = binary(0);
+  if (!continues_with("if")) return value;
+  const Lexer::Nesting nesting(lexer_);
+  const Token token = lexer_.take();
+  const ExprRef condition = binary(0);
+  lexer_.expect("else");
+  return make(token, {Kind::Either, Expr::kIf, {condition, value, expression()}});
+}
 
 ExprRef ExpressionReader::tuple() {
   const Token first = lexer_.peek();
@@ -295,11 +310,12 @@ ExprRef ExpressionReader::member(const ExprRef& object) {
     return make(token, {Kind::Property, which, {object}});
   };
   if (!continues_with("(")) {
-    if (is_one_of(name, {"dtype", "shape", "ndim", "nbytes", "is_parameter", "is_buffer"}))
+    if (is_one_of(name, {"dtype", "shape", "ndim", "nbytes", "is_parameter", "is_buffer",
+                         "is_query", "is_key"}))
       return property(name);
     if (name == "T" || name == "mT") return call(token, name, {.operands = {object}});
     lexer_.fail_at(token, fmt::format("'{}' is not one of the attributes dtype, shape, ndim, "
-                                      "nbytes, is_parameter, is_buffer, T and mT",
+                                      "nbytes, is_parameter, is_buffer, is_query, is_key, T and mT",
                                       name));
   }
   Expr given = arguments({object});
@@ -373,8 +389,19 @@ Expr ExpressionReader::arguments(std::vector<ExprRef> operands) {
 
 ExprRef ExpressionReader::call(const Token& at, const std::string& name, Expr call) {
   if (functions_.contains(name)) return expand(at, name, call);
+  if (name.starts_with("std.")) {
+    std::vector<std::string> known;
+    for (const auto& [other, function] : functions_) {
+      if (other.starts_with("std.")) known.push_back(other.substr(other.find('.') + 1));
+    }
+    lexer_.fail_at(at, fmt::format("there is no such standard pattern\n  help: std:: has {}",
+                                   fmt::join(known, ", ")));
+  }
   const bool is_property = is_one_of(name, {"len", "is_parameter", "is_buffer"});
-  if (is_property || name == "either" || (is_prelude_ && name == "spellings")) {
+  if (name == Expr::kUnless && call.operands.size() != 2)
+    lexer_.fail_at(at, "unless takes two patterns");
+  if (is_property || name == "either" || name == Expr::kUnless ||
+      (is_prelude_ && name == Expr::kSpellings)) {
     if (call.operands.empty()) lexer_.fail_at(at, fmt::format("{} needs an argument", name));
     return make(at, {is_property ? Kind::Property : Kind::Either, name, call.operands});
   }
@@ -417,7 +444,7 @@ ExprRef ExpressionReader::expand(const Token& at, const std::string& name, const
   const std::vector<std::string>& parameters = function.parameters;
   const auto refuse = [&] {
     lexer_.fail_at(
-        at, fmt::format("{} takes the arguments ({})", at.text, fmt::join(parameters, ", ")));
+        at, fmt::format("{} takes the arguments ({})", spelled(name), fmt::join(parameters, ", ")));
   };
   std::vector<ExprRef> arguments = function.defaults;
   for (size_t i = 0; i < call.operands.size(); ++i) {
@@ -439,10 +466,20 @@ ExprRef ExpressionReader::expand(const Token& at, const std::string& name, const
         arguments[slot]->kind != Kind::Variable && expr.name != "len")
       arguments[slot] = declare({.text = "_"}, {}, arguments[slot]);
   });
-  return substitute(at, name, *function.body, arguments);
+  const ExprRef body = substitute(at, name, *function.body, arguments);
+  if (!function.is_pattern) return body;
+  const auto marked = [](const ExprRef& output) {
+    Expr copy = *output;
+    copy.is_named_pattern = true;
+    return std::make_shared<const Expr>(std::move(copy));
+  };
+  if (body->kind != Kind::List) return marked(body);
+  Expr outputs = *body;
+  std::ranges::transform(outputs.operands, outputs.operands.begin(), marked);
+  return marked(std::make_shared<const Expr>(std::move(outputs)));
 }
 
-ExprRef ExpressionReader::substitute(const Token& at, const std::string& function, const Expr& body,
+ExprRef ExpressionReader::substitute(const Token& at, const std::string& name, const Expr& body,
                                      std::vector<ExprRef>& arguments) {
   if (body.kind == Kind::Variable) {
     // Beyond the parameters are the body's own variables, of which each call needs new ones.
@@ -450,18 +487,25 @@ ExprRef ExpressionReader::substitute(const Token& at, const std::string& functio
     if (slot < arguments.size() && arguments[slot]) return arguments[slot];
     ExprRef own =
         body.operands.empty()
-            ? declare({.text = "_"}, {.kind = Variable::Kind::Any, .is_optional = true})
-            : declare({.text = "_"}, {}, substitute(at, function, *body.operands[0], arguments));
+            ? declare({.text = "_"}, functions_.at(name).variables[slot])
+            : declare({.text = "_"}, {}, substitute(at, name, *body.operands[0], arguments));
+    // What a pattern captures keeps its name, though the rule cannot use that.
+    if (body.operands.empty() && body.name != "_") {
+      Expr named = *own;
+      variables_.back().name = named.name = body.name;
+      own = std::make_shared<const Expr>(std::move(named));
+    }
     arguments.resize(std::max(arguments.size(), slot + 1));
     return arguments[slot] = std::move(own);
   }
   Expr copy = body;
-  copy.written_in = function;
-  for (ExprRef& operand : copy.operands) operand = substitute(at, function, *operand, arguments);
+  copy.written_in = spelled(name);
+  for (ExprRef& operand : copy.operands) operand = substitute(at, name, *operand, arguments);
   if (is_prelude_ || !copy.is_in_prelude) return make(at, std::move(copy));
 
   // These two depend on how a rule calls the function. when(x, a, b) is `b` if `x` is None or
   // False.
+  if (copy.operands.empty()) return make(at, std::move(copy));
   const bool is_literal = copy.operands[0]->kind == Kind::Literal;
   const Arg& first = copy.operands[0]->literal;
   if (copy.calls("aten.when"))

@@ -10,11 +10,13 @@
 
 namespace graphopt::rules {
 
-// A `def`. Its body's variables are its parameters.
+// A `def` or a `pattern`. The first of its body's variables are its parameters.
 struct Function {
   std::vector<std::string> parameters;
   std::vector<ExprRef> defaults;  // null where there is none
   ExprRef body;
+  std::vector<Variable> variables;
+  bool is_pattern = false;
 };
 using Functions = std::map<std::string, Function, std::less<>>;
 
@@ -42,10 +44,10 @@ class ExpressionReader {
   [[nodiscard]] ExprRef lookup(const Token& name) const;
   [[nodiscard]] const std::vector<Variable>& variables() const { return variables_; }
 
+  [[nodiscard]] ExprRef make(const Token& at, Expr expr) const;
   [[nodiscard]] ExprRef item(const Token& at, ExprRef list, int64_t index) const;
 
  private:
-  [[nodiscard]] ExprRef make(const Token& at, Expr expr) const;
   [[nodiscard]] ExprRef literal(const Token& at, Arg value) const;
   [[nodiscard]] ExprRef operation(const Token& at, const char* op,
                                   std::vector<ExprRef> operands) const;
@@ -66,7 +68,7 @@ class ExpressionReader {
   ExprRef call(const Token& at, const std::string& name, Expr call);
   [[nodiscard]] ExprRef op_call(const Token& at, Expr call) const;
   ExprRef expand(const Token& at, const std::string& name, const Expr& call);
-  ExprRef substitute(const Token& at, const std::string& function, const Expr& body,
+  ExprRef substitute(const Token& at, const std::string& name, const Expr& body,
                      std::vector<ExprRef>& arguments);
 
   Lexer& lexer_;

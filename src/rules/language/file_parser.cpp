@@ -1,9 +1,12 @@
-// Reads what rule files and target files have in common: the version, `def` and `op`.
+// Reads what rule files and target files have in common: the version, `def`, `pattern` and `op`.
 #include <algorithm>
 #include <utility>
 
+#include "embedded_rules.h"
 #include "rules/language/blocks.h"
 #include "rules/language/declared_ops.h"
+#include "rules/language/native_parser.h"
+#include "rules/language/op_formula.h"
 #include "rules/language/prelude.h"
 #include "support/encoding.h"
 #include "support/format.h"
@@ -26,6 +29,8 @@ class FileParser {
         op();
       } else if (lexer_.accept("def")) {
         function();
+      } else if (lexer_.at("pattern")) {
+        pattern();
       } else {
         read_block(lexer_, functions_);
       }
@@ -47,25 +52,20 @@ class FileParser {
   void function() {
     const Token name = take_name(lexer_, "the function's name");
     ExpressionReader reader(lexer_, functions_, is_prelude_);
-    Function function;
-    lexer_.expect("(");
-    lexer_.list_until(")", [&] {
-      const Token parameter = take_name(lexer_, "a parameter");
-      function.parameters.push_back(reader.declare(parameter, {})->name);
-      function.defaults.push_back(lexer_.accept("=") ? closed_expression() : nullptr);
-    });
-    lexer_.expect(":");
+    Function function = parse_parameters(lexer_, reader);
     lexer_.accept("return");
     function.body = reader.expression();
+    function.variables = reader.variables();
     functions_[name.text] = std::move(function);
   }
 
-  ExprRef closed_expression() {
-    const Token first = lexer_.peek();
-    ExpressionReader reader(lexer_, functions_);
-    ExprRef expr = reader.expression();
-    if (!reader.variables().empty()) lexer_.fail_at(first, "a default must be a constant");
-    return expr;
+  void pattern() {
+    const Token head = lexer_.take();
+    std::string name = take_name(lexer_, "the pattern's name").text;
+    if (lexer_.accept("::")) name += "." + take_name(lexer_, "the pattern's name").text;
+    if (name.starts_with("std.") && !is_prelude_)
+      lexer_.fail_at(head, "std:: is for graphopt's own patterns");
+    functions_[name] = parse_pattern(lexer_, functions_, head, is_prelude_);
   }
 
   // The tokens up to a colon or the end of the line, spaced as PyTorch spaces a schema.
@@ -90,26 +90,51 @@ class FileParser {
     Op op = in_context([&] { return lexer_.location(head); },
                        [&] { return declare_op(ops_, Schema::parse(text)); });
     std::vector<ShapeCase> cases;
-    if (lexer_.accept(":")) {
-      for (end_line(lexer_); is_inside(lexer_, head); end_line(lexer_)) {
-        if (lexer_.at("pure") && lexer_.peek_second().text != ":") {
-          lexer_.take();
-          op.traits.random = op.traits.stateful = false;
-        } else if (lexer_.at("in_place") && lexer_.peek_second().text != ":") {
-          const Token keyword = lexer_.take();
-          const std::string name = lexer_.take_qualified_name();
-          in_context([&] { return lexer_.location(keyword); },
-                     [&] { pair_with_writer(op, ops_.get(name)); });
-        } else if ((lexer_.at("results") || lexer_.at("backward")) &&
-                   lexer_.peek_second().text != ":") {
-          op.derive = to_derivative(parse_op_backward(lexer_, functions_, head, op.schema));
-        } else {
-          cases.push_back(shape_case(op.schema));
-        }
+    std::optional<OpFormula> formula;
+    const bool has_lines = lexer_.accept(":");
+    for (end_line(lexer_); has_lines && is_inside(lexer_, head); end_line(lexer_)) {
+      const Token keyword = lexer_.peek();
+      if (at_assignment(lexer_) || at_keyword("return")) {
+        if (formula) lexer_.fail_at(keyword, "an op has one formula, which ends with its 'return'");
+        formula = parse_op_formula(lexer_, functions_, head, op.schema);
+      } else if (at_keyword("pure")) {
+        lexer_.take();
+        op.traits.random = op.traits.stateful = false;
+      } else if (at_keyword("in_place")) {
+        lexer_.take();
+        const std::string name = lexer_.take_qualified_name();
+        in_context([&] { return lexer_.location(keyword); },
+                   [&] { pair_with_writer(op, ops_.get(name)); });
+      } else if (at_keyword("results") || at_keyword("backward")) {
+        op.derive = to_derivative(parse_op_backward(lexer_, functions_, head, op.schema));
+      } else if (at_keyword("kernel")) {
+        kernel(op);
+      } else {
+        cases.push_back(shape_case(op.schema));
       }
     }
     if (!cases.empty()) add_shape_cases(op, std::move(cases));
+    if (formula) {
+      in_context([&] { return lexer_.location(head); },
+                 [&] { define_by_formula(op, *std::move(formula), ops_); });
+    }
     ops_.add(std::move(op));
+  }
+
+  // A parameter may have a keyword's name, and is then followed by its type.
+  [[nodiscard]] bool at_keyword(std::string_view word) const {
+    return lexer_.at(word) && lexer_.peek_second().text != ":";
+  }
+
+  void kernel(Op& op) {
+    if (lexer_.peek_second().text != "registered") {
+      op.kernels.push_back(
+          std::make_shared<const NativeOp>(parse_kernel(lexer_, functions_, ops_, op)));
+      return;
+    }
+    lexer_.take();
+    lexer_.take();
+    op.is_registered = true;
   }
 
   ShapeCase shape_case(const Schema& schema) {
@@ -151,6 +176,24 @@ class FileParser {
 
 }  // namespace
 
+Function parse_parameters(Lexer& lexer, ExpressionReader& reader) {
+  Function function;
+  lexer.expect("(");
+  lexer.list_until(")", [&] {
+    const Token parameter = take_name(lexer, "a parameter");
+    function.parameters.push_back(reader.declare(parameter, {})->name);
+    ExprRef& fallback = function.defaults.emplace_back();
+    if (!lexer.accept("=")) return;
+    const Token first = lexer.peek();
+    fallback = reader.expression();
+    fallback->visit([&](const Expr& expr) {
+      if (expr.kind == Expr::Kind::Variable) lexer.fail_at(first, "a default must be a constant");
+    });
+  });
+  lexer.expect(":");
+  return function;
+}
+
 void parse_blocks(std::string_view text, const std::string& file, OpTable& ops,
                   const BlockReader& read_block) {
   static const Functions prelude = [&] {
@@ -160,6 +203,8 @@ void parse_blocks(std::string_view text, const std::string& file, OpTable& ops,
     Expr addition = *linear;
     addition.adds_bias = true;
     linear = std::make_shared<const Expr>(std::move(addition));
+    FileParser(kStandardPatterns, kPreludeName, ops, parsed).run(read_block);
+    std::erase_if(parsed, [](const auto& entry) { return entry.first.starts_with('_'); });
     return parsed;
   }();
   Functions functions = prelude;

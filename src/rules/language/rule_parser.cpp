@@ -40,36 +40,38 @@ class RuleParser {
     if (!lexer_.at("backward") || !is_inside(lexer_, head)) lexer_.fail_expecting("'backward'");
     const Token keyword = lexer_.take();
     action(keyword);
-    for (end_line(lexer_); is_inside(lexer_, head); end_line(lexer_)) {
-      if (!at_assignment() && !lexer_.at("gradient"))
-        lexer_.fail_expecting("an assignment or 'gradient', since 'backward' ends an op's block");
+    for (end_line(lexer_); is_inside(lexer_, head) && (at_assignment() || lexer_.at("gradient"));
+         end_line(lexer_))
       statement();
-    }
     backward.half = std::move(rule_.backward).value();
     if (backward.half.gradients.empty()) refuse(keyword, "needs a 'gradient'");
     backward.variables = reader_.variables();
     return backward;
   }
 
+  OpFormula run_for_formula(const Token& head, const Schema& schema) {
+    reader_.declare_parameters(schema);
+    is_formula_ = true;
+    for (; is_inside(lexer_, head) && at_assignment(); end_line(lexer_)) assignment();
+    if (!is_inside(lexer_, head) || !lexer_.accept("return")) lexer_.fail_expecting("'return'");
+    const ExprRef results = reader_.tuple();
+    return {reader_.variables(), std::move(rule_.steps), results};
+  }
+
  private:
   using Names = std::vector<Token>;
 
   void parameter() {
-    using Kind = Variable::Kind;
-    static const std::map<std::string, Kind, std::less<>> kinds = {
-        {"Tensor", Kind::Tensor}, {"Scalar", Kind::Scalar}, {"float", Kind::Scalar},
-        {"int", Kind::Integer},   {"List", Kind::List},     {"DType", Kind::DType},
-        {"Any", Kind::Any}};
     const Token name = take_name(lexer_, "a parameter");
     Variable variable;
     std::optional<TypeSyntax> type;
     if (lexer_.accept(":")) {
-      if (kinds.contains(lexer_.peek().text)) {
-        variable.kind = kinds.at(lexer_.take().text);
+      if (const std::optional<Variable> kind = parse_variable_kind(lexer_)) {
+        variable = *kind;
       } else {
         type = reader_.type(true);
+        variable.is_optional = lexer_.accept("?");
       }
-      variable.is_optional = lexer_.accept("?") || variable.kind == Kind::Any;
     }
     const int slot = reader_.declare(name, variable)->slot;
     rule_.captures.push_back(slot);
@@ -77,14 +79,7 @@ class RuleParser {
     if (type) rule_.annotations.push_back({slot, *type});
   }
 
-  // Whether "a, b =" comes next.
-  [[nodiscard]] bool at_assignment() const {
-    Lexer ahead = lexer_;
-    while (ahead.take().kind == Token::Kind::Name) {
-      if (!ahead.accept(",")) return ahead.at("=");
-    }
-    return false;
-  }
+  [[nodiscard]] bool at_assignment() const { return rules::at_assignment(lexer_); }
 
   Names names() {
     Names names = {take_name(lexer_, "a name")};
@@ -121,7 +116,9 @@ class RuleParser {
     }
   }
 
-  [[nodiscard]] bool is_after_match() const { return !rule_.patterns.empty() || rule_.backward; }
+  [[nodiscard]] bool is_after_match() const {
+    return !rule_.patterns.empty() || rule_.backward || is_formula_;
+  }
 
   [[noreturn]] void refuse(const Token& keyword, std::string_view why) const {
     lexer_.fail_at(keyword, fmt::format("'{}' {}", keyword.text, why));
@@ -161,7 +158,9 @@ class RuleParser {
     if (at_assignment()) return assignment();
     std::vector<ExprRef> values = {reader_.expression()};
     while (lexer_.accept(",")) values.push_back(reader_.expression());
-    return values;
+    const bool has_several =
+        values.size() == 1 && values[0]->is_named_pattern && values[0]->kind == Expr::Kind::List;
+    return has_several ? values[0]->operands : values;
   }
 
   // Before 'match' it names parts of the pattern, and after it builds nodes.
@@ -288,6 +287,7 @@ class RuleParser {
   Rule rule_;
   Names parameters_;
   bool names_phase_ = false;
+  bool is_formula_ = false;
 };
 
 Entry parse_group(Lexer& lexer, const Functions& functions) {
@@ -321,6 +321,30 @@ Entry parse_rule(Lexer& lexer, const Functions& functions, const std::vector<Ent
 
 }  // namespace
 
+std::optional<Variable> parse_variable_kind(Lexer& lexer) {
+  using Kind = Variable::Kind;
+  static const std::map<std::string, Kind, std::less<>> kinds = {
+      {"Tensor", Kind::Tensor}, {"Scalar", Kind::Scalar}, {"float", Kind::Scalar},
+      {"int", Kind::Integer},   {"List", Kind::List},     {"DType", Kind::DType},
+      {"Any", Kind::Any}};
+  if (!kinds.contains(lexer.peek().text)) return std::nullopt;
+  const Kind kind = kinds.at(lexer.take().text);
+  return Variable{.kind = kind, .is_optional = lexer.accept("?") || kind == Kind::Any};
+}
+
+bool at_assignment(const Lexer& lexer) {
+  Lexer ahead = lexer;
+  while (ahead.take().kind == Token::Kind::Name) {
+    if (!ahead.accept(",")) return ahead.at("=");
+  }
+  return false;
+}
+
+OpFormula parse_op_formula(Lexer& lexer, const Functions& functions, const Token& head,
+                           const Schema& schema) {
+  return RuleParser(lexer, functions).run_for_formula(head, schema);
+}
+
 OpBackward parse_op_backward(Lexer& lexer, const Functions& functions, const Token& head,
                              const Schema& schema) {
   return RuleParser(lexer, functions).run_for_op(head, schema);
@@ -334,7 +358,8 @@ std::vector<Entry> parse_rules(std::string_view text, const std::string& file, O
     } else if (lexer.at("group")) {
       entries.push_back(parse_group(lexer, functions));
     } else {
-      lexer.fail_expecting("'rule', 'group', 'op' or 'def', or a line that is indented more");
+      lexer.fail_expecting(
+          "'rule', 'group', 'op', 'def' or 'pattern', or a line that is indented more");
     }
   });
   return entries;

@@ -34,6 +34,14 @@ struct Expr {
     Call,  // an op or an operator, by the name that its overloads share: "aten.add"
   };
 
+  // The names of the kinds of Either, apart from either() itself.
+  static constexpr const char* kSpellings = "spellings";  // builds the first, matches the others
+  static constexpr const char* kGuarded = "guarded";      // the first, if the other clauses hold
+  static constexpr const char* kUnless = "unless";  // the first, where the second does not match
+  static constexpr const char* kIf = "if";  // builds the second if the first holds, or the third
+  // The name of a List that is a clause: it gives its first operand the second's value.
+  static constexpr const char* kWith = "with";
+
   Kind kind = Kind::Literal;
   std::string name;
   std::vector<ExprRef> operands;
@@ -44,17 +52,20 @@ struct Expr {
   bool is_tensor = false;  // or holds tensors
   bool adds_bias = false;  // it is the addition inside `linear`
   bool is_in_prelude = false;
+  bool is_named_pattern = false;  // it is an output of a `pattern` block
   std::string location;
   std::string written_in;  // the function that the rule calls, if this comes from its body
   int depth = 1;
   int size = 1;
 
   [[nodiscard]] bool calls(std::string_view op) const { return kind == Kind::Call && name == op; }
-  // The prelude's spellings(built, matched...) builds its first operand, and matches the others.
-  [[nodiscard]] bool is_spellings() const { return kind == Kind::Either && name == "spellings"; }
-  // Of either() or spellings(), for a pattern.
+  [[nodiscard]] bool is_either(std::string_view sort) const {
+    return kind == Kind::Either && name == sort;
+  }
+  // What may stand in the place of an Either, or of a variable that names a part, in a pattern.
   [[nodiscard]] std::span<const ExprRef> choices() const {
-    return std::span(operands).subspan(is_spellings() ? 1 : 0);
+    if (is_either(kGuarded) || is_either(kUnless)) return std::span(operands).first(1);
+    return std::span(operands).subspan(is_either(kSpellings) ? 1 : 0);
   }
   [[nodiscard]] size_t positional_count() const { return operands.size() - keywords.size(); }
   // A call's argument, by position or by name. Null if it is not given.
@@ -121,6 +132,12 @@ struct OpBackward {
   std::vector<Variable> variables;  // the op's parameters come first
   std::vector<int> results;
   BackwardHalf half;
+};
+
+struct OpFormula {
+  std::vector<Variable> variables;  // the op's parameters come first
+  std::vector<Assignment> steps;
+  ExprRef results;
 };
 
 struct Rule {

@@ -66,7 +66,7 @@ Arg to_capture(const Check& check) {
 }
 
 bool bind(const Check& check, Site& site) {
-  if (check.pattern == nullptr) return true;
+  if (check.pattern == nullptr || check.kind == Kind::Clause) return true;
   bool has_variables = check.pattern->kind == Expr::Kind::Variable;
   if (check.pattern->kind == Expr::Kind::List) {
     has_variables = std::ranges::any_of(check.pattern->operands, [](const ExprRef& element) {
@@ -108,6 +108,7 @@ bool agrees(const Check& check, Arg wanted) {
     wanted = Arg::List(std::max<size_t>(found.as<Arg::List>().size(), 1), wanted);
   }
   switch (check.kind) {
+    case Kind::Clause:
     case Kind::Exact:
       if (is_rounded(check, wanted)) return true;
       break;
@@ -154,6 +155,40 @@ std::string describe_difference(const Check& check, const std::string& wanted) {
                      without_folders(check.pattern->location));
 }
 
+bool is_with(const Check& check) {
+  return check.kind == Kind::Clause && check.pattern->name == Expr::kWith;
+}
+
+// What may be absent and was not found is None, unless a `with` is about to give it a value.
+void bind_absent(Site& site, const std::vector<Check>& checks) {
+  const std::vector<Variable>& variables = site.rule->variables;
+  for (int slot = 0; slot < std::ssize(variables); ++slot) {
+    const auto gives_it = [&](const Check& check) {
+      return is_with(check) && check.pattern->operands[0]->slot == slot;
+    };
+    if (!site.bindings[slot] && variables[slot].is_optional && variables[slot].name != "_" &&
+        std::ranges::none_of(checks, gives_it))
+      site.bindings[slot].emplace();
+  }
+}
+
+// Why the clause does not hold, or nothing.
+std::string object_to_clause(const Check& clause, Site& site, Evaluator& evaluator) {
+  const Expr& expr = *clause.pattern;
+  if (!is_with(clause)) {
+    const Condition holds = evaluator.test(expr);
+    if (holds.example()) evaluator.need(holds, fmt::format("the form of {}", expr.written_in));
+    return holds.example()
+               ? ""
+               : fmt::format("it is not {}: {}", expr.written_in, evaluator.describe_failure(expr));
+  }
+  const Check given{clause.node, "an argument", expr.operands[0].get(),
+                    evaluator.evaluate(*expr.operands[1])};
+  if (!bind(given, site)) return describe_difference(given, "another kind of argument");
+  const Arg wanted = evaluator.evaluate(*given.pattern);
+  return agrees(given, wanted) ? "" : describe_difference(given, fmt::format("{}", wanted));
+}
+
 }  // namespace
 
 std::optional<Miss> complete(Site& site, const std::vector<Check>& checks, bool explains) {
@@ -179,9 +214,7 @@ std::optional<Miss> complete(Site& site, const std::vector<Check>& checks, bool 
     if (!bind(check, site))
       return miss([&] { return describe_difference(check, "another kind of argument"); });
   }
-  for (const int slot : rule.captures) {
-    if (!site.bindings[slot] && rule.variables[slot].is_optional) site.bindings[slot].emplace();
-  }
+  bind_absent(site, checks);
 
   Evaluator evaluator(site.bindings);
   for (const Expectation& type : types) {
@@ -193,6 +226,7 @@ std::optional<Miss> complete(Site& site, const std::vector<Check>& checks, bool 
     });
   }
   for (const Check& check : checks) {
+    if (check.kind == Kind::Clause) continue;
     ++progress;
     const Arg::List choices = acceptable(check, evaluator);
     if (std::ranges::none_of(choices, [&](const Arg& wanted) { return agrees(check, wanted); })) {
@@ -200,6 +234,12 @@ std::optional<Miss> complete(Site& site, const std::vector<Check>& checks, bool 
         return describe_difference(check, fmt::format("{}", fmt::join(choices, " or ")));
       });
     }
+  }
+  for (const Check& check : checks) {
+    if (check.kind != Kind::Clause) continue;
+    ++progress;
+    if (std::string reason = object_to_clause(check, site, evaluator); !reason.empty())
+      return Miss{progress, std::move(reason)};
   }
   for (const ExprRef& condition : rule.conditions) {
     ++progress;

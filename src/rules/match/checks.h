@@ -21,6 +21,7 @@ struct Check {
     End,
     Split,  // the lengths of a split of that dim, whose piece `index` is [found[0], found[1])
     Chunks,
+    Clause,  // of a named pattern: a condition, or a `with`
   };
 
   const Node* node;  // null for an input

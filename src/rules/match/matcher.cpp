@@ -145,7 +145,9 @@ std::vector<Value*> Matcher::candidates(const Expr& pattern) const {
     return expr.kind == Kind::Variable && site_.bindings[expr.slot] &&
            site_.bindings[expr.slot]->is<Value*>();
   };
-  if (is_bound(pattern)) return {site_.bindings[pattern.slot]->as<Value*>()};
+  const Expr* only = &pattern;
+  while (only->kind == Kind::Either && only->choices().size() == 1) only = only->choices()[0].get();
+  if (is_bound(*only)) return {site_.bindings[only->slot]->as<Value*>()};
   std::unordered_set<const Value*> seen;
   const auto add = [&](Value* value) {
     if (value != nullptr && seen.insert(value).second) near.push_back(value);
@@ -192,11 +194,7 @@ bool Matcher::finish() {
 
 bool Matcher::value(const Expr& pattern, Value* value, Then then) {
   if (pattern.kind == Kind::Variable) return variable(pattern, value, then);
-  if (pattern.kind == Kind::Either) {
-    return std::ranges::any_of(pattern.choices(), [&](const ExprRef& choice) {
-      return attempt([&] { return this->value(*choice, value, then); });
-    });
-  }
+  if (pattern.kind == Kind::Either) return either(pattern, value, then);
   if (!pattern.is_tensor || pattern.kind == Kind::List || pattern.kind == Kind::Star) {
     return refuse([&] {
       return fmt::format("the graph has {} where the pattern has no tensor ({})", describe(*value),
@@ -225,6 +223,29 @@ bool Matcher::value(const Expr& pattern, Value* value, Then then) {
 bool Matcher::values(std::span<const Pair> pairs, Then then) {
   if (pairs.empty()) return then();
   return value(*pairs[0].pattern, pairs[0].value, [&] { return values(pairs.subspan(1), then); });
+}
+
+bool Matcher::either(const Expr& pattern, Value* value, Then then) {
+  if (pattern.name == Expr::kIf)
+    fail("{}: in a pattern, write either() for a choice", pattern.location);
+  if (pattern.name == Expr::kUnless &&
+      attempt([&] { return this->value(*pattern.operands[1], value, [] { return true; }); })) {
+    return refuse([&] {
+      return fmt::format("{} is what unless() rules out ({})", describe(*value),
+                         without_folders(pattern.location));
+    });
+  }
+  const auto with_clauses = [&] {
+    for (const ExprRef& clause : std::span(pattern.operands).subspan(1))
+      checks_.push_back(
+          {.node = value->producer(), .pattern = clause.get(), .kind = Check::Kind::Clause});
+    return then();
+  };
+  const auto guarded = [&] { return attempt(with_clauses); };
+  const Then rest = pattern.name == Expr::kGuarded ? Then(guarded) : then;
+  return std::ranges::any_of(pattern.choices(), [&](const ExprRef& choice) {
+    return attempt([&] { return this->value(*choice, value, rest); });
+  });
 }
 
 bool Matcher::variable(const Expr& pattern, Value* value, Then then) {
@@ -408,7 +429,8 @@ bool Matcher::absent(const Expr& pattern, Then then) {
 
 // A product that is fused with its addend is no value, so a name for it stays unbound.
 bool Matcher::product(const Expr& pattern, const Product& found, int rank, Then then) {
-  if (pattern.kind == Kind::Variable || pattern.kind == Kind::Either) {
+  if (pattern.kind == Kind::Variable || pattern.is_either("either") ||
+      pattern.is_either(Expr::kSpellings)) {
     return std::ranges::any_of(pattern.choices(), [&](const ExprRef& inner) {
       return attempt([&] { return product(*inner, found, rank, then); });
     });

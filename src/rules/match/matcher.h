@@ -57,6 +57,7 @@ class Matcher {
 
   bool value(const Expr& pattern, Value* value, Then then);
   bool values(std::span<const Pair> pairs, Then then);
+  bool either(const Expr& pattern, Value* value, Then then);
   bool variable(const Expr& pattern, Value* value, Then then);
   bool computed(const Expr& pattern, Value* value, Then then);
   bool op(const Expr& call, Value* value, int64_t result, Then then);

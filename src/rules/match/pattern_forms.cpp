@@ -116,7 +116,7 @@ RootOps root_ops(const Expr& pattern, const Rule& rule) {
     pending.pop_back();
     if (!seen.insert(&expr).second) continue;
     if (expr.kind != Kind::Call) {
-      for (const ExprRef& operand : expr.operands) pending.push_back(operand.get());
+      for (const ExprRef& operand : expr.choices()) pending.push_back(operand.get());
       continue;
     }
     if (!expr.is_tensor) continue;

@@ -31,4 +31,7 @@ class Rehearsal {
   size_t guard_count_;
 };
 
+// A named pattern's spellings differ in the dtype that they give, and a replacement gets that one.
+void convert_as_matched(Builder& builder, const Site& site, std::vector<Value*>& replacements);
+
 }  // namespace graphopt::rules

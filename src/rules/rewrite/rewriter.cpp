@@ -167,6 +167,7 @@ void Rewriter::build(Rewrite& rewrite) {
   Evaluator evaluator(site.bindings, &builder);
   evaluator.run(site.rule->steps);
   rewrite.replacements = build_replacements(evaluator, site);
+  convert_as_matched(builder, site, rewrite.replacements);
   std::ranges::copy(evaluator.needs(), std::back_inserter(site.guards));
 
   const auto inputs_from = std::ssize(site.outputs);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codegen/cpu/prelude/vectors.h"
+#include "support/float8.h"
 
 namespace graphopt::generated {
 
@@ -180,6 +181,22 @@ template <class V>
 GRAPHOPT_INLINE V round_to_f16(V value) {
   return from_f16(to_f16(value));
 }
+
+#define GRAPHOPT_FLOAT8(name, M)                                         \
+  template <class V>                                                     \
+  GRAPHOPT_INLINE auto from_##name(V byte) {                             \
+    return Float8<M>::decode<Like<f32, V>>(convert<u32>(widen(byte)));   \
+  }                                                                      \
+  template <class V>                                                     \
+  GRAPHOPT_INLINE auto to_##name(V value) {                              \
+    return convert<u8>(Float8<M>::encode<Like<u32, V>>(value));          \
+  }                                                                      \
+  template <class V>                                                     \
+  GRAPHOPT_INLINE V round_to_##name(V value) {                           \
+    return Float8<M>::decode<V>(Float8<M>::encode<Like<u32, V>>(value)); \
+  }
+GRAPHOPT_FLOAT8(f8e4m3, 3)
+GRAPHOPT_FLOAT8(f8e5m2, 2)
 
 template <class V>
 GRAPHOPT_INLINE V wrap_index(V index, i64 size) {

@@ -3,6 +3,7 @@
 
 #include "codegen/prelude/integers.h"
 #include "runtime/cuda/launch.h"
+#include "support/float8.h"
 
 namespace graphopt::generated {
 
@@ -26,6 +27,11 @@ GRAPHOPT_DEVICE To convert(From value) {
   if constexpr (kIsFloat<From> && sizeof(To) < 4) return static_cast<To>(static_cast<i64>(value));
   return static_cast<To>(value);
 }
+
+GRAPHOPT_DEVICE f32 from_f8e4m3(u8 bits) { return Float8<3>::decode<f32>(u32{bits}); }
+GRAPHOPT_DEVICE f32 from_f8e5m2(u8 bits) { return Float8<2>::decode<f32>(u32{bits}); }
+GRAPHOPT_DEVICE u8 to_f8e4m3(f32 value) { return static_cast<u8>(Float8<3>::encode<u32>(value)); }
+GRAPHOPT_DEVICE u8 to_f8e5m2(f32 value) { return static_cast<u8>(Float8<2>::encode<u32>(value)); }
 
 // NOLINTBEGIN(bugprone-macro-parentheses, misc-redundant-expression)
 #define GRAPHOPT_BINARY(Result, name, value) \
