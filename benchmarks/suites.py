@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 import compilation
+import custom_ops
 import inference
 import kernels
 import memory
@@ -11,7 +12,7 @@ import training
 from measure import Figures, Settings
 from workloads import FULL_SIZE, WORKLOADS
 
-UNITS = {"s": 1, "ms": 1e-3, "MiB": 2**20, "GFLOP/s": 1e9}
+UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6, "MiB": 2**20, "GFLOP/s": 1e9}
 
 
 def speed_up(figures: Figures) -> float:
@@ -74,6 +75,33 @@ SUITES = {
         kernels.CASES,
         columns=("Inductor", "graphopt"),
         environment=kernels.ENVIRONMENT,
+    ),
+    "dispatched": Suite(
+        "A call of a dispatched op",
+        custom_ops.dispatched_times,
+        custom_ops.DISPATCHED_CASES,
+        columns=("eager", "graphopt"),
+        unit="us",
+        ratio=lambda figures: figures["graphopt"] / figures["eager"],
+        ratio_name="graphopt / eager",
+    ),
+    "native": Suite(
+        "A call of a native kernel",
+        custom_ops.native_times,
+        cases=("2^6",),
+        columns=("a loop in C", "graphopt"),
+        unit="us",
+        ratio=lambda figures: (figures["graphopt"] - figures["a loop in C"]) * 1e6,
+        ratio_name="added us",
+        ratio_format="{:.2f}",
+    ),
+    "c-kernels": Suite(
+        "A training step with the kernels of examples/native_kernels",
+        custom_ops.llama_times,
+        cases=("llama",),
+        columns=("generated", "C kernels"),
+        ratio=lambda figures: figures["C kernels"] / figures["generated"],
+        ratio_name="C kernels / generated",
     ),
     "memory": Suite(
         "Peak memory of a training step",
