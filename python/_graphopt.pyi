@@ -34,6 +34,7 @@ class Library:
     outputs: list[Port]
     tangents: list[Port]
     gradients: list[Port]
+    held_count: int
 
     def __init__(self, path: str) -> None: ...
     def copy(self) -> Library:

@@ -59,6 +59,9 @@ class Library {
                 const GraphoptTorchOffer& offer) const;
 
   // Of a plan's saved values, those that are held in storage of their own, and the others.
+  [[nodiscard]] size_t held_count() const {
+    return abi_->abi_version >= GRAPHOPT_ABI_HOLDS_TENSORS ? abi_->held_count : 0;
+  }
   [[nodiscard]] std::span<const DLTensor> held_values(const Plan& plan) const {
     return {held_count() > 0 ? plan->saved + abi_->saved_count - held_count() : nullptr,
             held_count()};
@@ -82,9 +85,6 @@ class Library {
 
   void run(decltype(graphopt_library::forward) pass, const Plan& plan, const graphopt_call& call,
            const Tensors& lent, const GraphoptTorchOffer& offer) const;
-  [[nodiscard]] size_t held_count() const {
-    return abi_->abi_version >= GRAPHOPT_ABI_HOLDS_TENSORS ? abi_->held_count : 0;
-  }
 
   void map_image(const std::string& path);
 

@@ -193,6 +193,7 @@ PYBIND11_MODULE(_graphopt, module) {
       .def_property_readonly("outputs", &ports<&Library::outputs>)
       .def_property_readonly("tangents", &ports<&Library::tangents>)
       .def_property_readonly("gradients", &ports<&Library::gradients>)
+      .def_property_readonly("held_count", &Library::held_count)
       .def("copy", [](const Library& l) { return std::make_shared<Library>(l); })
       .def("image", [](const Library& l) { return py::bytes(l.image().data(), l.image().size()); })
       .def("synchronize", &synchronize)

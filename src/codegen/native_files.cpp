@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "support/cache.h"
+#include "support/elf.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -57,10 +58,13 @@ class Gatherer {
   std::set<std::string> add_file(const fs::path& file) {
     if (std::ranges::count(files_read_, file) == 0) files_read_.push_back(file);
     const std::string kind = file.extension();
-    const bool is_shared =
-        kind == ".so" || file.filename().string().find(".so.") != std::string::npos;
+    const bool is_shared = elf::is_named_as_shared(file);
     fs::path binary = file;
     if (is_shared) {
+      for (const auto& [other, functions] : symbols_) {
+        if (other != file && other.filename() == file.filename())
+          fail("{} and {} are two libraries of one name", other.string(), file.string());
+      }
       // One that only another of these needs is loaded too, since that may not find it by itself.
       for (const std::string& option :
            Command{"--push-state", "--no-as-needed", "-L" + file.parent_path().string(),
@@ -127,12 +131,16 @@ class Gatherer {
 
   // The linker would take a missing one from any library that has the name, such as libm.
   void check_defined(const std::string& symbol, const NativeFunction& function) {
-    const auto owner = std::ranges::find_if(
-        function.files, [&](const fs::path& file) { return symbols_.at(file).contains(symbol); });
+    const bool is_looked_up = elf::is_named_as_shared(function.files.front());
+    const auto owner = std::ranges::find_if(function.files, [&](const fs::path& file) {
+      const bool is_searched =
+          is_looked_up ? file == function.files.front() : !elf::is_named_as_shared(file);
+      return is_searched && symbols_.at(file).contains(symbol);
+    });
     if (owner == function.files.end()) {
       fail(
           "{}: {} has no function '{}'\n  help: it must not be static, and in C++ it must be "
-          "extern \"C\"",
+          "extern \"C\". A shared library that has it comes first",
           function.location, function.files.front().string(), symbol);
     }
     const fs::path& first = owners_.emplace(symbol, *owner).first->second;

@@ -2,6 +2,7 @@
 
 #include "codegen/backend.h"
 #include "embedded_headers.h"
+#include "support/elf.h"
 #include "support/encoding.h"
 #include "support/format.h"
 
@@ -27,16 +28,19 @@ std::string table_headers(const Backend& backend, const Source& source) {
 std::string native_entries(const Source& source) {
   std::set<std::string> lines;
   std::set<std::string> entries;
-  const auto declare = [&](const std::string& symbol) -> std::string {
-    if (symbol.empty()) return "nullptr";
-    lines.insert(
-        fmt::format("extern \"C\" NativeSymbol symbol_{} __asm__({});\n", symbol, quote(symbol)));
-    return "symbol_" + symbol;
-  };
   for (const auto& function : source.natives) {
-    entries.insert(fmt::format("constexpr NativeEntry {} = {{{}, {}, {}, {}}};\n",
+    const std::filesystem::path& file = function->files.front();
+    const auto address = [&](const std::string& symbol) -> std::string {
+      if (symbol.empty()) return "nullptr";
+      if (elf::is_named_as_shared(file))
+        return fmt::format("find_kernel({}, {})", quote(file.filename().string()), quote(symbol));
+      lines.insert(
+          fmt::format("extern \"C\" NativeSymbol symbol_{} __asm__({});\n", symbol, quote(symbol)));
+      return "symbol_" + symbol;
+    };
+    entries.insert(fmt::format("const NativeEntry {} = {{{}, {}, {}, {}}};\n",
                                entry_name(*function), quote(function->symbol),
-                               declare(function->symbol), declare(function->prepare),
+                               address(function->symbol), address(function->prepare),
                                function->is_tvm_ffi));
   }
   return fmt::format("{}{}", fmt::join(lines, ""), fmt::join(entries, ""));

@@ -24,6 +24,10 @@ class NativeCall final : public Routine {
       : entry_(*spec.step->kernel.native),
         description_(spec.read<Routines::NativeCall>()),
         stream_(facilities.stream) {
+    if (entry_.run == nullptr) {
+      throw Failure(GRAPHOPT_FAILED,
+                    std::string("the kernel ") + entry_.name + " is not in its shared library");
+    }
     const auto add = [&](Operand& operand) {
       frame_.tensors.push_back({nullptr, spec.device, static_cast<int32_t>(operand.sizes.size()),
                                 operand.dtype, operand.sizes.data(), operand.strides.data(), 0});

@@ -73,6 +73,9 @@ struct NativeEntry {
   bool is_tvm_ffi;
 };
 
+// In the shared library of that file name on this library's search path; or null.
+NativeSymbol* find_kernel(const char* library, const char* name);
+
 // NOLINTBEGIN(google-explicit-constructor)
 union KernelEntry {
   constexpr KernelEntry(KernelFunction* kernel = nullptr) : on_host(kernel) {}

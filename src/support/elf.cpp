@@ -66,6 +66,18 @@ std::vector<std::string> needed_libraries(std::string_view image) {
   return names;
 }
 
+std::string soname(std::string_view image) {
+  std::string name;
+  for_each_entry(image, [&](const Elf64_Dyn& entry, size_t /*place*/, std::string_view text) {
+    if (entry.d_tag == DT_SONAME) name = text;
+  });
+  return name;
+}
+
+bool is_named_as_shared(const std::filesystem::path& file) {
+  return file.extension() == ".so" || file.filename().string().find(".so.") != std::string::npos;
+}
+
 void set_search_path(std::string& image, std::string_view path) {
   for_each_entry(image, [&](Elf64_Dyn entry, size_t place, std::string_view old) {
     if ((entry.d_tag != DT_RUNPATH && entry.d_tag != DT_RPATH) || old.size() < path.size()) return;

@@ -101,3 +101,11 @@ def test_backward_runs_twice_and_after_other_calls(libraries):
     for _ in range(2):
         libraries[saves_each](leaf(40, 500)).sum().backward()
         torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=True), expected)
+
+
+def test_held_values_pass_through_aotautograds_own_wrapper():
+    def function(x):
+        y = saves_each(x)
+        return y, y[1:], x.t()
+
+    assert_agrees(function, torch.compile(function, backend="graphopt"), leaf(40, 500))

@@ -44,3 +44,12 @@ def test_quantizing_and_restoring_rounds_inside_a_fused_kernel(compiled, dtype):
     x = torch.randn(13, 37)
     for found, expected in zip(run(compiled, quantize, x), quantize(x), strict=True):
         assert_same(found, expected)
+
+
+def test_a_graph_with_another_kind_of_float8_is_left_to_pytorch():
+    def function(x):
+        return x.to(torch.float8_e4m3fnuz).float()
+
+    x = torch.randn(5)
+    with pytest.warns(UserWarning, match="float8_e4m3fnuz"):
+        assert_same(torch.compile(function, backend="graphopt")(x), function(x))

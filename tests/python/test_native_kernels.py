@@ -257,3 +257,33 @@ extern "C" int scale_on_gpu(graphopt_kernel_call* call) {
     report = graphopt.compile(project.graph, project.library, **options)
     assert report["native_kernels"] == {"scale_on_gpu": 1}
     assert b"scale_all" in project.library.read_bytes()
+
+
+def constant_kernel(project, name, value, file, *flags):
+    (project.folder / "own.c").write_text(
+        f'#include "graphopt/kernel.h"\nint {name}(graphopt_kernel_call* call) '
+        f"{{ *(float*)call->results->data = {value}; return 0; }}"
+    )
+    (project.folder / file).parent.mkdir(exist_ok=True)
+    project.gcc("own.c", "-shared", "-o", file, *flags)
+    return scaling(f'{name} from "{file}"')
+
+
+def test_a_shared_kernel_is_the_one_in_the_named_file_as_that_is_now(project):
+    builds = [("f", "a/libk.so"), ("f", "b/libk.so"), ("f", "b/libk.so"), ("step", "libs.so")]
+    libraries = [
+        project.build(constant_kernel(project, name, n, file), lambda x: x * 3.0, torch.ones(1))
+        for n, (name, file) in enumerate(builds)
+    ]
+    assert [library(torch.ones(1)).item() for library in libraries] == [0, 1, 2, 3]
+
+
+def test_a_bundled_kernel_is_found_by_its_soname(project):
+    rules = constant_kernel(project, "f", 7, "libv.so", "-Wl,-soname,libv.so.1")
+    project.write(rules, lambda x: x * 3.0, torch.ones(1))
+    assert "would be loaded as libv.so.1" in refusal(2, *project.command)
+    (project.folder / "libv.so.1").symlink_to("libv.so")
+    succeed(*project.command)
+    subprocess.run(["graphopt", "bundle", "out.so", "-o", "made"], cwd=project.folder, check=True)
+    (project.folder / "libv.so").unlink()
+    assert graphopt.load(project.folder / "made/out.so")(torch.ones(1)).item() == 7

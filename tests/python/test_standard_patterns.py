@@ -43,6 +43,7 @@ SPELLINGS = {
     "PyTorch's": ("rms_norm", lambda x, w: functional.rms_norm(x, [8], w, 1e-5), 1),
     "over another dim": ("rms_norm", lambda x, w: rms(x, 0) * w, 0),
     "inside a layer norm": ("rms_norm", lambda x, w: rms(x - x.mean(-1, True)) * w + w, 0),
+    "weighted after a truncation": ("rms_norm", lambda x, w: rms(x).int() * w + x, 1),
     "written out": ("layer_norm", lambda x, w: rms(x - x.mean(-1, True)) * w + w.cos(), 1),
     "by a sigmoid": ("swiglu", lambda x, w: x * x.sigmoid() * (x + w), 1),
     "with a broadcast": ("swiglu", lambda x, w: functional.silu(x) * w, 0),
@@ -69,14 +70,41 @@ def test_a_spelling_is_counted_and_equals_the_patterns_formula(tmp_path, case):
     assert_agrees(function, graphopt.load(library), leaf(6, 8), leaf(8))
 
 
+def attend(q, k, v, between=lambda x: x):
+    return between((q @ k.mT * 0.1).softmax(-1)) @ v
+
+
+def test_attention_is_neither_quantized_nor_broadcast_over_its_heads(tmp_path):
+    def three_kinds(q, k, v):
+        quantized = attend(q, k, v, lambda x: x.to(torch.float8_e5m2).float())
+        return attend(q.sin(), k, v), quantized, attend(q[:, :1], k, v)
+
+    graphopt.export(
+        three_kinds, tuple(torch.randn(2, 2, 4, 8) for _ in "qkv"), tmp_path / "in.json"
+    )
+    assert counts_in(tmp_path / "in.json") == {"std::attention": 1}
+
+
+def test_the_formula_of_attention_has_wide_scores(tmp_path):
+    rules = tmp_path / "r.rules"
+    call = "std::attention(q, k, v, None, scale, False)"
+    rules.write_text(
+        f"group g:\n  rule r(q, k, v, scale: Scalar):\n    match {call}\n    replace {call}"
+    )
+    x, attention = torch.randn(1, 2, 4, 128).half() * 25, functional.scaled_dot_product_attention
+    options = {"rules": [rules], "expect": {"r": 1}}
+    compiled = torch.compile(lambda x: attention(x, x, x), backend="graphopt", options=options)
+    torch.testing.assert_close(compiled(x), attention(x, x, x))
+
+
 def test_q_and_k_are_told_apart_by_their_use(tmp_path):
-    def attend(k, q, cos, sin):
+    def rotated(k, q, cos, sin):
         k, q = (x * cos + turned(x) * sin for x in (k, q))
         return (q @ k.mT).softmax(-1) @ k
 
     graph, rules, library = (tmp_path / x for x in ("in.json", "r.rules", "out.so"))
     args = (torch.randn(1, 2, 5, 8), torch.randn(1, 2, 5, 8), torch.randn(5, 8), torch.randn(5, 8))
-    graphopt.export(attend, args, graph)
+    graphopt.export(rotated, args, graph)
     rules.write_text("""
 rule r(q, k, cos, sin):
     match   std::rotary_qk(q, k, cos, sin, False)

@@ -50,7 +50,7 @@ def training_modules(
             Carried(rest),
         )
 
-    count = len(saved_inputs) + len(saved_outputs)
+    count = len(saved_inputs) + len(saved_outputs) + library.held_count
 
     def backward(*args: Any) -> tuple[Tensor, ...]:
         tangents = [args[count + 1 + n] for n in tangents_read]

@@ -16,6 +16,7 @@ from graphopt._torch import HigherOrderOperator, OpOverload, pytree, schema_of
 Json = dict[str, Any]
 
 _HIGHER_ORDER_OPS = ("auto_functionalized", "auto_functionalized_v2")
+_BYTE_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 _ENUMERATIONS = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
 
 
@@ -46,6 +47,8 @@ class Spelling:
             raise UnsupportedError(f"a value of type {type(value).__name__} is not a tensor")
         if value.layout is not torch.strided or value.is_nested or value.is_quantized:
             raise UnsupportedError("sparse, nested and quantized tensors are not supported")
+        if value.dtype.itemsize == 1 and value.dtype not in _BYTE_DTYPES:
+            raise UnsupportedError(f"tensors of {unqualified(value.dtype)} are not supported")
         integer = self.symbols.integer
         result: Json = {
             "dtype": unqualified(value.dtype),

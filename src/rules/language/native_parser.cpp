@@ -8,6 +8,8 @@
 #include "rules/language/calls.h"
 #include "rules/language/declared_ops.h"
 #include "rules/language/evaluator.h"
+#include "support/elf.h"
+#include "support/files.h"
 #include "support/format.h"
 
 namespace graphopt::rules {
@@ -248,9 +250,25 @@ class NativeParser {
           lexer_.take(Token::Kind::String, "a file's name in quotes");
       if (std::error_code ignored; !is_regular_file(file, ignored))
         lexer_.fail_at(token, fmt::format("there is no file {}", file.string()));
-      function_->files.push_back(canonical(absolute(file).parent_path()) / file.filename());
+      function_->files.push_back(canonical(absolute(file).parent_path()) /
+                                 name_at_run_time(file, token));
       if (file.extension() == ".cu") function_->device = "cuda";
     }
+  }
+
+  [[nodiscard]] std::filesystem::path name_at_run_time(const std::filesystem::path& file,
+                                                       const Token& token) const {
+    if (!elf::is_named_as_shared(file)) return file.filename();
+    std::string name =
+        in_context([&] { return file.string(); }, [&] { return elf::soname(read_file(file)); });
+    if (name.empty()) return file.filename();
+    if (std::error_code ignored; !equivalent(file, file.parent_path() / name, ignored)) {
+      lexer_.fail_at(token,
+                     fmt::format("{} would be loaded as {}, which is its soname\n  help: put "
+                                 "a link of that name beside it",
+                                 file.string(), name));
+    }
+    return name;
   }
 
   // A C function may take its operands to be row-major, unless the block says otherwise.

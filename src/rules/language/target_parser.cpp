@@ -63,7 +63,7 @@ class TargetParser {
         continue;
       }
       std::string& name = names.emplace_back(lexer.take_qualified_name());
-      if (is_name(name)) name.insert(0, "aten.");
+      if (is_name(name) || ops_->find("aten." + name) != nullptr) name.insert(0, "aten.");
       // As in a rule, these stand for the ops that a graph has in their place.
       for (const std::string op : {"softmax", "log_softmax"}) {
         if (canonical_op_name(name) == "aten." + op + ".default") name = "aten._" + op;

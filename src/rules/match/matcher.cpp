@@ -185,6 +185,7 @@ bool Matcher::finish() {
       found_ = std::move(site);
       return true;
     }
+    ++objection_count_;
     miss = {kProgressPerOp - 1, std::move(objection)};
   }
   if (miss->while_true) size_conditions_.push_back(*miss->while_true);
@@ -521,13 +522,24 @@ bool Matcher::cast(const Expr& call, Value* value, Then then) {
         source_of(*node)->type().device != value->type().device) {
       return false;
     }
+    // In a standard pattern, `to(_)` is a change of precision, and not a quantization.
+    const auto is_wide = [](const Value* x) {
+      return is_float(x->type().dtype) && !is_float8(x->type().dtype);
+    };
+    if (call.is_in_prelude && call.argument(1, "dtype")->name == "_" &&
+        !(is_wide(value) && is_wide(source_of(*node))))
+      return false;
     site_.nodes.push_back(node);
     return this->value(subject_of(call), source_of(*node), then);
   };
   return attempt([&] {
     checks_.push_back(
         {value->producer(), "the dtype", call.argument(1, "dtype"), value->type().dtype});
-    return attempt(converted) || this->value(subject_of(call), value, then);
+    const int64_t objections = objection_count_;
+    if (attempt(converted)) return true;
+    // A site that is refused for its cast to an integer must not hit as one without that cast.
+    return (is_float(value->type().dtype) || objection_count_ == objections) &&
+           this->value(subject_of(call), value, then);
   });
 }
 

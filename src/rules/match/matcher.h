@@ -75,6 +75,7 @@ class Matcher {
 
   const Rule& rule_;
   Objection objection_;
+  int64_t objection_count_ = 0;
   bool explains_;
   Reader reader_;
   Site site_;
