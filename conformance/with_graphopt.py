@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import sympy
+from torch import Tensor
 
 import graphopt
 from conformance.merging import Json, merged
@@ -60,13 +61,14 @@ def _run_together(batch: Sequence[_Captured], graph: Path) -> Results:
     library, report_file = graph.with_suffix(".so"), graph.with_name("report.json")
     document = merged([each.document for each in batch]) if batch[1:] else batch[0].document
     flags = ["--train"] if batch[0].derives else []
-    graph.write_text(json.dumps(_without_backward(document) if flags else document))
+    tensors = [tensor for reference in references for tensor in reference.sample.tensors]
+    graph.write_text(json.dumps(_without_backward(document, tensors) if flags else document))
     try:
         run_cli([graph, "-o", library, "--quiet", "--report", report_file, *flags])
         loaded = graphopt.load(library)
         joint = observe(
             lambda *inputs: y if isinstance(y := loaded(*inputs), tuple) else (y,),
-            [tensor for reference in references for tensor in reference.sample.tensors],
+            tensors,
         )
     except Exception as error:
         if batch[1:]:
@@ -88,15 +90,14 @@ def _run_together(batch: Sequence[_Captured], graph: Path) -> Results:
         yield each.reference, Outcome(status, detail, 1, sorted(own[0]), sorted(own[1] - own[0]))
 
 
-def _without_backward(document: Json) -> Json:
+def _without_backward(document: Json, tensors: Sequence[Tensor]) -> Json:
     """The same inputs need gradients as before."""
     forward = {key: value for key, value in document["forward"].items() if key != "saved"}
-    wanted = {gradient["input"] for gradient in document["backward"]["gradients"]}
     inputs = [*enumerate(entry["name"] for entry in forward["inputs"])]
     convention = {
         "arguments": [{"name": name, "tensor": n} for n, name in inputs],
         "result": tuple_of([{"tensor": n} for n in range(len(forward["outputs"]))]),
-        "frozen": [n for n, name in inputs if name not in wanted],
+        "frozen": [n for n, tensor in enumerate(tensors) if not tensor.requires_grad],
     }
     rest = {key: value for key, value in document.items() if key != "backward"}
     return {**rest, "forward": forward, "metadata": {"python": convention}}

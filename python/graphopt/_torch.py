@@ -147,6 +147,10 @@ STATE_TABLES = ("_parameters", "_buffers")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
+def has_global_module_hooks() -> bool:
+    return any(getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES)
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """None unless it is a view."""
     return tensor._base
@@ -453,6 +457,13 @@ def tracked_value(tracker: Any) -> Any:
         items = ((tracked_value(key.vt), value) for key, value in tracker.items.items())
         return {key: tracked_value(value) for key, value in items if isinstance(key, str)}
     return tracker.value if isinstance(tracker, ConstantVariable) else UNKNOWN
+
+
+def assigned_attributes(translator: Any, module: nn.Module) -> dict[str, Any]:
+    """What the traced code has assigned so far, which the module itself does not show yet."""
+    effects = translator.output.side_effects
+    trackers = effects.store_attr_mutations.get(effects.id_to_variable.get(id(module)), {})
+    return {name: tracked_value(tracker) for name, tracker in trackers.items()}
 
 
 def rename(node: fx.Node, name: str) -> None:

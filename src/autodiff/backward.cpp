@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "autodiff/derivative.h"
+#include "format/json_args.h"
 #include "graphopt/passes.h"
 #include "ir/inlining.h"
 #include "support/format.h"
@@ -19,8 +20,14 @@ std::vector<bool> track(Graph& graph, const std::vector<bool>& is_wanted) {
     is_tracked[input.value->id()] = is_wanted[input.value->index()];
   int64_t sequence = 0;
   for (Node* node : graph.nodes()) {
-    const bool reads_tracked = std::ranges::any_of(
-        node->operands(), [&](const Value* operand) { return is_tracked[operand->id()]; });
+    const std::vector<Value*> operands = node->operands();
+    // Such a node may stand for a write through detach, which must not end the gradient unseen.
+    const bool overwrites_tracked = node->origin.tracking == Tracking::Custom &&
+                                    !operands.empty() && is_tracked[operands[0]->base()->id()];
+    const bool reads_tracked =
+        overwrites_tracked || std::ranges::any_of(operands, [&](const Value* operand) {
+          return is_tracked[operand->id()];
+        });
     bool has_derivative = false;
     for (const Value* result : node->results()) {
       if (result == nullptr || !reads_tracked || !passes_gradient(*node) ||
@@ -73,6 +80,18 @@ std::vector<Value*> inline_gradients(Builder& builder, const Graph& pair,
 }
 
 }  // namespace
+
+std::optional<std::vector<bool>> frozen_inputs(const Graph& graph) {
+  const Json metadata = Json::parse(graph.metadata, nullptr, false);
+  const Json::json_pointer list("/python/frozen");
+  if (!metadata.contains(list)) return std::nullopt;
+  std::vector<bool> is_frozen(graph.inputs().size());
+  for (const Json& input : metadata[list]) {
+    if (input.is_number_unsigned() && input.get<size_t>() < is_frozen.size())
+      is_frozen[input.get<size_t>()] = true;
+  }
+  return is_frozen;
+}
 
 Origin derivative_origin(const Node& node) {
   const Origin& origin = node.origin;

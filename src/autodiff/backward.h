@@ -20,6 +20,9 @@ std::vector<Value*> inline_backward(Builder& builder, const Graph& pair,
 std::vector<Value*> inline_backward(Builder& builder, const Graph& pair,
                                     const Derivation& derivation);
 
+// By input, whether it needed no gradient when it was captured. Nothing if the graph does not say.
+std::optional<std::vector<bool>> frozen_inputs(const Graph& graph);
+
 // The origin of the nodes that differentiate this one.
 Origin derivative_origin(const Node& node);
 

@@ -42,6 +42,8 @@ std::vector<Value*> derive_by_libtorch(Builder& builder, const Derivation& deriv
   }
   std::vector<size_t> owners;
   GRAPHOPT_READERS(graphopt_record_derivative)(derivation, *recorded, owners);
+  if (recorded->symbols.size() > builder.graph().symbols.size())
+    fail<UnsupportedError>("a size in its derivative depends on the values in a tensor");
   Inliner inliner(*recorded, builder);
   auto input = recorded->inputs().begin();
   for (const std::vector<Value*>* values : {&operands, &node.results(), &derivation.tangents}) {
@@ -103,8 +105,13 @@ std::vector<Value*> derive_by_op(Builder& builder, const Derivation& derivation)
   const Op& op = derivation.node.op();
   if (derivation.node.origin.tracking == Tracking::Custom) {
     fail<UnsupportedError>(
-        "it is in an autograd.Function, or writes to a tensor under no_grad, so its gradient is "
-        "not its op's\n  help: capture the model with graphopt.export, with gradients enabled");
+        "its gradient is not its op's, as in an autograd.Function or a write under no_grad or "
+        "through detach\n  help: capture the model with graphopt.export, with gradients enabled");
+  }
+  if (op.family() == "aten.mkldnn_rnn_layer") {
+    fail<UnsupportedError>(
+        "its backward needs a workspace that only a forward for training keeps\n  help: capture "
+        "the model with graphopt.export, with gradients enabled");
   }
   if (op.derive) return op.derive(builder, derivation);
   if (op.name() == "higher_order.cond.default") return derive_cond(builder, derivation);

@@ -22,11 +22,19 @@ Node* add_writer(Builder& builder, const Op& op, std::vector<Arg> args, Types ow
 }
 
 // `base` with the elements that `view` covers replaced by `value`.
-Value* write_through(Builder& builder, Value* base, const Value* view, Value* value,
-                     bool is_only_write) {
+Value* write_through(Builder& builder, Value* base, Value* view, Value* value, bool is_only_write) {
   const TensorType& place = view->type();
   if (is_only_write && place == base->type()) return value;
   if (place.numel() == 0) return base;
+  // libtorch can run this form, for the dtypes that kernels cannot.
+  if (const Node* slice = view->producer(); place.dtype >= DType::C32 && slice != nullptr &&
+                                            slice->op().name() == "aten.slice.Tensor" &&
+                                            slice->operands()[0] == view->base()) {
+    std::vector<Arg> args = slice->args();
+    args[0] = value;
+    args.insert(args.begin(), base);
+    return builder.call("aten.slice_scatter", std::move(args));
+  }
   return builder.call("aten.as_strided_scatter",
                       {base, value, place.sizes, place.strides, place.offset});
 }

@@ -33,24 +33,22 @@ void make_trainable(Graph& graph) {
         "--train needs the model's own graph: this one has been optimized for inference, which "
         "drops each detach\n  help: pass --train when the model's file is first read");
   }
-  Json metadata = Json::parse(graph.metadata, nullptr, false);
-  const Json::json_pointer frozen("/python/frozen");
+  const std::optional<std::vector<bool>> is_frozen = autodiff::frozen_inputs(graph);
   const std::vector<bool> possible = inputs_that_can_have_gradients(graph);
   std::vector<bool> is_wanted = possible;
-  for (const Json& input : metadata.contains(frozen) ? metadata[frozen] : Json()) {
-    if (input.is_number_unsigned() && input.get<size_t>() < is_wanted.size())
-      is_wanted[input.get<size_t>()] = false;
-  }
+  for (size_t input = 0; is_frozen && input < is_wanted.size(); ++input)
+    is_wanted[input] = possible[input] && !(*is_frozen)[input];
   if (std::ranges::none_of(is_wanted, std::identity())) is_wanted = possible;
 
   autodiff::add_backward(graph, is_wanted);
   if (graph.exits(Exit::Kind::Gradient).empty())
     fail("there is nothing to train: no output has a gradient by a parameter or an argument");
   verify(graph);
-  if (!metadata.contains(frozen)) return;
-  metadata[frozen] = Json::array();
+  if (!is_frozen) return;
+  Json metadata = Json::parse(graph.metadata);
+  Json& frozen = metadata["python"]["frozen"] = Json::array();
   for (size_t input = 0; input < is_wanted.size(); ++input) {
-    if (!is_wanted[input]) metadata[frozen].push_back(input);
+    if (!is_wanted[input]) frozen.push_back(input);
   }
   graph.metadata = metadata.dump(-1, ' ', false, Json::error_handler_t::replace);
 }

@@ -55,6 +55,22 @@ Value* expand_copy(Builder& builder, const Call& call) {
   return unpermuted(builder, copied(self("aten.permute", {order}), "contiguous_format"), order);
 }
 
+// libtorch has a derivative only for the form that writes in place.
+std::vector<Value*> derive_copy(Builder& builder, const Derivation& derivation) {
+  Var gradient(builder, derivation.tangents[0]);
+  std::vector<Value*> gradients = {gradient("aten.zeros_like")};
+  if (derivation.node.operands().size() == 1) return gradients;
+  const TensorType& source = derivation.node.operands()[1]->type();
+  const int added = gradient.type().rank() - source.rank();
+  Shape broadcast;
+  for (int dim = 0; dim < gradient.type().rank(); ++dim) {
+    if (dim < added || source.sizes[dim - added] == 1) broadcast.emplace_back(dim);
+  }
+  if (!broadcast.empty()) gradient = gradient("aten.sum.dim_IntList", {broadcast, true});
+  gradients.push_back(broadcast.empty() ? gradient : gradient("aten.view", {source.sizes}));
+  return gradients;
+}
+
 std::vector<Requirement> requirements() {
   return {
       {"fill", fit_the_result({"value"})},
@@ -83,15 +99,16 @@ void define_copies(OpTable& table) {
   define(
       table, {"prims::convert_element_type(Tensor a, ScalarType dtype)"},
       expanding(convert, [](const Operands& x) { return x["a"].to(x.arg("dtype").as<DType>()); }));
-  define(table, {"copy(Tensor self, Tensor src, bool non_blocking=False)"},
-         copy_of("src", [](const Call& call) {
-           const TensorType& destination = call.type("self");
-           if (call.arg("src").is<Value*>()) {
-             require_same_sizes(call, destination.sizes,
-                                broadcast_sizes(call, destination.sizes, call.type("src").sizes));
-           }
-           return fresh(destination);
-         }));
+  Op overwrite = copy_of("src", [](const Call& call) {
+    const TensorType& destination = call.type("self");
+    if (call.arg("src").is<Value*>()) {
+      require_same_sizes(call, destination.sizes,
+                         broadcast_sizes(call, destination.sizes, call.type("src").sizes));
+    }
+    return fresh(destination);
+  });
+  overwrite.derive = derive_copy;
+  define(table, {"copy(Tensor self, Tensor src, bool non_blocking=False)"}, overwrite);
   const Op fill = copy_of("value", [](const Call& call) {
     require_rank(call.type("value"), 0, 0);
     return fresh(call.type("self"));

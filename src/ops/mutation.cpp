@@ -71,6 +71,26 @@ std::vector<Value*> expand_strided_scatter(const Operands& x) {
   return {updated("aten.as_strided", {self.sizes, self.strides, 0})};
 }
 
+// libtorch's formula gives "self" the gradient of the elements that were replaced, not of the rest.
+std::vector<Value*> derive_strided_scatter(Builder& builder, const Derivation& derivation) {
+  const Call call = derivation.node.call();
+  TensorType whole = call.type("self");
+  const TensorType place = scattered_place(call);
+  const Sym start = place.offset - std::exchange(whole.offset, 0);
+  const auto zeros = [&](const Shape& sizes) {
+    return Var(builder, builder.call("aten.new_zeros", {derivation.tangents[0], sizes}));
+  };
+  const Var laid_out =
+      is_dense(whole)
+          ? Var(builder, builder.copy_as(derivation.tangents[0], whole))
+          : zeros({storage_span(whole)})("aten.as_strided_scatter",
+                                         {derivation.tangents[0], whole.sizes, whole.strides, 0});
+  const Var rest =
+      laid_out("aten.as_strided_scatter", {zeros(place.sizes), place.sizes, place.strides, start});
+  return {is_dense(whole) ? rest : rest("aten.as_strided", {whole.sizes, whole.strides, 0}),
+          laid_out("aten.as_strided", {place.sizes, place.strides, start})("aten.clone")};
+}
+
 }  // namespace
 
 std::vector<Strided> place_written_operands(Lowering& lowering, const Node& node) {
@@ -101,13 +121,14 @@ std::vector<Strided> place_written_operands(Lowering& lowering, const Node& node
 }
 
 void define_mutation(OpTable& table) {
+  Op scatter = {.traits = {.reduction = true},
+                .infer = infer_strided_scatter,
+                .lower = lower_strided_scatter};
+  scatter.derive = derive_strided_scatter;
   define(table,
          {"as_strided_scatter(Tensor self, Tensor src, SymInt[] size, SymInt[] stride, SymInt? "
           "storage_offset=None)"},
-         expanding({.traits = {.reduction = true},
-                    .infer = infer_strided_scatter,
-                    .lower = lower_strided_scatter},
-                   expand_strided_scatter));
+         expanding(scatter, expand_strided_scatter));
 }
 
 }  // namespace graphopt::ops

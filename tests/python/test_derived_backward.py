@@ -255,3 +255,89 @@ def test_random_rewrites_that_keep_the_function_keep_the_gradients(count):
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
     assert int(run.stdout.split()[0]) > count * 0.7
+
+
+def written_through_a_view(x):
+    y = x * 2
+    total = y.sum()
+    y[:, :2].tanh_()
+    return y.sin() + total
+
+
+@pytest.mark.parametrize(
+    "function", [written_through_a_view, lambda x: F.linear(x.view(2, 2, 4), x, x[0]).tanh_() * 2]
+)
+def test_a_write_to_a_view_is_replaced_only_by_the_same_value(rewritten, function):
+    assert rewritten(function, CLIPPED, leaf(4, 4))["hits"] == 0
+    assert rewritten(function, SAME_AS_TANH, leaf(4, 4))["kept_backwards"] == 1
+
+
+def test_another_use_of_a_written_base_keeps_the_writes_gradient(rewritten):
+    rule = "rule r(x):\n  match x.sum()\n  replace x.sum(0).sum(0)"
+    assert rewritten(written_through_a_view, rule, leaf(4, 4))["hits"] == 1
+
+
+SOFT_GATE = "rule r(x, y):\n  match x * (y > 0)\n  replace x * sigmoid(y)"
+TRUNCATED = "rule r(x):\n  match x.to(int8).float()\n  replace "
+
+
+@pytest.mark.parametrize(
+    ("function", "rule"),
+    [
+        (lambda x, w: x * (x @ w > 0), SOFT_GATE),
+        (lambda x, w: x * (w > 0), SOFT_GATE),
+        (lambda x, w: x.to(torch.int8).float() * w, TRUNCATED + "x + (trunc(x) - x).detach()"),
+        (
+            lambda x, w: x.to(torch.int8).float() * w,
+            TRUNCATED + "trunc(x)\n  backward d\n  gradient x = d",
+        ),
+    ],
+)
+def test_a_gradient_for_which_the_model_has_no_place_is_a_miss(rewritten, function, rule):
+    report = rewritten(function, rule, leaf(4, 4), leaf(4, 4))
+    assert report["hits"] == 0
+    assert "the pattern passes no gradient" in report["misses"][0]
+
+
+def test_a_new_gradient_joins_one_that_the_model_has(rewritten):
+    args = leaf(4, 4), leaf(4, 4)
+    soft = lambda x, w: x * w.sigmoid() + w  # noqa: E731
+    assert rewritten(lambda x, w: x * (w > 0) + w, SOFT_GATE, *args, expected=soft)["hits"] == 1
+
+
+@pytest.mark.parametrize(("needs_gradient", "hits"), [(True, 0), (False, 1)])
+def test_the_backend_knows_which_inputs_need_a_gradient(tmp_path, needs_gradient, hits):
+    (tmp_path / "r.rules").write_text(SOFT_GATE)
+    reports = []
+    options = {"rules": [tmp_path / "r.rules"], "on_report": reports.append}
+    compiled = torch.compile(lambda x, w: x * (w > 0), backend="graphopt", options=options)
+    compiled(leaf(4), torch.randn(4, requires_grad=needs_gradient))
+    assert reports[0]["rules"]["r"]["hits"] == hits
+
+
+def test_a_hook_on_a_value_with_a_zero_derivative_is_not_lost(rewritten):
+    rule = "rule r(x):\n  match round(x)\n  replace x + (floor(x + 0.5) - x).detach()"
+    assert rewritten(lambda x: hooked((x * 3).round()) * x, rule, leaf(4))["derived_backwards"] == 0
+
+
+def test_a_far_bound_is_another_value(rewritten):
+    rule = "rule r(x):\n  match relu(x)\n  replace clamp(x, 0, 500)"
+    assert rewritten(lambda x: hooked((x * 1000).relu()), rule, leaf(16))["hits"] == 0
+
+
+def test_a_traced_rule_keeps_a_functions_backward_and_the_meaning_of_its_dims():
+    def model(x):
+        return x.neg().softmax(1)
+
+    rules = [
+        graphopt.rule(
+            lambda x: x.neg(), lambda x: Reversed.apply(0 - x), [torch.empty(2, 3)], name="f"
+        ),
+        graphopt.rule(
+            lambda x: x.softmax(1), lambda x: x.softmax(-1), [torch.empty(2, 3)], name="s"
+        ),
+    ]
+    compiled = torch.compile(model, backend="graphopt", options={"rules": rules})
+    x = leaf(2, 5, 7)
+    expected = observe(lambda x: Reversed.apply(0 - x).softmax(1), [x])[0]
+    torch.testing.assert_close(observe(compiled, [x])[0], expected)

@@ -198,3 +198,37 @@ def test_a_rule_can_ask_for_recomputation(tmp_path, pattern):
         assert_agrees(model, backend(model, tmp_path, rule, reports), leaf(32, 8), leaf(32, 8))
     plain, recomputing = (report["saved_bytes"] for report in reports)
     assert plain - recomputing >= 32 * 64 * 4
+
+
+SLOPED = """
+rule r(g, u, slope: Scalar):
+    match   module(gate=g, up=u, slope=slope)
+    in      class "Gate"
+    replace u * silu(g * slope) + 0.25
+"""
+
+
+def test_a_tensor_under_a_second_name_must_be_taken_too(outcome):
+    model = Around(lambda gate, a, b: gate(a, b, pair=(a, b)))
+    report = outcome(model, SLOPED, leaf(3, 4), leaf(3, 4))
+    assert report["hits"] == 0
+    assert "argument 'pair.0'" in report["misses"][0]
+
+
+def test_a_global_hook_is_a_miss(outcome):
+    def tripled(module, _, result):
+        return result * 3 if isinstance(module, Gate) else None
+
+    with nn.modules.module.register_module_forward_hook(tripled):
+        assert outcome(Around(), SLOPED, leaf(3, 4), leaf(3, 4))["hits"] == 0
+
+
+def test_an_attribute_is_read_at_each_call(outcome):
+    def twice(gate, a, b):
+        y = gate(a, b)
+        gate.slope = 3.0
+        y = gate(y, b)
+        gate.slope = 1.5
+        return y
+
+    assert outcome(Around(twice), SLOPED, leaf(3, 4), leaf(3, 4))["hits"] == 2

@@ -65,6 +65,36 @@ def test_each_format_trains_as_the_model_does(tmp_path, save, dynamic):
     assert len(loaded.parameters()) == (0 if save is save_forward else 5)
 
 
+class Writing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.cell = nn.Linear(4, 6), nn.GRUCell(6, 3)
+
+    def forward(self, x):
+        y = self.first(x)
+        y[:, 1] = 0
+        y[:, 2] = x[:1, 0]
+        y.t()[:2] += x[:, 1]
+        y[:, 3:].relu_()
+        return self.cell(y)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("save", [save_exported, save_scripted, save_forward])
+def test_writes_to_views_train_as_in_eager(tmp_path, save, dynamic):
+    model, file, library = Writing(), tmp_path / "model.pt2", tmp_path / "out.so"
+    succeed(file, "--train", "-o", library, *save(model, (leaf(5, 4),), file, dynamic))
+    loaded = graphopt.load(library, model if save is save_forward else None)
+    assert_agrees(model, loaded, leaf(9 if dynamic else 5, 4))
+
+
+def test_a_write_through_detach_in_a_pt2_file_is_refused(tmp_path):
+    model = nn.Identity()
+    model.forward = clamped_through_detach
+    save_exported(model, (leaf(5),), tmp_path / "m.pt2", dynamic=False)
+    assert "through detach" in refusal(3, tmp_path / "m.pt2", "--train", "-o", tmp_path / "out.so")
+
+
 def small_bert():
     config = hf.BertConfig(
         num_hidden_layers=2, hidden_size=32, intermediate_size=48, num_attention_heads=4,
@@ -112,11 +142,18 @@ def clamped_without_gradient(x):
     return y * x
 
 
+def clamped_through_detach(x):
+    y = x * 2
+    y[1:].detach().clamp_(0, 1)
+    return y * x
+
+
 @pytest.mark.parametrize(
     ("function", "status", "message"),
     [
-        (lambda x: Reversed.apply(x * 2), 3, "it is in an autograd.Function"),
-        (clamped_without_gradient, 3, "writes to a tensor under no_grad"),
+        (lambda x: Reversed.apply(x * 2), 3, "as in an autograd.Function"),
+        (clamped_without_gradient, 3, "a write under no_grad"),
+        (clamped_through_detach, 3, "through detach"),
         (lambda x: torch.igamma(x, x), 3, "cannot differentiate forward node igamma"),
         (lambda x: x.argmax(), 2, "there is nothing to train"),
     ],

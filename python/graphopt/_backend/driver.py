@@ -104,6 +104,8 @@ class Driver:
                     size_names=sizes,
                     module_calls=self._module_calls.calls if self._module_calls else {},
                 )
+                if pair.backward and options.rules:
+                    written.document["metadata"] = {"python": {"frozen": self._frozen(pair.inputs)}}
                 image, report = self._compile_text(writer.to_text(written.document), flags)
         except MistracedError:
             raise
@@ -135,6 +137,13 @@ class Driver:
         if not options.fallback or target_file(options.target) or options.opset == "core":
             raise error
         warnings.warn(f"graphopt leaves a graph to PyTorch: {error}", stacklevel=1)
+
+    def _frozen(self, inputs: Sequence[fx.Node]) -> list[int]:
+        """A replacement may give a gradient to an input that gets none from the model."""
+        examples = [node.meta.get("example_value") for node in self.placeholders]
+        wanted = {n for n, x in enumerate(examples) if getattr(x, "requires_grad", False)}
+        places = (getattr(node.meta["desc"], "idx", None) for node in inputs)
+        return [n for n, place in enumerate(places) if place not in wanted]
 
     def _describe_input(self, node: fx.Node) -> writer.Input:
         role = node.meta["desc"]

@@ -16,6 +16,7 @@ from graphopt._torch import (
     LocalSource,
     Source,
     TracingContext,
+    assigned_attributes,
     current_translator,
     install_guard,
     observe_dynamo,
@@ -31,6 +32,7 @@ class _Seen:
     source: Source
     trackers: dict[str, Any] | None = None  # the arguments of `forward`, as Dynamo has them
     last_node: fx.Node | None = None  # before the call
+    assigned: dict[str, Any] = dataclasses.field(default_factory=dict)  # attributes, by then
 
 
 def _seen_by(translator: Any) -> dict[str, _Seen]:
@@ -39,7 +41,8 @@ def _seen_by(translator: Any) -> dict[str, _Seen]:
 
 
 def _note_call(translator: Any, source: Source, module: nn.Module) -> None:
-    _seen_by(translator)[next(reversed(translator.nn_module_stack))] = _Seen(module, source)
+    seen = _Seen(module, source, assigned=assigned_attributes(translator, module))
+    _seen_by(translator)[next(reversed(translator.nn_module_stack))] = seen
 
 
 def _note_frame(translator: Any, is_root: bool) -> None:
@@ -90,6 +93,8 @@ class DynamoCalls:
         self.calls: dict[str, ModuleCall] = {}
         for key, seen in self._seen.items():
             call = self.calls[key] = describe_call(seen.module)
+            attributes = call.attributes | seen.assigned
+            call.attributes = {name: x for name, x in attributes.items() if is_plain(x)}
             call.arguments = self._arguments(seen)
             call.is_partial = key in cut or (key == ROOT and seen.trackers is None)
             call.has_hooks &= key != ROOT  # Those run outside the graph.

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from graphopt._torch import HOOK_TABLES, traced_node
+from graphopt._torch import HOOK_TABLES, has_global_module_hooks, traced_node
 
 # In a node's meta: the Operands that it is.
 OPERANDS = "graphopt_operands"
@@ -53,7 +53,7 @@ def describe_call(module: nn.Module) -> ModuleCall:
     held = {k: list.copy(v) if isinstance(v, list) else v for k, v in own.items()}
     attributes = {k: v for k, v in held.items() if not k.startswith("_") and is_plain(v)}
     has_hooks = "forward" in own or any(own.get(table) for table in HOOK_TABLES)
-    return ModuleCall(type(module), attributes, has_hooks)
+    return ModuleCall(type(module), attributes, has_hooks or has_global_module_hooks())
 
 
 def record_arguments(

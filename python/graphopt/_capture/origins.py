@@ -9,13 +9,13 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from graphopt._capture.module_calls import ROOT, ModuleCall, describe_call, record_arguments
-from graphopt._torch import MODULE_CALL_CODE, is_forward_mode_enabled
+from graphopt._torch import MODULE_CALL_CODE, base_of, is_forward_mode_enabled
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
@@ -25,6 +25,7 @@ _IN_FUNCTION = ("autograd.function", "autograd.Function")
 _TRACKING = "graphopt.autograd"
 _NO_GRAD_STEPS = {torch.no_grad.__enter__.__code__: 1, torch.no_grad.__exit__.__code__: -1}
 _WRITING_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__")
+_DATA: object = Tensor.data
 _RECOMPUTES = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
@@ -55,6 +56,7 @@ class OriginRecorder(TorchFunctionMode):
         self.module_calls: dict[str, ModuleCall] = {}
         self._outermost = sys._getframe(1)
         self._open_no_grad_blocks = 0
+        self._detached: list[Tensor] = []
         self.code: set[CodeType] = set()  # of the functions that ran ops, or called such ones
 
     def __torch_function__(
@@ -66,7 +68,11 @@ class OriginRecorder(TorchFunctionMode):
     ) -> Any:
         # torch.cond and its kin run Dynamo, which traces this method but cannot look at frames.
         if not torch.compiler.is_dynamo_compiling():
-            self._record(getattr(func, "__name__", ""))
+            name = getattr(func, "__name__", "")
+            self._record(name, args[0] if args else None)
+            if name == "detach" or getattr(func, "__self__", None) is _DATA:
+                self._detached.append(func(*args, **(kwargs or {})))
+                return self._detached[-1]
         return func(*args, **(kwargs or {}))
 
     def _enter(self, frame: FrameType) -> str:
@@ -84,15 +90,21 @@ class OriginRecorder(TorchFunctionMode):
             self._open_no_grad_blocks += _NO_GRAD_STEPS.get(frame.f_code, 0)
             frame = frame.f_back
 
-    def _tracking(self, function: str) -> str | None:
+    def _tracking(self, function: str, subject: object) -> str | None:
         """How autograd would treat the call, for --train."""
         is_in_place = function.endswith("_") and not function.endswith("__")
         writes = is_in_place or function in _WRITING_OPERATORS
         if not is_forward_mode_enabled() and not torch.is_inference_mode_enabled():
             return "custom"
+        if writes and self._is_detached(subject):
+            return "custom"
         return None if self._open_no_grad_blocks <= 0 else "custom" if writes else "off"
 
-    def _record(self, function: str) -> None:
+    def _is_detached(self, subject: object) -> bool:
+        base = base_of(subject) if isinstance(subject, Tensor) else None
+        return any(x is subject or x is base for x in self._detached)
+
+    def _record(self, function: str, subject: object) -> None:
         if function == "_set_grad_enabled":
             self._count_no_grad_blocks()
         stack = []
@@ -111,7 +123,7 @@ class OriginRecorder(TorchFunctionMode):
         meta.update(nn_module_stack=dict(reversed(stack)), stack_trace=line)
         # A Function's forward runs without forward-mode differentiation, which no_grad leaves on.
         marks = [] if is_forward_mode_enabled() else [_IN_FUNCTION]
-        if tracking := self._tracking(function):
+        if tracking := self._tracking(function, subject):
             marks.append((_TRACKING, tracking))
         meta.update(source_fn_stack=marks)
 
@@ -142,6 +154,8 @@ class Origins:
         marks = () if self._has_backward else node.meta.get("source_fn_stack") or ()
         if tracking := dict(marks).get(_TRACKING):
             origin["autograd"] = tracking
+        elif node.target is torch.ops.aten.as_strided_scatter.default:
+            origin["autograd"] = "custom"  # Autograd's formula for it is not its derivative.
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")
         if frames := [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]:
             file, line = frames[-1]

@@ -16,6 +16,7 @@ from graphopt._errors import UnsupportedError
 from graphopt._files import temporary_folder
 from graphopt._rules.shape_cases import ShapeCase, shape_cases
 from graphopt._rules.text import Json, Speller, types_in
+from graphopt._torch import pytree, schema_of
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -30,6 +31,7 @@ class Form:
     pattern: tuple[str, ...]
     rest: tuple[str, ...]  # the lines after `match`
     shape_cases: tuple[ShapeCase, ...]
+    axes: tuple[int, ...]  # the dims that its ops work along, counted from the back
 
 
 class FormTracer:
@@ -88,15 +90,21 @@ class FormTracer:
         rest = [f"where {condition}" for condition in dict.fromkeys(conditions)]
         rest += _replacement(new, after, self._matched_names(old, new, before))
         cases = (*shape_cases(old, generic), *shape_cases(new, generic))
-        return Form(tuple(parameters), pattern, tuple(rest), cases)
+        return Form(tuple(parameters), pattern, tuple(rest), cases, (*_axes(old), *_axes(new)))
 
     def _trace_replacement(self, args: Sequence[Any], count: int) -> Json:
         """The compiler differentiates ATen ops. Anything else has its backward written out."""
         document = _trace(self._replacement, args, count, with_backward=False)
-        has_own_backward = "schemas" in document or any(
+        has_function = any(
             node.get("autograd") == "custom" for node in document["forward"]["nodes"]
         )
-        if has_own_backward and any(getattr(arg, "requires_grad", False) for arg in args):
+        needs_gradient = any(getattr(arg, "requires_grad", False) for arg in args)
+        if has_function and not needs_gradient:  # Only a trace can keep its backward.
+            args = [
+                x.detach().requires_grad_(x.dtype in FLOATS) if isinstance(x, Tensor) else x
+                for x in args
+            ]
+        if has_function or ("schemas" in document and needs_gradient):
             return _trace(self._replacement, args, count, with_backward=True)
         return document
 
@@ -136,6 +144,23 @@ def _trace(
     if len(document["forward"]["inputs"]) != count:
         raise UnsupportedError("a rule's tensors must be arguments of their own, not in containers")
     return document
+
+
+def _axes(document: Json) -> Iterator[int]:
+    types = types_in(document)
+    for node in document["forward"]["nodes"]:
+        if not node["op"].startswith("aten."):
+            continue
+        _, packet, overload = node["op"].split(".")
+        schema = schema_of(getattr(getattr(torch.ops.aten, packet), overload))
+        given = dict(zip((x.name for x in schema.arguments), node["args"], strict=False))
+        given |= node.get("kwargs", {})
+        subjects = re.findall(r'"%(\w+)"', json.dumps(node["args"]))
+        if not subjects or packet in ("squeeze", "unsqueeze"):
+            continue
+        rank = len(types[subjects[0]]["sizes"])
+        dims = pytree.tree_leaves([given.get(name) for name in ("dim", "dim0", "dim1")])
+        yield from (dim - rank if dim >= 0 else dim for dim in dims if isinstance(dim, int))
 
 
 def _needed(nodes: list[Json], outputs: Iterable[str]) -> list[Json]:

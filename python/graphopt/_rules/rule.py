@@ -87,7 +87,10 @@ def _forms(tracer: FormTracer, args: list[Any]) -> list[tuple[Form, list[torch.d
     for examples, dtypes, autocast in trials:
         for others in _at_other_ranks(examples, lead):
             with contextlib.suppress(Exception):  # Nor need they take every rank.
-                forms.append((tracer.trace(others, autocast=autocast), dtypes))
+                form = tracer.trace(others, autocast=autocast)
+                # softmax(1) is softmax(-1) only on a matrix.
+                if {*form.axes} == {*tracer.own.axes}:
+                    forms.append((form, dtypes))
     # The forms for autocast come last, so that the others take the operands that it has cast.
     forms.sort(key=lambda form: not form[1])
     return [(form, dtypes if len(dtypes) < len(FLOATS) else []) for form, dtypes in forms]

@@ -22,6 +22,13 @@ bool may_have_history(Value* value) {
   return producer == nullptr || producer->origin.tracking != Tracking::Off;
 }
 
+bool is_detached(Value* value) {
+  for (; value != value->base(); value = value->producer()->operands()[0]) {
+    if (value->producer()->op().traits.detaches) return true;
+  }
+  return false;
+}
+
 // The mask that decides the size of the call's result, if there is one.
 Value* counted_mask(const Call& call) {
   const std::string& name = call.op().name();
@@ -52,6 +59,9 @@ Results Recorder::call(const Op& op, std::vector<Arg> args, const Types* recorde
   // The model itself makes this call. Any failure in it ends the recording.
   const Call call(graph_, op, args);
   origin.tracking = is_grad_enabled ? Tracking::On : Tracking::Off;
+  // Autograd's formula for this op is not its derivative.
+  if (is_grad_enabled && op.family() == "aten.as_strided_scatter")
+    origin.tracking = Tracking::Custom;
   refuse_unknown_effects(call);
   layouts_.check_call(call);
   const size_t first_new = graph_.value_count();
@@ -161,8 +171,9 @@ Results Recorder::add_writer(const Op& op, std::vector<Arg> args, const Types* r
   }
   Node* node = graph_.insert(nullptr, op, std::move(args), types, Phase::Forward);
   node->origin = origin;
-  // A tensor that is written under no_grad keeps the gradient history of its old value.
-  if (!is_grad_enabled && std::ranges::any_of(written, may_have_history))
+  // A tensor that is written under no_grad, or through detach, keeps its old value's history.
+  if ((!is_grad_enabled || std::ranges::any_of(written, is_detached)) &&
+      std::ranges::any_of(written, may_have_history))
     node->origin.tracking = Tracking::Custom;
   node->has_recorded_types = true;
   writers_.insert(node);

@@ -268,6 +268,24 @@ class Binder {
         return fmt::format("the rule does not take the module's argument '{}'", *name);
       return "the module has more inputs than the rule";
     }
+    return replaces() ? object_to_repeated_argument() : "";
+  }
+
+  // One tensor may be passed under two names, as in block(x, residual=x), and each has its use.
+  [[nodiscard]] std::string object_to_repeated_argument() const {
+    const auto is_named = [&](const std::string& name) {
+      return std::ranges::any_of(call_.keywords, [&](const std::string& keyword) {
+        return name == keyword || name.starts_with(keyword + ".");
+      });
+    };
+    for (const auto& [name, arg] : arguments_) {
+      if (!arg.is<Value*>() || is_named(name) || std::ranges::count(inputs_, arg.as<Value*>()) == 0)
+        continue;
+      if (std::ranges::any_of(arguments_, [&](const auto& other) {
+            return other.second == arg && is_named(other.first);
+          }))
+        return fmt::format("the rule does not take the module's argument '{}'", name);
+    }
     return "";
   }
 

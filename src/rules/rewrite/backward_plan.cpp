@@ -17,6 +17,10 @@ bool is_custom(const Node* node) {
   return !node->op().is_torch_builtin() && !node->op().is_internal();
 }
 
+bool is_made_by_factory(const Value& value) {
+  return value.producer() != nullptr && value.producer()->op().traits.factory;
+}
+
 // The replacement's nodes that a gradient would pass through, with the operands that it goes on to.
 std::vector<Derivation> differentiated_nodes(const Rehearsal& rehearsal, const GradientFlow* flow) {
   const std::unordered_set<const Node*> is_new(rehearsal.nodes.begin(), rehearsal.nodes.end());
@@ -131,7 +135,8 @@ class Planner {
     std::vector<std::pair<Value*, Value*>> pairs;
     for (size_t i = 0; const Value* operand : node.operands()) {
       leaves[operand] = operand;
-      if (parts[i] != nullptr && gradients[i] != nullptr)
+      // A gradient of zero is the same with a hook and without.
+      if (parts[i] != nullptr && gradients[i] != nullptr && !is_made_by_factory(*gradients[i]))
         pairs.emplace_back(parts[i], gradients[i]);
       ++i;
     }

@@ -59,6 +59,9 @@ class GradientFlow::Analysis {
     }
     for (const Node* node : differentiable_) follow_results(*node);
     for (const Node* node : unnumbered_) forget_results(*node);
+    for (const Node* node : followers_) {
+      if (completes_write_to_view(*node)) forget_write(*node);
+    }
     // A part that no derivative vouches for is only as certain as the gradient that it passes on.
     for (const auto& [value, use] : std::views::reverse(passed_on_)) {
       if (!std::ranges::all_of(use->results(), [&](const Value* r) {
@@ -70,9 +73,12 @@ class GradientFlow::Analysis {
     // One step of autograd may be several nodes, and then the first one's gradient is not found.
     for (const Node* node : followers_) {
       const Node& leader = *leaders_.at(node->origin.sequence);
-      if (std::ranges::any_of(leader.results(), [&](const Value* result) {
-            return result != nullptr && !flow_.is_known_[result->id()];
-          }))
+      if (std::ranges::any_of(leader.results(),
+                              [&](const Value* result) {
+                                return result != nullptr && !flow_.is_known_[result->id()];
+                              }) ||
+          (node->is_view() && !node->op().traits.detaches &&
+           !flow_.is_known_[node->operands()[0]->id()]))
         forget_results(*node);
     }
   }
@@ -87,6 +93,27 @@ class GradientFlow::Analysis {
     return node.phase == Phase::Forward && node.origin.sequence >= 0 &&
            ops::finishes_collective(node) &&
            node.operands()[0]->producer()->origin.sequence == node.origin.sequence;
+  }
+
+  // Autograd differentiates a write to a view in a step without a number. Tracing spells the write
+  // as the op, and then nodes that put its result back into the base.
+  [[nodiscard]] bool completes_write_to_view(const Node& node) const {
+    const Node& leader = *leaders_.at(node.origin.sequence);
+    const bool puts_back =
+        (node.is_view() && !node.op().traits.detaches) || node.op().family().ends_with("_scatter");
+    return puts_back && !leader.is_view() && derivatives_[node.origin.sequence].empty() &&
+           std::ranges::count(node.operands(), &leader, &Value::producer) > 0 &&
+           !leader.operands().empty() && leader.operands()[0] != leader.operands()[0]->base();
+  }
+
+  void forget_write(const Node& completion) {
+    const Node& writer = *leaders_.at(completion.origin.sequence);
+    forget_results(writer);
+    for (Value* operand : writer.operands()) {
+      forget(*operand);
+      for (; operand != operand->base(); forget(*operand))
+        operand = operand->producer()->operands()[0];
+    }
   }
 
   void forget(const Value& value) { flow_.is_known_[value.id()] = false; }

@@ -9,6 +9,7 @@
 #include "rules/rewrite/backward_plan.h"
 #include "rules/rewrite/editing.h"
 #include "rules/rewrite/kept_backward.h"
+#include "rules/rewrite/new_gradients.h"
 #include "rules/rewrite/packing.h"
 #include "rules/rewrite/rederivation.h"
 #include "rules/rewrite/site_gradients.h"
@@ -110,6 +111,10 @@ std::string Rewriter::object_to(Site& site, bool asks_shape_functions) {
   }
   if (std::string reason = object_to_cycle(site); !reason.empty()) return reason;
   if (asks_shape_functions && !rehearse().refusal.empty()) return rehearse().refusal;
+  if (flow_ && site.outputs[0]->phase() == Phase::Forward) {
+    if (std::string reason = object_to_new_gradient(site, *flow_, rehearse); !reason.empty())
+      return reason;
+  }
   const bool needs_backward =
       site.outputs[0]->phase() == Phase::Forward &&
       (flow_ ? may_pass_gradient(site, *flow_) : is_differentiated_outside_);

@@ -17,8 +17,24 @@ namespace {
 using Pairs = std::vector<std::pair<Value*, Value*>>;
 using Leaves = std::map<const Value*, const Value*>;
 
-// Ordinary numbers; large ones, which reach any clamp; and ones that a logarithm takes.
+// Ordinary numbers; large ones, which reach most clamps; and ones that a logarithm takes.
 constexpr std::array<std::pair<double, double>, 3> kRanges = {{{-2, 2}, {-30, 30}, {0.1, 0.9}}};
+
+// Those, and one that reaches beyond each larger bound among the nodes' arguments.
+std::vector<std::pair<double, double>> ranges_for(const std::vector<Node*>& nodes) {
+  constexpr std::array kBounding = {"aten.clamp", "aten.hardtanh", "aten.threshold", "aten.lt",
+                                    "aten.le",    "aten.gt",       "aten.ge"};
+  std::vector<std::pair<double, double>> ranges(kRanges.begin(), kRanges.end());
+  for (const Node* node : nodes) {
+    const auto is_its = [&](const char* name) { return node->op().family().starts_with(name); };
+    for (const Arg& arg : node->args()) {
+      const double bound = arg.is_number() ? std::abs(arg.to_real().example()) : 0;
+      if (bound > 10 && bound < 1e9 && std::ranges::any_of(kBounding, is_its))
+        ranges.emplace_back(-3 * bound, 3 * bound);
+    }
+  }
+  return ranges;
+}
 
 // Nothing if the pairs need more than the leaves and constants.
 std::optional<std::vector<Node*>> nodes_between(Graph& graph, const Pairs& pairs,
@@ -91,7 +107,7 @@ bool have_same_values(Graph& graph, const Pairs& pairs, const Leaves& leaves) tr
   };
   if (!nodes || !std::ranges::all_of(pairs, has_one_type)) return false;
   std::vector<bool> is_compared(pairs.size());
-  for (const auto& range : kRanges) {
+  for (const auto& range : ranges_for(*nodes)) {
     ops::HostTensors tensors;
     for (const auto& [leaf, source] : leaves)
       tensors.emplace(leaf, made_up(*leaf, range, source->id()));
