@@ -178,3 +178,12 @@ def test_int8_weights_take_a_quarter_of_the_bytes():
     share, error = example("int8_weights/run.py").measure()
     assert share < 0.3
     assert 0 < error < 0.02
+
+
+def test_a_llama_with_c_kernels_is_small_and_needs_no_libtorch(tmp_path):
+    graph, library = tmp_path / "llama.json", tmp_path / "llama.so"
+    subprocess.run([sys.executable, EXAMPLES / "native_kernels/export.py", graph], check=True)
+    report = run_cli(graph, library, f"--rules={EXAMPLES}/native_kernels/llama.rules")
+    assert report["native_kernels"]["rms_norm_backward"] == 5
+    assert library.stat().st_size < 5e6
+    assert "torch" not in subprocess.check_output(["ldd", library], text=True)
