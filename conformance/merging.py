@@ -46,6 +46,7 @@ def _entry(entry: Any, n: int) -> Any:
         "kwargs": {key: _argument(value, n) for key, value in entry.get("kwargs", {}).items()},
         "results": [_entry(result, n) for result in entry["results"]],
         "source": f"part {n}",
+        **{key: entry[key] for key in ("autograd",) if key in entry},
     }
 
 

@@ -466,7 +466,7 @@ ExprRef ExpressionReader::expand(const Token& at, const std::string& name, const
         arguments[slot]->kind != Kind::Variable && expr.name != "len")
       arguments[slot] = declare({.text = "_"}, {}, arguments[slot]);
   });
-  const ExprRef body = substitute(at, name, *function.body, arguments);
+  ExprRef body = substitute(at, name, *function.body, arguments);
   if (!function.is_pattern) return body;
   const auto marked = [](const ExprRef& output) {
     Expr copy = *output;

@@ -13,10 +13,12 @@ namespace graphopt::rules {
 namespace {
 
 // Retyping puts a copy before a view that new strides make illegal. Its gradient is its operand's.
-const Value& without_copies(const Value& value, const GradientFlow& flow) {
-  const Node* producer = value.producer();
-  const bool is_copy = producer != nullptr && producer->op().name() == "graphopt.copy.default";
-  return is_copy && !flow.is_known(value) ? without_copies(*source_of(*producer), flow) : value;
+const Value& without_copies(const Value& operand, const GradientFlow& flow) {
+  const Value* value = &operand;
+  while (value->producer() != nullptr && !flow.is_known(*value) &&
+         value->producer()->op().name() == "graphopt.copy.default")
+    value = source_of(*value->producer());
+  return *value;
 }
 
 bool fits(const Node& tap, const Value& value) {
