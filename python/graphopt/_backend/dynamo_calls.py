@@ -65,7 +65,7 @@ def _note_frame(translator: Any, is_root: bool) -> None:
             "**" if p.kind is p.VAR_KEYWORD else p.name: translator.symbolic_locals.get(p.name)
             for p in parameters
         }
-        seen.last_node = next(reversed(translator.output.graph.nodes), None)
+        seen.last_node = next(iter(reversed(translator.output.graph.nodes)), None)
 
 
 observe_dynamo(_note_call, _note_frame)
