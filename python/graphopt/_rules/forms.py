@@ -31,7 +31,8 @@ class Form:
     pattern: tuple[str, ...]
     rest: tuple[str, ...]  # the lines after `match`
     shape_cases: tuple[ShapeCase, ...]
-    axes: tuple[int, ...]  # the dims that its ops work along, counted from the back
+    # The dims that the pattern and the replacement work along, counted from the back.
+    axes: tuple[frozenset[int], frozenset[int]]
 
 
 class FormTracer:
@@ -90,7 +91,13 @@ class FormTracer:
         rest = [f"where {condition}" for condition in dict.fromkeys(conditions)]
         rest += _replacement(new, after, self._matched_names(old, new, before))
         cases = (*shape_cases(old, generic), *shape_cases(new, generic))
-        return Form(tuple(parameters), pattern, tuple(rest), cases, (*_axes(old), *_axes(new)))
+        return Form(
+            tuple(parameters),
+            pattern,
+            tuple(rest),
+            cases,
+            (frozenset(_axes(old)), frozenset(_axes(new))),
+        )
 
     def _trace_replacement(self, args: Sequence[Any], count: int) -> Json:
         """The compiler differentiates ATen ops. Anything else has its backward written out."""

@@ -89,7 +89,7 @@ def _forms(tracer: FormTracer, args: list[Any]) -> list[tuple[Form, list[torch.d
             with contextlib.suppress(Exception):  # Nor need they take every rank.
                 form = tracer.trace(others, autocast=autocast)
                 # softmax(1) is softmax(-1) only on a matrix.
-                if {*form.axes} == {*tracer.own.axes}:
+                if form.axes == tracer.own.axes or form.axes[0] == form.axes[1]:
                     forms.append((form, dtypes))
     # The forms for autocast come last, so that the others take the operands that it has cast.
     forms.sort(key=lambda form: not form[1])
