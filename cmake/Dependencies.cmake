@@ -62,6 +62,15 @@ set_target_properties(graphopt_abi PROPERTIES EXPORT_NAME abi)
 target_include_directories(graphopt_abi INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_include_directories(graphopt_abi SYSTEM INTERFACE $<BUILD_INTERFACE:${GRAPHOPT_C_HEADERS}>)
 
+# NVIDIA's frontend for cuDNN is only headers, which the CUDA target compiles when it first needs them.
+# They are installed with graphopt if they are here now, as pip sees to for a wheel's build.
+set(GRAPHOPT_CUDNN_FRONTEND_VERSION 1.18.0)
+find_path(GRAPHOPT_CUDNN_FRONTEND_DIR cudnn_frontend.h HINTS ${Python_SITELIB} PATH_SUFFIXES include)
+if(GRAPHOPT_CUDNN_FRONTEND_DIR)
+  file(GLOB frontend ${GRAPHOPT_CUDNN_FRONTEND_DIR}/cudnn_frontend* ${GRAPHOPT_CUDNN_FRONTEND_DIR}/cudnn_backend_base.h)
+  file(COPY ${frontend} DESTINATION ${PROJECT_BINARY_DIR}/lib/graphopt/cudnn_frontend/include)
+endif()
+
 # It speeds up half precision and narrow convolutions. It must share the runtime's OpenMP threads,
 # and 3.4 is the first with primitive_attr::set_deterministic.
 find_package(dnnl 3.4 QUIET CONFIG)

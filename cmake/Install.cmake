@@ -17,6 +17,7 @@ install(TARGETS graphopt_torch graphopt_runtime DESTINATION ${home}lib)
 install(DIRECTORY include/graphopt DESTINATION ${home}include)
 install(DIRECTORY ${PROJECT_BINARY_DIR}/lib/graphopt/include ${PROJECT_BINARY_DIR}/lib/graphopt/src
         DESTINATION ${home}lib/graphopt)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/lib/graphopt/cudnn_frontend DESTINATION ${home}lib/graphopt OPTIONAL)
 
 # See TorchParts.cmake.
 set(parts ${home}lib/graphopt/parts)

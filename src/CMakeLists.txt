@@ -30,6 +30,7 @@ define_in(support/process.cpp GRAPHOPT_DEFAULT_CXX="${CMAKE_CXX_COMPILER}")
 define_in(codegen/cpu/backend.cpp GRAPHOPT_ONEDNN_DIR="${GRAPHOPT_ONEDNN_DIR}")
 define_in(deploy/surroundings.cpp GRAPHOPT_ONEDNN_DIR="${GRAPHOPT_ONEDNN_DIR}"
           GRAPHOPT_ONEDNN_VERSION="${dnnl_VERSION}")
+define_in(codegen/cuda/toolchain.cpp GRAPHOPT_CUDNN_FRONTEND_VERSION="${GRAPHOPT_CUDNN_FRONTEND_VERSION}")
 set(torch_folder "")
 if(Libtorch_FOUND)
   cmake_path(GET Libtorch_INCLUDE_DIR PARENT_PATH torch_folder)

@@ -86,6 +86,12 @@ void declare_output(CLI::App& app, Command& command) {
   app.add_flag("--tf32-products", options.tf32_products,
                "Let a GPU round the operands of f32 products to TF32");
   app.add_flag("--tf32-convolutions", options.tf32_convolutions, "The same for convolutions");
+  app.add_flag("--deterministic", options.deterministic,
+               "Have a GPU give the same bits on each run");
+  app.add_flag("--deterministic-convolutions", options.deterministic_convolutions,
+               "The same for convolutions alone");
+  app.add_flag("--cuda-graphs", options.cuda_graphs,
+               "Have a GPU's library replay its launches as CUDA graphs");
   add_repeatable(app, "--disable", "NAME", options.disable,
                  "Turn off a built-in fusion or an optional pass");
   app.add_flag("--train", options.train, "Derive the backward of a graph that has none");

@@ -21,6 +21,7 @@ extern "C" {
 #define GRAPHOPT_ABI_LISTS_SAVED 2
 #define GRAPHOPT_ABI_OBSERVES_STEPS 3
 #define GRAPHOPT_ABI_HOLDS_TENSORS 4
+#define GRAPHOPT_ABI_TELLS_DETERMINISM 5
 #define GRAPHOPT_ENTRY_NAME "graphopt_entry"
 #define GRAPHOPT_ARENA_ALIGNMENT 64
 
@@ -45,6 +46,12 @@ enum {
   /* This gradient may be given its input's own memory, if no other tensor of the call shares it. */
   GRAPHOPT_MAY_REPLACE_INPUT = 1 << 6,
   GRAPHOPT_FROZEN = 1 << 7 /* `freeze` reads this input, and must run again when it changes */
+};
+
+/* What may give other last bits on each run of a GPU's library. */
+enum {
+  GRAPHOPT_VARYING_SUMS = 1 << 0, /* scatters, and attention's gradient */
+  GRAPHOPT_VARYING_CONVOLUTIONS = 1 << 1
 };
 
 /* An input, output, tangent or gradient. */
@@ -108,8 +115,8 @@ typedef struct {
   /* frozen_bytes of aligned memory, which `freeze` fills and any number of forward calls read. */
   void* frozen;
 
-  /* Only a library for a GPU reads the rest. Its tensors and its arena are in the GPU's memory,
-   * except for INTEGER inputs. A call only queues work, on this cudaStream_t. */
+  /* Only a library for a GPU reads the rest. Its tensors, its arena and `frozen` are in the GPU's
+   * memory, except for INTEGER inputs. A call only queues work, on this cudaStream_t. */
   void* stream;
   /* record_bytes of the host's memory, aligned to 8, in which forward notes the arena's plan. It
    * goes with the arena, and stands for it in `resume`. */
@@ -169,6 +176,7 @@ typedef struct {
   /* From version 3. Sets the observer of this thread's calls, or none; returns the one before. */
   const graphopt_observer* (*observe)(const graphopt_observer* observer);
   int32_t held_count; /* from version 4 */
+  uint32_t varying;   /* from version 5: GRAPHOPT_VARYING_ flags */
 } graphopt_library;
 
 typedef const graphopt_library* (*graphopt_entry_function)(void);

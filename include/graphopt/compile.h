@@ -48,7 +48,11 @@ struct CompileOptions {
   /// Whether a GPU may round the f32 operands of these to TF32.
   bool tf32_products = false;
   bool tf32_convolutions = false;
-  bool train = false;                ///< whether to derive a backward for a graph that has none
+  /// Whether a GPU must give the same bits on each run: in all ops, or at least in convolutions.
+  bool deterministic = false;
+  bool deterministic_convolutions = false;
+  bool cuda_graphs = false;  ///< whether a GPU's library replays its launches as CUDA graphs
+  bool train = false;        ///< whether to derive a backward for a graph that has none
   std::vector<std::string> disable;  ///< some of optional_names()
   /// By full name, for custom ops that have no Op::derive.
   std::map<std::string, Derivative> derivatives;

@@ -125,7 +125,11 @@ class Node {
   [[nodiscard]] bool is_used() const;
   /// Whether running it twice, or not at all, changes nothing but its results.
   [[nodiscard]] bool is_pure() const {
-    return !op_->traits.random && !op_->traits.stateful && !op_->traits.effectful;
+    return !draws() && !op_->traits.stateful && !op_->traits.effectful;
+  }
+  /// Whether it takes random numbers. ATen's attention does only with dropout.
+  [[nodiscard]] bool draws() const {
+    return op_->traits.random && !(op_->is_torch_builtin() && call().arg("dropout_p").is_number(0));
   }
 
  private:

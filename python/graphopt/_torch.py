@@ -19,7 +19,7 @@ from torch._dynamo import OptimizedModule
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
-from torch._dynamo.source import AttrSource, ConstantSource, LocalSource
+from torch._dynamo.source import AttrSource, ConstantSource, GlobalStateSource, LocalSource
 from torch._dynamo.symbolic_convert import (
     InliningInstructionTranslator,
     InstructionTranslator,
@@ -90,6 +90,7 @@ __all__ = [
     "DynamicOutputShapeException",
     "FakeTensorMode",
     "FunctionalTensor",
+    "GlobalStateSource",
     "Guard",
     "GuardBuilder",
     "HigherOrderOperator",
@@ -184,6 +185,9 @@ def derived_attributes(module: nn.Module) -> set[str]:
 # Ops
 
 parse_schema = torch._C.parse_schema
+flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
+efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
+cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 has_kernel = torch._C._dispatch_has_kernel
 has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
 
@@ -311,6 +315,12 @@ def replacing_autograd_engine(run: Callable[..., Any]) -> AbstractContextManager
     return replaced(torch.autograd, "_engine_run_backward", run)
 
 
+def tracing_as_accumulation() -> AbstractContextManager[None]:
+    """Marks the traced nodes as the engine's own sums of gradients, and no op's derivative."""
+    mark = {"stack_trace": fx.traceback.GRADIENT_ACC_SPECIAL_STACK}
+    return replaced_entries(fx.traceback.get_current_meta(), mark)
+
+
 def checking_saved_tensor_hooks(check: Callable[[object], None]) -> AbstractContextManager[None]:
     """`check` gets the pack hook of each pair that is about to be set."""
     push = torch._C._autograd._push_saved_tensors_default_hooks
@@ -399,6 +409,11 @@ def traced_node(tensor: Tensor) -> fx.Node | None:
         inner: Any = from_fun(tensor)
         slot = proxy_tensor.get_proxy_slot(inner, mode.tracer, None)
     return slot.proxy.node if slot else None
+
+
+def tracing_without_running_constants() -> AbstractContextManager[None]:
+    """Tracing would compute with each constant of one element, on the device that it moves to."""
+    return replaced(proxy_tensor, "CONSTANT_NUMEL_LIMIT", -1)
 
 
 def observe_dynamo(
@@ -491,10 +506,11 @@ def is_marked_boxed(function: object) -> bool:
     return getattr(function, "_boxed_call", False)
 
 
-def inductor_compile(module: fx.GraphModule, example_inputs: list[Any]) -> Any:
-    from torch._inductor.compile_fx import compile_fx  # It takes a second to import.
+def inductor_compile(module: fx.GraphModule, example_inputs: list[Any], mode: str | None) -> Any:
+    from torch._inductor import list_mode_options  # It takes a second to import.
+    from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(module, example_inputs)
+    return compile_fx(module, example_inputs, config_patches=list_mode_options(mode or "default"))
 
 
 def waits_for_collectives(metadata: Any) -> bool:

@@ -50,6 +50,11 @@ c10::Device device_for(const Library& library, const Tensors& inputs) {
   return gpu().current_device();
 }
 
+at::Tensor scalar_on(c10::Device device, const at::Tensor& scalar) {
+  return tensor_over(new_storage(scalar.element_size(), device), scalar.scalar_type(), {}, {}, 0)
+      .fill_(scalar.item());
+}
+
 // As in eager, a 0-dim tensor on the CPU goes with tensors on a GPU. The library reads its integer
 // inputs on the CPU, and all others on the GPU.
 Tensors with_scalars_in_place(const Library& library, Tensors inputs, c10::Device device) {
@@ -58,7 +63,9 @@ Tensors with_scalars_in_place(const Library& library, Tensors inputs, c10::Devic
     const graphopt_port& port = library.inputs()[i];
     if (port.rank != 0 || (port.flags & written) || !inputs[i].defined()) continue;
     const c10::Device place = port.flags & GRAPHOPT_INTEGER ? c10::kCPU : device;
-    if (inputs[i].device() != place && is_plain(inputs[i])) inputs[i] = inputs[i].to(place);
+    if (inputs[i].device() == place || !is_plain(inputs[i])) continue;
+    // A copy from the host would wait for the stream. As in eager, a kernel gets the value instead.
+    inputs[i] = inputs[i].is_cpu() ? scalar_on(place, inputs[i]) : inputs[i].to(place);
   }
   return inputs;
 }
@@ -265,6 +272,7 @@ void record_history(const std::shared_ptr<const Library>& library, const Tensors
 
 ForwardResult run_forward(const Library& library, const Tensors& inputs) {
   const ProfiledPass profiled(library.abi(), "graphopt::forward");
+  library.check_determinism();
   at::internal::lazy_init_num_threads();  // so that every thread obeys torch.set_num_threads
   const c10::Device device = device_for(library, inputs);
   const Tensors moved =
@@ -288,7 +296,7 @@ ForwardResult run_forward(const Library& library, const Tensors& inputs) {
   const at::Tensor seed = complete(call, library, result.arena, library.abi().forward_is_random);
   c10::Storage frozen;
   if (plan->frozen_bytes > 0) {
-    frozen = library.frozen_weights().current(library, plan, inputs, call);
+    frozen = library.frozen_weights().current(library, plan, operands, call, device);
     call.frozen = frozen.mutable_data();
   }
   Tensors fresh(library.calls_torch() ? result.outputs.size() : 0);

@@ -1,11 +1,10 @@
 #include "frozen.h"
 
-#include "pool.h"
-
 namespace graphopt::python {
 
 c10::Storage FrozenWeights::current(const Library& library, const Plan& plan,
-                                    const std::vector<at::Tensor>& inputs, graphopt_call call) {
+                                    const std::vector<at::Tensor>& inputs, graphopt_call call,
+                                    c10::Device device) {
   const Ports ports = library.inputs();
 
   const std::scoped_lock lock(mutex_);
@@ -19,7 +18,7 @@ c10::Storage FrozenWeights::current(const Library& library, const Plan& plan,
   plan_.reset();
   watches_.clear();
   memory_ = {};  // so that the pool can hand it out again
-  memory_ = c10::Storage({}, static_cast<int64_t>(plan->frozen_bytes), &pooled_allocator());
+  memory_ = new_storage(plan->frozen_bytes, device);
   call.frozen = memory_.mutable_data();
   for (size_t i = 0; i < ports.size(); ++i) {
     if (ports[i].flags & GRAPHOPT_FROZEN) watches_.emplace_back(inputs[i]);

@@ -16,7 +16,8 @@ class FrozenWeights {
  public:
   // `call` has the inputs and an arena. The storage stays valid for as long as it is held.
   c10::Storage current(const Library& library, const Plan& plan,
-                       const std::vector<at::Tensor>& inputs, graphopt_call call);
+                       const std::vector<at::Tensor>& inputs, graphopt_call call,
+                       c10::Device device);
 
  private:
   std::mutex mutex_;

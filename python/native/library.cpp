@@ -1,5 +1,6 @@
 #include "library.h"
 
+#include <ATen/Context.h>
 #include <c10/util/Exception.h>
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -81,6 +82,19 @@ void Library::map_image(const std::string& path) {
   image_bytes_ = bytes;
 }
 
+void Library::check_determinism() const {
+  if (!is_for_gpu()) return;
+  const uint32_t varying =
+      abi_->abi_version >= GRAPHOPT_ABI_TELLS_DETERMINISM ? abi_->varying : ~0U;
+  if (varying != 0)
+    at::Context::alertNotDeterministic(
+        "A graphopt library that was compiled without --deterministic");
+  TORCH_CHECK(
+      !(varying & GRAPHOPT_VARYING_CONVOLUTIONS) || !at::globalContext().deterministicCuDNN(),
+      "torch.backends.cudnn.deterministic is set, but this library was compiled without "
+      "--deterministic-convolutions");
+}
+
 Plan Library::prepare(const DLTensor* inputs) const {
   const graphopt_plan* plan = nullptr;
   graphopt_error error;
@@ -98,6 +112,8 @@ Plan Library::resume(const void* header) const {
 void Library::freeze(const Plan& plan, const graphopt_call& call) const {
   graphopt_error error;
   check(abi_->freeze(plan.get(), &call, &error), error);
+  // Later calls may read the result on any stream.
+  if (is_for_gpu()) check(abi_->synchronize(plan.get(), &call, &error), error);
 }
 
 void Library::run(decltype(graphopt_library::forward) pass, const Plan& plan,

@@ -47,6 +47,9 @@ class Library {
   [[nodiscard]] Ports tangents() const { return ports(abi_->tangents, abi_->tangent_count); }
   [[nodiscard]] Ports gradients() const { return ports(abi_->gradients, abi_->gradient_count); }
 
+  // Throws, or warns, if PyTorch's settings ask for repeatable results that it may not give.
+  void check_determinism() const;
+
   [[nodiscard]] Plan prepare(const DLTensor* inputs) const;
   [[nodiscard]] Plan resume(const void* header) const;
   [[nodiscard]] FrozenWeights& frozen_weights() const { return *frozen_weights_; }

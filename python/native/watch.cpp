@@ -108,7 +108,8 @@ std::shared_ptr<Tripwire> set_tripwire(const at::Tensor& tensor) {
   const std::scoped_lock lock(registry.mutex);
   if (!c10::impl::cow::has_simple_data_ptr(storage) &&
       !c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) {
-    if (wraps_foreign_memory(storage.data_ptr()) || !is_in_private_file_mapping(storage.data()))
+    if (!tensor.is_cpu() || wraps_foreign_memory(storage.data_ptr()) ||
+        !is_in_private_file_mapping(storage.data()))
       return nullptr;
     adopt(storage);
   }
@@ -151,7 +152,7 @@ Watch::Watch(const at::Tensor& tensor)
       version_(version_of(tensor)),
       was_shared_(may_have_numpy_array(tensor)),
       tripwire_(set_tripwire(tensor)) {
-  if (!tripwire_) digest_ = digest_of(tensor);
+  if (!tripwire_ && tensor.is_cpu()) digest_ = digest_of(tensor);
 }
 
 bool Watch::is_unchanged(const at::Tensor& tensor) {
@@ -160,7 +161,8 @@ bool Watch::is_unchanged(const at::Tensor& tensor) {
       version_ != version_of(tensor))
     return false;
   if (tripwire_) return tripwire_->holds(*storage);
-  if (digest_ != digest_of(tensor)) return false;
+  // On a GPU, reading the weights would cost about as much as freezing them again.
+  if (!tensor.is_cpu() || digest_ != digest_of(tensor)) return false;
   // What looked like a NumPy array, such as a state dict's entry, may be gone by now.
   if (was_shared_ && !may_have_numpy_array(tensor)) {
     was_shared_ = false;

@@ -1,13 +1,11 @@
 #include "bridge/bridge.h"
 
-#include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
-#include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -17,6 +15,7 @@
 #include <vector>
 
 #include "bridge/arguments.h"
+#include "bridge/cuda.h"
 #include "bridge/dtypes.h"
 #include "bridge/operands.h"
 #include "bridge/store.h"
@@ -31,6 +30,7 @@ struct GraphoptTorchCall {
   bool is_custom = false;
   bool starts = false;  // a collective, which a later call finishes
   bool finishes = false;
+  std::vector<size_t> host_results, host_arguments;
 };
 
 namespace graphopt::bridge {
@@ -95,6 +95,8 @@ GraphoptTorchCall parse_call(const nlohmann::json& text) {
                    !space.starts_with("_c10d_functional");
   call.starts = text.value("starts", false);
   call.finishes = text.value("finishes", false);
+  call.host_results = text.value("host_results", std::vector<size_t>());
+  call.host_arguments = text.value("host_arguments", std::vector<size_t>());
   const auto& parameters = op->schema().arguments();
   const auto& values = text.at("args");
   TORCH_CHECK(values.is_array() && values.size() == parameters.size(), "expected ",
@@ -109,13 +111,6 @@ GraphoptTorchCall parse_call(const nlohmann::json& text) {
     }
   }
   return call;
-}
-
-// Python has done this already, but a C program has not.
-void start_cuda() {
-  [[maybe_unused]] static const void* const library = dlopen("libtorch_cuda.so", RTLD_NOW);
-  TORCH_CHECK(at::hasCUDA(), "this op needs a build of libtorch with CUDA");
-  at::globalContext().lazyInitDevice(c10::kCUDA);
 }
 
 thread_local const std::vector<at::Tensor>* lent_tensors = nullptr;
@@ -165,6 +160,10 @@ c10::Stack stack_of(const GraphoptTorchCall& call, const Slots& slots) {
   c10::Stack stack;
   stack.reserve(call.arguments.size());
   for (const Argument& argument : call.arguments) stack.push_back(argument(slots));
+  for (const size_t position : call.host_arguments) {
+    const at::Tensor tensor = stack.at(position).toTensor();
+    if (tensor.is_cuda() && !is_capturing(tensor.device())) stack[position] = tensor.cpu();
+  }
   return stack;
 }
 
@@ -194,7 +193,8 @@ void deliver(const GraphoptTorchCall& call, std::vector<at::Tensor> results,
     if (holding.store == nullptr) {
       destination.copy_(result);
     } else {
-      holding.store->receive(std::move(results[i]), destinations[i], holding.numbers[i]);
+      holding.store->receive(std::move(results[i]), destinations[i], holding.numbers[i],
+                             std::ranges::count(call.host_results, i) > 0);
     }
   }
 }
@@ -333,9 +333,10 @@ int graphopt_torch_run_holding(GraphoptTorchStore* store, const int* held,
   });
 }
 
-int graphopt_torch_open(int count, GraphoptTorchStore** store, int* lasts, graphopt_error* error) {
+int graphopt_torch_open(int count, DLDevice device, GraphoptTorchStore** store, int* lasts,
+                        graphopt_error* error) {
   return guarded({}, error, [&] {
-    *store = new GraphoptTorchStore(count, std::exchange(open_offer, nullptr));
+    *store = new GraphoptTorchStore(count, device_of(device), std::exchange(open_offer, nullptr));
     *lasts = static_cast<int>((*store)->lasts());
   });
 }
@@ -346,7 +347,7 @@ int graphopt_torch_hold(GraphoptTorchStore* store, int number, int64_t bytes, vo
                         graphopt_error* error) {
   return guarded({}, error, [&] {
     c10::Storage& storage = (*store)[number];
-    if (!storage) storage = new_host_storage(bytes);
+    if (!storage) storage = new_storage(bytes, store->device());
     TORCH_CHECK(std::cmp_greater_equal(storage.nbytes(), bytes),
                 "an op has shrunk the storage of an argument that is still in use");
     // Nothing writes to a storage once an op may have shared it, so it need not be mutable.
@@ -363,10 +364,7 @@ const void* graphopt_torch_lend(const void* tensors) {
 }
 
 int graphopt_torch_stream(DLDevice device, void** stream, graphopt_error* error) {
-  return guarded({}, error, [&] {
-    start_cuda();
-    *stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device_of(device)).native_handle();
-  });
+  return guarded({}, error, [&] { *stream = current_stream(device_of(device)); });
 }
 
 int graphopt_torch_infer(const GraphoptTorchCall* call, const DLTensor* tensors,

@@ -12,6 +12,10 @@
 // A collective with "starts": true returns at once, and leaves its result unwritten. This thread
 // later passes that tensor to a wait_tensor with "finishes": true, which gives the result.
 //
+// On a GPU, "host_results" lists the results that a store may hold on the host, if the op puts them
+// there. "host_arguments" lists the arguments that the op reads on the host, unless a CUDA graph is
+// being captured.
+//
 // Functions that return int give a graphopt_status, and on failure fill in `error`.
 #pragma once
 
@@ -50,9 +54,10 @@ int graphopt_torch_run(const GraphoptTorchCall* call, const DLTensor* tensors, i
 // tensors that it may keep by any means: views of these, and copies of the library's other memory.
 const void* graphopt_torch_lend(const void* tensors);
 
-// A store has `count` storages on the CPU, by number, for one call of a library. `lasts` says
+// A store has `count` storages on the device, by number, for one call of a library. `lasts` says
 // whether it is the caller's, who keeps it from forward to backward.
-int graphopt_torch_open(int count, GraphoptTorchStore** store, int* lasts, graphopt_error* error);
+int graphopt_torch_open(int count, DLDevice device, GraphoptTorchStore** store, int* lasts,
+                        graphopt_error* error);
 void graphopt_torch_close(GraphoptTorchStore* store);
 // Gives a storage's memory, after allocating it if it is not there.
 int graphopt_torch_hold(GraphoptTorchStore* store, int number, int64_t bytes, void** data,

@@ -1,9 +1,8 @@
 #include "bridge/store.h"
 
-#include <c10/core/CPUAllocator.h>
-
 #include <utility>
 
+#include "bridge/cuda.h"
 #include "bridge/operands.h"
 
 namespace graphopt::bridge {
@@ -11,8 +10,8 @@ namespace {
 
 // Whether its bytes are its elements, in the places where `wanted` has them.
 bool lies_like(const at::Tensor& result, const at::Tensor& wanted) {
-  if (!result.has_storage() || result.layout() != c10::kStrided || !result.is_cpu() ||
-      result.is_conj() || result.is_neg() || result._is_zerotensor() ||
+  if (!result.has_storage() || result.layout() != c10::kStrided || result.is_conj() ||
+      result.is_neg() || result._is_zerotensor() ||
       result.key_set().has(c10::DispatchKey::Python) || result.dtype() != wanted.dtype() ||
       result.storage_offset() != 0 || result.numel() == 0)
     return false;
@@ -25,22 +24,22 @@ bool lies_like(const at::Tensor& result, const at::Tensor& wanted) {
 
 }  // namespace
 
-c10::Storage new_host_storage(size_t bytes) {
-  return {{}, static_cast<int64_t>(bytes), c10::GetCPUAllocator(), /*resizable=*/true};
-}
-
 }  // namespace graphopt::bridge
 
-GraphoptTorchStore::GraphoptTorchStore(int count, const GraphoptTorchOffer* offer)
-    : storages_(offer != nullptr ? *static_cast<std::vector<c10::Storage>*>(offer->held) : own_) {
+GraphoptTorchStore::GraphoptTorchStore(int count, c10::Device device,
+                                       const GraphoptTorchOffer* offer)
+    : device_(device),
+      storages_(offer != nullptr ? *static_cast<std::vector<c10::Storage>*>(offer->held) : own_) {
   if (offer != nullptr) offer_ = *offer;
   storages_.resize(count);
 }
 
-void GraphoptTorchStore::receive(at::Tensor result, DLTensor destination, int held) {
+void GraphoptTorchStore::receive(at::Tensor result, DLTensor destination, int held,
+                                 bool may_stay_on_host) {
   using namespace graphopt::bridge;
   const at::Tensor wanted = borrow(destination);
-  if (lies_like(result, wanted)) {
+  if ((result.device() == device_ || (may_stay_on_host && held >= 0)) &&
+      lies_like(result, wanted)) {
     // Only without the tensor does the count tell whether the op has kept it.
     const c10::Storage storage = std::exchange(result, {}).storage();
     if (storage.use_count() == 1 && held >= 0) {
@@ -52,7 +51,7 @@ void GraphoptTorchStore::receive(at::Tensor result, DLTensor destination, int he
     result = tensor_over(storage, wanted.dtype(), wanted.sizes(), wanted.strides(), 0);
   }
   if (held >= 0) {
-    storages_[held] = new_host_storage(wanted.storage().nbytes());
+    storages_[held] = new_storage(wanted.storage().nbytes(), device_);
     destination.data = storages_[held].mutable_data();
   }
   borrow(destination).copy_(result);

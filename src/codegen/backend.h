@@ -23,9 +23,15 @@ class Backend {
   [[nodiscard]] virtual std::string name() const = 0;
   // Throws an UnsupportedError for a graph whose tensors are elsewhere.
   virtual void check_devices(const Graph& graph) const = 0;
-  [[nodiscard]] virtual bool can_freeze() const = 0;
+  [[nodiscard]] virtual LoweringStyle lowering_style() const { return {}; }
   // Fuses and schedules. It may add buffers.
   [[nodiscard]] virtual std::vector<Launch> schedule(LoopProgram& program) const = 0;
+
+  // Program::varying and Program::replays.
+  [[nodiscard]] virtual unsigned varying(const std::vector<Launch>& /*launches*/) const {
+    return 0;
+  }
+  [[nodiscard]] virtual bool replays() const { return false; }
 
   [[nodiscard]] virtual KernelSource emit(const Kernel& kernel,
                                           const std::vector<Buffer>& buffers) const = 0;

@@ -49,7 +49,9 @@ void Workshop::compile(const std::vector<Unit>& units, const std::string& identi
       missing.push_back(&unit);
     }
   }
-  std::ranges::sort(missing, std::greater(), [](const Unit* unit) { return unit->text.size(); });
+  std::ranges::sort(missing, std::greater(), [](const Unit* unit) {
+    return std::pair(unit->takes_long, unit->text.size());
+  });
   std::atomic<size_t> next = 0;
   std::mutex mutex;
   int done = 0;

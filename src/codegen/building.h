@@ -11,7 +11,8 @@ namespace graphopt {
 
 struct Unit {
   std::string text;
-  Command command;  // to which "-c FILE.cpp -o FILE.o" is added
+  Command command;          // to which "-c FILE.cpp -o FILE.o" is added
+  bool takes_long = false;  // however short its text is
 };
 
 // A folder in which one library is built.

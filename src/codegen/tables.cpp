@@ -78,7 +78,7 @@ class TableWriter {
             "constexpr Program program = {{\n"
             "  description, {}U, missing_extension, {}_device, {}, {}, {},\n  {}, {}, {}, {},\n"
             "  {}, {}, {}, {}, {}, {}, {}, {}, {}, {},\n  {}, {}, {}, {}, {}, bind, "
-            "failed_guard, evaluate,\n  {}, {}, {}, {}, {}}};\n\n",
+            "failed_guard, evaluate,\n  {}, {}, {}, {}, {}, {}, {}}};\n\n",
             identity, backend_.name(), graph_.has_backward, is_random_[0], is_random_[1],
             inputs_.table(), outputs_.table(), tangents_.table(), gradients_.table(),
             steps_.table(), std::ranges::count(launches, true, &Launch::is_frozen), forward_steps,
@@ -88,8 +88,9 @@ class TableWriter {
             saved_.table(),
             std::ranges::any_of(graph_.nodes(),
                                 [](const Node* node) { return node->origin.checkpoint >= 0; }),
-            memory_.has_holder ? "open_torch_holder" : "nullptr", memory_.held_count,
-            memory_.saved_held_count);
+            memory_.has_holder ? fmt::format("open_{}_holder", backend_.name()) : "nullptr",
+            memory_.held_count, memory_.saved_held_count, backend_.varying(launches),
+            backend_.replays());
     return std::move(source_);
   }
 

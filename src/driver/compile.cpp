@@ -41,7 +41,9 @@ std::unique_ptr<Backend> backend_for(const CompileOptions& options) {
   const std::string name = targets::backend_of(*options.target);
   if (name == "cpu") return cpu::make_backend(options.arch);
   if (name != "cuda") fail("there is no code generator named '{}'", name);
-  return cuda::make_backend({options.arch, options.tf32_products, options.tf32_convolutions});
+  return cuda::make_backend(
+      {options.arch, options.tf32_products, options.tf32_convolutions, options.deterministic,
+       options.deterministic || options.deterministic_convolutions, options.cuda_graphs});
 }
 
 void lower_opaque(const Target& target, Lowering& lowering, const Node& node) {
@@ -60,15 +62,14 @@ void lower_opaque(const Target& target, Lowering& lowering, const Node& node) {
 }
 
 // With sizes from the data, one call runs several plans, which do not share what they hold.
-bool gains_from_holding(const Backend& backend, const std::vector<Launch>& launches) {
+bool gains_from_holding(const std::vector<Launch>& launches) {
   const auto calls = [&]<class Routine>() {
     return std::ranges::any_of(launches, [](const Launch& launch) {
       const auto* call = std::get_if<RoutineCall>(&launch.work);
       return call != nullptr && call->is<Routine>();
     });
   };
-  return backend.name() == "cpu" && calls.operator()<Routines::TorchCall>() &&
-         !calls.operator()<BindSize>();
+  return calls.operator()<Routines::TorchCall>() && !calls.operator()<BindSize>();
 }
 
 Source generate(const Graph& graph, const CompileOptions& options, Stages& stages,
@@ -95,14 +96,15 @@ Source generate(const Graph& graph, const CompileOptions& options, Stages& stage
   const std::unique_ptr<Backend> backend = backend_for(options);
   backend->check_devices(graph);
   LoopProgram loops = stages.run("lower", [&] {
-    return Lowering::run(graph, std::bind_front(lower_opaque, std::cref(*options.target)));
+    return Lowering::run(graph, std::bind_front(lower_opaque, std::cref(*options.target)),
+                         backend->lowering_style());
   });
-  if ((options.freeze || has_weights(graph)) && !graph.has_backward && backend->can_freeze())
-    freeze_weights(loops, graph);
+  // On a GPU the caller copies the stored weights itself, so they are frozen only on request.
+  const bool freezes = options.freeze || (has_weights(graph) && backend->name() == "cpu");
+  if (freezes && !graph.has_backward) freeze_weights(loops, graph);
   const std::vector<Launch> launches = stages.run("fuse", [&] { return backend->schedule(loops); });
   const MemoryPlan memory = stages.run("plan", [&] {
-    return plan_memory(loops.buffers, launches,
-                       !is_subgraph && gains_from_holding(*backend, launches));
+    return plan_memory(loops.buffers, launches, !is_subgraph && gains_from_holding(launches));
   });
   std::vector<Source> subgraphs;
   subgraphs.reserve(loops.subgraphs.size());

@@ -12,6 +12,8 @@
 #include "ops/default_dtype.h"
 #include "ops/shapes.h"
 #include "passes/decomposition.h"
+#include "passes/gpu_attention.h"
+#include "passes/gpu_operands.h"
 #include "passes/partition.h"
 #include "report/graph_survey.h"
 #include "rules/recomposition.h"
@@ -77,6 +79,15 @@ bool has_formulas(const Job& job) {
 
 // The fusions build internal ops.
 bool opset_is_lowered(const Job& job) { return job.opset == Opset::Lowered; }
+
+bool has_tensors_on_gpu(const Job& job) {
+  return std::ranges::any_of(
+      job.graph.inputs(), [](const Input& input) { return input.value->type().device != "cpu"; });
+}
+
+bool generates_cuda(const Job& job) {
+  return opset_is_lowered(job) && targets::backend_of(job.target) == "cuda";
+}
 
 bool has_collectives_to_overlap(const Job& job) {
   return opset_is_lowered(job) && std::ranges::any_of(job.graph.nodes(), [](const Node* node) {
@@ -176,6 +187,19 @@ void fold(Job& job) {
   fold_constants(job.graph);
 }
 
+void place_attention(Job& job) {
+  if (!opset_is_lowered(job)) expand_misplaced_attention(job.graph);
+  if (opset_is_decomposed(job))
+    replace_gpu_attention(job.graph, job.target, job.options.allow_fallback);
+}
+
+void suit_nvidias_libraries(Job& job) {
+  const std::vector<Node*> settled = job.graph.nodes();
+  pad_products(job.graph, job.options.tf32_products);
+  separate_convolution_biases(job.graph);
+  decompose_additions(job.graph, job.target, settled);
+}
+
 void mark_fallbacks(Job& job) { leave_whole(job.graph); }
 
 // The process that runs a library may have any default dtype.
@@ -227,8 +251,10 @@ constexpr std::array kPasses = {
     Pass{"formulas", choose_formulas_or_kernels, has_formulas},
     Pass{"simplify", simplify, needs_optimizing, Need::Optional},
     Pass{"fold", fold, has_constants_to_fold, Need::Optional},
+    Pass{"decompose", place_attention, has_tensors_on_gpu},
     Pass{"decompose", mark_fallbacks, opset_is_whole},
     Pass{"decompose", decompose_for_target, opset_is_decomposed},
+    Pass{"gpu_operands", suit_nvidias_libraries, generates_cuda, Need::Optional},
     Pass{"simplify", simplify, has_pieces_to_simplify, Need::Optional},
     Pass{"partition", choose_what_forward_saves, needs_optimizing},
     Pass{"pack", pack_saved_values, has_rules},

@@ -68,6 +68,13 @@ Accesses accesses(const Step& step);
 bool can_fail(const Expr& expr);
 bool can_fail(const Step& step);
 
+// What a back end wants of the loop programs that it gets.
+struct LoweringStyle {
+  bool is_for_gpu = false;
+  // Whether the dims along which a scatter's targets may repeat are its innermost loops.
+  bool orders_scatters = false;
+};
+
 struct LoopProgram {
   std::vector<Buffer> buffers;
   std::vector<Step> steps;  // in order, forward's first

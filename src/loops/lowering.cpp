@@ -17,6 +17,8 @@ constexpr int kCheapStreams = 2;
 constexpr int kMostNodes = 160;
 // So does a longer chain of inlined bodies, since evaluating one recurses through all of them.
 constexpr int kDeepestBody = 100;
+// In bytes. NVIDIA's attention kernels load this many at a time.
+constexpr int64_t kVendorAlignment = 16;
 
 DimOrder declared_order(const Value* value) {
   const TensorType& type = value->type();
@@ -54,16 +56,17 @@ std::optional<DimOrder> order_for(const Value* value, Layout layout) {
 
 }  // namespace
 
-Lowering::Lowering(const Graph& graph)
-    : graph_(graph), consumers_(graph), states_(graph.value_count()) {}
+Lowering::Lowering(const Graph& graph, LoweringStyle style)
+    : graph_(graph), style_(style), consumers_(graph), states_(graph.value_count()) {}
 
 LoopProgram Lowering::run(const Graph& graph,
-                          const std::function<void(Lowering&, const Node&)>& call_in_torch) {
-  Lowering first(graph);
+                          const std::function<void(Lowering&, const Node&)>& call_in_torch,
+                          LoweringStyle style) {
+  Lowering first(graph, style);
   first.lower_graph(call_in_torch);
   // Writes to inputs must be emitted before the next node that can fail, but only lowering a node
   // shows whether it can. So a graph that has both is lowered again, with those nodes known.
-  Lowering second(graph);
+  Lowering second(graph, style);
   second.fallible_nodes_ = first.found_fallible_;
   if (!second.fallible_nodes_.empty()) second.lower_graph(call_in_torch);
   LoopProgram& program = (second.fallible_nodes_.empty() ? first : second).program_;
@@ -334,6 +337,30 @@ Strided Lowering::operand(Value* value, Layout layout) {
     copy(value, copies[layout]);
   }
   return copies[layout];
+}
+
+Strided Lowering::aligned_operand(Value* value) {
+  const TensorType& declared = value->type();
+  Value* base = consumers_.base(value);
+  const auto is_aligned = [&](const Sym& elements) {
+    return mod(elements * byte_size(declared.dtype), kVendorAlignment) == 0;
+  };
+  const auto starts_alike = [&](const TensorType& actual, const TensorType& eager) {
+    return actual.offset == eager.offset || is_aligned(actual.offset);
+  };
+  if (is_dense(declared) || !is_dense(base->type())) {
+    const Strided plain = operand(value, Layout::Declared);
+    if (starts_alike(plain.type, declared) || !is_dense(base->type())) return plain;
+  }
+  // The value is a view, such as a mask whose rows eager has padded, so its base lies as declared.
+  Strided storage = operand(base, Layout::Declared);
+  if (!starts_alike(storage.type, base->type())) {
+    storage = new_temporary(at_start(base->type()), base->name());
+    copy(base, storage);
+  }
+  Strided view{storage.buffer, declared};
+  view.type.offset = declared.offset - base->type().offset + storage.type.offset;
+  return view;
 }
 
 void Lowering::call(RoutineCall call) {

@@ -45,7 +45,10 @@ class Lowering {
  public:
   // `call_in_torch` lowers the opaque nodes, which fall back to libtorch.
   static LoopProgram run(const Graph& graph,
-                         const std::function<void(Lowering&, const Node&)>& call_in_torch);
+                         const std::function<void(Lowering&, const Node&)>& call_in_torch,
+                         LoweringStyle style = {});
+
+  [[nodiscard]] bool is_for_gpu() const { return style_.is_for_gpu; }
 
   // For use inside a Body.
 
@@ -84,7 +87,8 @@ class Lowering {
     std::function<Index(const Index&)> position;
     Body value;
     std::optional<Combiner> combiner;
-    bool rounds_once = false;  // Half types are summed in f32, and rounded at the end.
+    // Whether eager sums half types in f32 on the CPU, and rounds at the end. On a GPU all are.
+    bool rounds_once = false;
   };
   // The result starts as a copy of `initial`, or as zeros if that is null.
   void scatter(const Value* result, const Value* initial, const Scatter& scatter);
@@ -98,6 +102,8 @@ class Lowering {
   void separate_from_inputs(Value* value);
   // The value in memory that satisfies `layout`, which may take a copy.
   Strided operand(Value* value, Layout layout);
+  // As Layout::Declared, for a vendor's kernel that needs its rows as aligned as eager has them.
+  Strided aligned_operand(Value* value);
   Strided allocate(const Value* result, const DimOrder& order);
   // In the graph's order of dims.
   Strided allocate(const Value* result);
@@ -138,7 +144,7 @@ class Lowering {
     Expr last_element;
   };
 
-  explicit Lowering(const Graph& graph);
+  Lowering(const Graph& graph, LoweringStyle style);
   State& state(const Value* value) { return states_[value->id()]; }
 
   // lowering.cpp: the walk over the graph, and what gets a buffer
@@ -185,6 +191,7 @@ class Lowering {
                       const DimOrder& order, Combiner combiner, const Body& body);
 
   const Graph& graph_;
+  LoweringStyle style_;
   ConsumerAnalysis consumers_;
   LoopProgram program_;
   std::vector<State> states_;

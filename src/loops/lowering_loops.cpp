@@ -299,7 +299,9 @@ void Lowering::scatter(const Value* result, const Value* initial, const Scatter&
     return cast(initial != nullptr ? read(initial, index) : constant(0, type.dtype),
                 buffer.type.dtype);
   };
-  if (scatter.rounds_once && is_float(type.dtype) && compute_dtype(type.dtype) != type.dtype) {
+  const bool rounds_once =
+      scatter.rounds_once || (is_for_gpu() && scatter.combiner == Combiner::Sum);
+  if (rounds_once && is_float(type.dtype) && compute_dtype(type.dtype) != type.dtype) {
     buffer = new_temporary(contiguous_type(DType::F32, type.sizes), result->name());
     store(buffer, start);
     define(result, [this, buffer, dtype = type.dtype](const Index& index) {
@@ -321,6 +323,7 @@ void Lowering::scatter(const Value* result, const Value* initial, const Scatter&
   for (int& dim : loops) {
     if (collides(dim)) dim = *next++;
   }
+  if (style_.orders_scatters) hoist(loops, std::not_fn(collides));
   const size_t split = std::ranges::find_if(loops, collides) - loops.begin();
   emit({.kind = Computation::Kind::Scatter, .combiner = scatter.combiner}, scatter.sizes, loops,
        split, scatter.value,

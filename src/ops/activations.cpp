@@ -84,7 +84,15 @@ Values decompose_glu(Builder& builder, const Call& call) {
 Values decompose_log_sigmoid(Builder& builder, const Call& call) {
   const Var self = Var::widened(builder, call, "self");
   const Var small = (-self("aten.abs"))("aten.exp");
-  return {self("aten.clamp_max", {0}) - small("aten.log1p"), small};
+  const bool has_buffer = self.type().device == "cpu";
+  return {self("aten.clamp_max", {0}) - small("aten.log1p"),
+          has_buffer ? small : self("aten.new_empty", {Shape{0}})};
+}
+
+// A GPU leaves the buffer empty.
+Types infer_log_sigmoid(const Call& call) {
+  const TensorType result = elementwise_type(call.type("self"));
+  return {result, call.type("self").device == "cpu" ? result : contiguous_type(result.dtype, {0})};
 }
 
 Values decompose_prelu_backward(Builder& builder, const Call& call) {
@@ -206,10 +214,9 @@ void define_activations(OpTable& table) {
   define(table,
          {"glu(Tensor self, int dim=-1)", "glu_backward(Tensor grad_output, Tensor self, int dim)"},
          {.infer = infer_glu, .covers = first_is_float, .decompose = decompose_glu});
-  define(table, {"log_sigmoid_forward(Tensor self) -> (Tensor output, Tensor buffer)"},
-         {.infer = results_like_self(2),
-          .covers = first_is_float,
-          .decompose = decompose_log_sigmoid});
+  define(
+      table, {"log_sigmoid_forward(Tensor self) -> (Tensor output, Tensor buffer)"},
+      {.infer = infer_log_sigmoid, .covers = first_is_float, .decompose = decompose_log_sigmoid});
   define(table, {"log_sigmoid_backward(Tensor grad_output, Tensor self, Tensor buffer)"},
          {.infer = results_like_self(1),
           .covers = first_is_float,

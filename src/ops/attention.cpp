@@ -1,5 +1,4 @@
-#include <limits>
-
+#include "ops/attention_formula.h"
 #include "ops/expansion.h"
 #include "ops/registry.h"
 
@@ -21,11 +20,11 @@ void check_operands(const Call& call) {
   }
   if (key.sizes[0].example() != query.sizes[0].example())
     fail<UnsupportedError>("attention with a broadcast batch");
-  // Only our own op lets the values have a depth of their own.
-  const size_t shared_dims = call.has("is_safe") ? 3 : 4;
+  // Only our own ops let the values have a depth of their own.
+  const size_t shared_dims = call.op().is_internal() ? 3 : 4;
   require_same_sizes(call, part(key.sizes, 0, shared_dims),
                      part(call.type("value").sizes, 0, shared_dims));
-  if (call.has("is_safe") && !call.arg("dropout_p").is_number(0)) {
+  if (call.op().is_internal() && !call.arg("dropout_p").is_number(0)) {
     const double dropped = call.real("dropout_p").example();
     // The routines take the seed's first 8 bytes as the key, whatever its type.
     const bool has_key =
@@ -61,7 +60,7 @@ Shape logsumexp_sizes(const Call& call) {
 Types infer_attention(const Call& call) {
   check_operands(call);
   const TensorType& query = call.type("query");
-  if (call.has("is_safe")) {
+  if (call.op().is_internal()) {
     return {dense_type(query.dtype, output_sizes(call), by_position()),
             contiguous_type(compute_dtype(query.dtype), logsumexp_sizes(call))};
   }
@@ -122,6 +121,7 @@ void lower_attention(Lowering& lowering, const Node& node) {
   Routines::Attention attention;
   describe_scores(attention, lowering, node.call());
   const Value* logsumexp = node.results()[1];
+  attention.scoring.has_gradient = logsumexp->is_used();
   attention.out = lowering.allocate(node.results()[0], by_position());
   attention.logsumexp = lowering.allocate(logsumexp, row_major(logsumexp->type().rank()));
   lowering.call({.description = std::move(attention), .flops = 2 * product_flops(node.call())});
@@ -132,76 +132,13 @@ void lower_attention_backward(Lowering& lowering, const Node& node) {
   Routines::AttentionGradient gradient;
   gradient.grad_out = lowering.operand(call.value("grad_out"), Layout::InnerUnit);
   describe_scores(gradient, lowering, call);
+  gradient.scoring.has_gradient = true;
   gradient.out = lowering.operand(call.value("out"), Layout::InnerUnit);
   gradient.logsumexp = lowering.operand(call.value("logsumexp"), Layout::Any);
   gradient.grad_query = lowering.allocate(node.results()[0], by_position());
   gradient.grad_key = lowering.allocate(node.results()[1], by_position());
   gradient.grad_value = lowering.allocate(node.results()[2], by_position());
   lowering.call({.description = std::move(gradient), .flops = 5 * product_flops(call)});
-}
-
-// The operands and steps that the expansions of ATen's fused attention and of its gradient share.
-struct AttentionFormula {
-  Var query, key, value;
-  Real scale;
-
-  explicit AttentionFormula(const Operands& x)
-      : query(x.wide("query")),
-        key(ungrouped(x, "key")),
-        value(ungrouped(x, "value")),
-        scale(x.has("scale") ? x.real("scale")
-                             : 1.0 / Real(Real::Kind::Sqrt, {Real(query.sizes()[3])})) {}
-
-  static Shape grouped_sizes(const Operands& x, const char* name) {
-    const Shape& sizes = x.type(name).sizes;
-    return {sizes[0], sizes[1], floordiv(x.type("query").sizes[1], sizes[1]), sizes[2], sizes[3]};
-  }
-  static Var ungrouped(const Operands& x, const char* name) {
-    const Sym& heads = x.type("query").sizes[1];
-    if (x.type(name).sizes[1] == heads) return x.wide(name);
-    return x.wide(name)("aten.unsqueeze", {2})("aten.expand", {grouped_sizes(x, name)})
-        .reshape(replaced(x.type(name).sizes, 1, heads));
-  }
-  static Var regrouped(const Operands& x, const Var& gradient, const char* name) {
-    if (gradient.sizes() == x.type(name).sizes) return gradient;
-    return gradient.reshape(grouped_sizes(x, name))("aten.sum.dim_IntList", {2});
-  }
-  static Var times(const Var& a, const Var& b) { return a("aten.matmul", {b}); }
-  static Var flipped(const Var& a) { return a("aten.transpose.int", {2, 3}); }
-
-  static constexpr double kHidden = -std::numeric_limits<double>::infinity();
-
-  [[nodiscard]] Var scores(const Operands& x) const {
-    const Var all = (times(query, flipped(key)) * scale).plus_optional(x.wide("attn_mask"));
-    if (!x.flag("is_causal")) return all;
-    return all.where(all.positions(3)("aten.le.Tensor", {all.positions(2)}), kHidden);
-  }
-};
-
-// A row that is wholly hidden has no weights, and a logsumexp of 0.
-std::vector<Value*> expand_attention(const Operands& x) {
-  const AttentionFormula a(x);
-  const Var scores = a.scores(x);
-  const Var peak = scores.amax({3});
-  const Var is_seen = differs(peak, AttentionFormula::kHidden);
-  const Var shift = peak.where(is_seen, 0);
-  const Var weights = (scores - shift)("aten.exp");
-  const Var total = weights.sum({3}).where(is_seen, 1);
-  return {AttentionFormula::times(weights / total, a.value),
-          (total("aten.log") + shift)("aten.squeeze.dim", {3})};
-}
-
-std::vector<Value*> expand_attention_backward(const Operands& x) {
-  const AttentionFormula a(x);
-  const Var gradient = x.wide("grad_out");
-  const Var weights = (a.scores(x) - x["logsumexp"]("aten.unsqueeze", {3}))("aten.exp");
-  const Var of_weights = AttentionFormula::times(gradient, AttentionFormula::flipped(a.value));
-  const Var of_scores = weights * (of_weights - (gradient * x.wide("out")).sum({3})) * a.scale;
-  return {AttentionFormula::times(of_scores, a.key),
-          AttentionFormula::regrouped(
-              x, AttentionFormula::times(AttentionFormula::flipped(of_scores), a.query), "key"),
-          AttentionFormula::regrouped(
-              x, AttentionFormula::times(AttentionFormula::flipped(weights), gradient), "value")};
 }
 
 }  // namespace
@@ -213,7 +150,7 @@ void define_attention(OpTable& table) {
           "bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor output, "
           "Tensor logsumexp)"},
          expanding({.infer = infer_attention, .covers = is_plain, .lower = lower_attention},
-                   expand_attention));
+                   [](const Operands& x) { return attention_by_formula(x); }));
   define(table,
          {"_scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query, "
           "Tensor key, Tensor value, "
@@ -223,7 +160,7 @@ void define_attention(OpTable& table) {
          expanding({.infer = infer_attention_backward,
                     .covers = is_plain,
                     .lower = lower_attention_backward},
-                   expand_attention_backward));
+                   [](const Operands& x) { return attention_gradients_by_formula(x); }));
 
   // What a written-out attention becomes. `is_safe` is as in _safe_softmax. With `mask_fills`, the
   // mask's nonzero entries replace the logits.
@@ -240,6 +177,21 @@ void define_attention(OpTable& table) {
       {fmt::format("graphopt::attention_backward(Tensor grad_out, Tensor query, Tensor key, "
                    "Tensor value, Tensor out, Tensor logsumexp, {}) -> (Tensor, Tensor, Tensor)",
                    kSettings)},
+      {.infer = infer_attention_backward, .covers = is_plain, .lower = lower_attention_backward});
+
+  // What PyTorch's attention for GPUs becomes in a library without libtorch.
+  constexpr std::string_view kFlashSettings =
+      "Tensor? attn_mask, Tensor? seed, float? scale, float dropout_p, bool is_causal";
+  define(table,
+         {fmt::format("graphopt::flash_attention(Tensor query, Tensor key, Tensor value, {}) -> "
+                      "(Tensor, Tensor)",
+                      kFlashSettings)},
+         {.infer = infer_attention, .covers = is_plain, .lower = lower_attention});
+  define(
+      table,
+      {fmt::format("graphopt::flash_attention_backward(Tensor grad_out, Tensor query, Tensor key, "
+                   "Tensor value, Tensor out, Tensor logsumexp, {}) -> (Tensor, Tensor, Tensor)",
+                   kFlashSettings)},
       {.infer = infer_attention_backward, .covers = is_plain, .lower = lower_attention_backward});
 }
 

@@ -82,13 +82,45 @@ Values decompose_layer_norm(Builder& builder, const Call& call) {
   return {builder.call("aten.native_layer_norm", {call.args().begin(), call.args().end() - 1})};
 }
 
+// The result, and the factor by which each row was scaled.
 Values decompose_rms_norm(Builder& builder, const Call& call) {
   const Var x = Var::widened(builder, call, "input");
   const Real precision = x.dtype() == DType::F64 ? std::numeric_limits<double>::epsilon()
                                                  : std::numeric_limits<float>::epsilon();
   const Var power =
       square(x).mean(normalized_dims(call)) + (call.has("eps") ? call.real("eps") : precision);
-  return {(x * power("aten.rsqrt")).times_optional(Var::widened(builder, call, "weight"))};
+  const Var factor = power("aten.rsqrt");
+  return {(x * factor).times_optional(Var::widened(builder, call, "weight")), factor};
+}
+
+Types infer_fused_rms_norm(const Call& call) {
+  const TensorType& input = call.type("input");
+  Shape rows = part(input.sizes, 0, first_normalized_dim(call));
+  rows.resize(input.rank(), 1);
+  return {contiguous_type(input.dtype, input.sizes),
+          contiguous_type(compute_dtype(input.dtype), rows)};
+}
+
+Types infer_rms_norm_backward(const Call& call) {
+  require_same_sizes(call, call.type("grad_out").sizes, call.type("input").sizes);
+  const Arg::List& wanted = call.arg("output_mask").as<Arg::List>();
+  Types types(2);
+  if (wanted.at(0).as<bool>()) types[0] = infer_norm(call)[0];
+  if (wanted.at(1).as<bool>() && call.has("weight"))
+    types[1] = contiguous_type(call.type("weight").dtype, call.type("weight").sizes);
+  return types;
+}
+
+Values decompose_rms_norm_backward(Builder& builder, const Call& call) {
+  const auto operand = [&](const char* name) { return Var::widened(builder, call, name); };
+  const Var gradient = operand("grad_out");
+  const Var factor = operand("rstd");
+  const Var unit = operand("input") * factor;
+  const Var of_unit = gradient.times_optional(operand("weight"));
+  return {(of_unit - unit * (of_unit * unit).mean(normalized_dims(call))) * factor,
+          (gradient * unit)
+              .sum(dim_range(0, first_normalized_dim(call)))
+              .reshape(call.syms("normalized_shape"))};
 }
 
 // Whether PyTorch's fused kernel for the CPU takes the call.
@@ -186,6 +218,18 @@ void define_composites(OpTable& table) {
       table,
       {"rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None)"},
       {.infer = infer_norm, .covers = first_is_float, .decompose = decompose_rms_norm});
+  // These two are what rms_norm is traced as on a GPU.
+  define(
+      table,
+      {"_fused_rms_norm(Tensor input, int[] normalized_shape, Tensor? weight, float? eps) -> "
+       "(Tensor, Tensor)"},
+      {.infer = infer_fused_rms_norm, .covers = first_is_float, .decompose = decompose_rms_norm});
+  define(table,
+         {"_fused_rms_norm_backward(Tensor grad_out, Tensor input, int[] normalized_shape, Tensor "
+          "rstd, Tensor? weight, bool[2] output_mask) -> (Tensor, Tensor)"},
+         {.infer = infer_rms_norm_backward,
+          .covers = first_is_float,
+          .decompose = decompose_rms_norm_backward});
   define(table,
          {"scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, "
           "Tensor? attn_mask=None, float dropout_p=0., bool is_causal=False, *, float? scale=None, "

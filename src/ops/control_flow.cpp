@@ -33,7 +33,7 @@ Types results_of(const Call& call, std::string_view name) {
   if (graph->has_backward || !graph->exits(Exit::Kind::Mutation).empty())
     fail("'{}' must have no backward, and write to no input", name);
   if (std::ranges::any_of(graph->nodes(), [](const Node* node) {
-        return node->op().traits.random && node->op().is_torch_builtin();
+        return node->draws() && node->op().is_torch_builtin();
       }))
     fail<UnsupportedError>("random numbers inside {} are not supported", short_op_name(call.op()));
   const std::vector<Value*> operands = operands_of(call);

@@ -197,11 +197,18 @@ void call_routine(Routine routine, Lowering& lowering, const Node& node) {
        .flops = 2 * operand_or_result("weight").numel() * product(replaced<Sym>(pixels, 1, 1))});
 }
 
+// cuDNN takes a weight only in its activations' order. A generated kernel makes that copy, together
+// with any cast, and forward and backward share it.
+Strided weight_of(Lowering& lowering, const Call& call) {
+  return lowering.operand(call.value("weight"),
+                          lowering.is_for_gpu() ? Layout::ChannelsLast : Layout::Any);
+}
+
 void lower_convolution(Lowering& lowering, const Node& node) {
   const Call call = node.call();
   Routines::Convolution routine{
       .input = lowering.operand(call.value("input"), Layout::ChannelsLast),
-      .weight = lowering.operand(call.value("weight"), Layout::Any)};
+      .weight = weight_of(lowering, call)};
   if (call.has("bias")) routine.bias = lowering.operand(call.value("bias"), Layout::Contiguous);
   routine.out = lowering.allocate(node.result());
   call_routine(std::move(routine), lowering, node);
@@ -211,7 +218,7 @@ void lower_input_gradient(Lowering& lowering, const Node& node) {
   const Call call = node.call();
   const Routines::ConvolutionInputGradient routine{
       .grad_out = lowering.operand(call.value("grad_output"), Layout::ChannelsLast),
-      .weight = lowering.operand(call.value("weight"), Layout::Any),
+      .weight = weight_of(lowering, call),
       .grad_input = lowering.allocate(node.result())};
   call_routine(routine, lowering, node);
 }
@@ -221,7 +228,10 @@ void lower_weight_gradient(Lowering& lowering, const Node& node) {
   const Routines::ConvolutionWeightGradient routine{
       .grad_out = lowering.operand(call.value("grad_output"), Layout::ChannelsLast),
       .input = lowering.operand(call.value("input"), Layout::ChannelsLast),
-      .grad_weight = lowering.allocate(node.result())};
+      .grad_weight =
+          lowering.is_for_gpu()
+              ? lowering.allocate(node.result(), channels_last(node.result()->type().rank()))
+              : lowering.allocate(node.result())};
   call_routine(routine, lowering, node);
 }
 

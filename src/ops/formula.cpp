@@ -21,8 +21,11 @@ Op formulas(const std::function<std::vector<Value*>(const Operands&)>& results) 
     Builder builder(trial, Phase::Forward);
     Types types;
     try {
-      for (const Value* value : results({builder, {trial, call.op(), args}}))
-        types.emplace_back(contiguous_type(value->type().dtype, value->type().sizes));
+      for (const Value* value : results({builder, {trial, call.op(), args}})) {
+        types.emplace_back();
+        if (value != nullptr)
+          types.back() = contiguous_type(value->type().dtype, value->type().sizes);
+      }
     } catch (const InputError& error) {
       fail<UnsupportedError>("{}", error.what());
     }

@@ -48,12 +48,18 @@ bool wants(const Call& call, size_t result) {
   return call.arg("output_mask").as<Arg::List>().at(result).as<bool>();
 }
 
-// Half inputs may come with f32 parameters, whose gradients and statistics are f32 too.
+// Half inputs may come with f32 parameters, whose gradients are f32 too.
 DType parameter_dtype(const Call& call) {
   for (const char* name : {"weight", "bias", "running_mean"}) {
     if (call.has(name)) return call.type(name).dtype;
   }
   return call.type("input").dtype;
+}
+
+bool is_on_gpu(const Call& call) { return call.type("input").device != "cpu"; }
+
+DType statistic_dtype(const Call& call) {
+  return is_on_gpu(call) ? compute_dtype(call.type("input").dtype) : parameter_dtype(call);
 }
 
 void check_parameters(const Call& call, const Shape& sizes) {
@@ -80,7 +86,7 @@ Types infer_layer_norm(const Call& call) {
   const TensorType& input = call.type("input");
   Shape sizes = part(input.sizes, 0, first_normalized_dim(call));
   sizes.resize(input.rank(), 1);
-  const TensorType statistic = contiguous_type(parameter_dtype(call), sizes);
+  const TensorType statistic = contiguous_type(statistic_dtype(call), sizes);
   return {contiguous_type(input.dtype, input.sizes), statistic, statistic};
 }
 
@@ -145,8 +151,9 @@ Types infer_batch_norm(const Call& call) {
   if (!call.flag("training") && !(call.has("running_mean") && call.has("running_var"))) {
     fail("batch norm needs running statistics unless it is training");
   }
-  const TensorType statistic =
-      contiguous_type(parameter_dtype(call), {call.flag("training") ? output.sizes[1] : 0});
+  // Outside training, only a GPU gives the statistics that it used.
+  const TensorType statistic = contiguous_type(
+      statistic_dtype(call), {call.flag("training") || is_on_gpu(call) ? output.sizes[1] : 0});
   Types types = {output, statistic, statistic};
   types.resize(call.op().schema.results.size(),
                contiguous_type(parameter_dtype(call), {output.sizes[1]}));
@@ -177,10 +184,13 @@ Values decompose_batch_norm(Builder& builder, const Call& call) {
       results.push_back(blend("running_var", s.variance * (count / (count - 1.0))));
     }
   } else {
-    const Var nothing = x("aten.new_empty", {Shape{0}});
-    results = {output(x - channels["running_mean"],
-                      (channels["running_var"] + call.real("eps"))("aten.rsqrt")),
-               nothing, nothing, call.value("running_mean"), call.value("running_var")};
+    const Var mean = channels["running_mean"];
+    const Var inverse_deviation = (channels["running_var"] + call.real("eps"))("aten.rsqrt");
+    const auto used = [&](const Var& statistic) {
+      return is_on_gpu(call) ? channels.flat(statistic) : x("aten.new_empty", {Shape{0}});
+    };
+    results = {output(x - mean, inverse_deviation), used(mean), used(inverse_deviation),
+               call.value("running_mean"), call.value("running_var")};
   }
   results.resize(call.op().schema.results.size());
   return results;

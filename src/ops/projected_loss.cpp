@@ -15,7 +15,9 @@ Types types_with(const Call& call, const Shape& loss_sizes) {
   require_rank(input, 2, 2);
   require_rank(projection, 2, 2);
   require_same_dtype(input, projection);
-  if (input.dtype != DType::F32 && input.dtype != DType::F64) fail("{} is not f32 or f64", input);
+  if (input.dtype != DType::F32 && input.dtype != DType::F64 && input.dtype != DType::BF16)
+    fail("{} is not f32, f64 or bf16", input);
+  const DType wide = compute_dtype(input.dtype);
   if (call.type("target").dtype != DType::I64) fail("{} is not i64", call.type("target"));
   require_same_sizes(call, {input.sizes[1]}, {projection.sizes[0]});
   require_same_sizes(call, {input.sizes[0]}, call.type("target").sizes);
@@ -23,13 +25,13 @@ Types types_with(const Call& call, const Shape& loss_sizes) {
                                    {"weight", projection.sizes[1]},
                                    {"row_weights", input.sizes[0]}}) {
     if (!call.has(name)) continue;
-    require_same_dtype(input, call.type(name));
+    const DType wanted = name == std::string_view("bias") ? input.dtype : wide;
+    if (call.type(name).dtype != wanted) fail("{} is not {}", call.type(name), wanted);
     require_same_sizes(call, call.type(name).sizes, {size});
   }
-  return {
-      contiguous_type(input.dtype, loss_sizes), contiguous_type(input.dtype, input.sizes),
-      dense_type(input.dtype, projection.sizes, memory_order(projection.sizes, projection.strides)),
-      contiguous_type(input.dtype, {projection.sizes[1]})};
+  return {contiguous_type(wide, loss_sizes), contiguous_type(wide, input.sizes),
+          dense_type(wide, projection.sizes, memory_order(projection.sizes, projection.strides)),
+          contiguous_type(wide, {projection.sizes[1]})};
 }
 
 std::vector<Value*> decompose_loss(Builder& builder, const Call& call) {
@@ -41,7 +43,7 @@ std::vector<Value*> decompose_loss(Builder& builder, const Call& call) {
   const Var weights =
       call.has("weight")
           ? target.with(call.value("weight"))("aten.index_select", {0, classes}).where(counts, 0)
-          : counts.to(call.type("input").dtype);
+          : counts.to(compute_dtype(call.type("input").dtype));
   const Var divisor = reduction == kMean ? weights.sum({0}) : weights.scalar(1);
   std::vector<Value*> results =
       builder
@@ -56,6 +58,9 @@ std::vector<Value*> decompose_loss(Builder& builder, const Call& call) {
 
 void lower_row_losses(Lowering& lowering, const Node& node) {
   const Call call = node.call();
+  if (is_half(call.type("input").dtype) && !lowering.is_for_gpu())
+    fail<UnsupportedError>(
+        "it was lowered for a GPU\n  help: compile the graph as it was captured");
   const auto operand = [&](std::string_view name, Layout layout) {
     return call.has(name) ? std::optional(lowering.operand(call.value(name), layout))
                           : std::nullopt;

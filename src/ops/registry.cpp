@@ -29,21 +29,22 @@ std::string without_defaults(std::string parameters) {
 std::shared_ptr<OpTable> standard_ops() {
   static const OpTable built_in = [] {
     OpTable table;
-    for (const auto define_group : {ops::define_activations,  ops::define_arithmetic,
-                                    ops::define_attention,    ops::define_checks,
-                                    ops::define_composites,   ops::define_control_flow,
-                                    ops::define_convolutions, ops::define_copies,
-                                    ops::define_distances,    ops::define_factories,
-                                    ops::define_indexing,     ops::define_library_calls,
-                                    ops::define_losses,       ops::define_movement,
-                                    ops::define_mutation,     ops::define_norms,
-                                    ops::define_patches,      ops::define_pooling,
-                                    ops::define_products,     ops::define_projected_loss,
-                                    ops::define_random,       ops::define_reductions,
-                                    ops::define_sampling,     ops::define_selections,
-                                    ops::define_softmax,      ops::define_special_functions,
-                                    ops::define_upsampling,   ops::define_windows,
-                                    ops::define_views,        ops::define_shorthands}) {
+    for (const auto define_group : {ops::define_activations,     ops::define_arithmetic,
+                                    ops::define_attention,       ops::define_checks,
+                                    ops::define_composites,      ops::define_control_flow,
+                                    ops::define_convolutions,    ops::define_copies,
+                                    ops::define_distances,       ops::define_factories,
+                                    ops::define_gpu_attention,   ops::define_indexing,
+                                    ops::define_library_calls,   ops::define_losses,
+                                    ops::define_movement,        ops::define_mutation,
+                                    ops::define_norms,           ops::define_patches,
+                                    ops::define_pooling,         ops::define_products,
+                                    ops::define_projected_loss,  ops::define_random,
+                                    ops::define_recurrent_cells, ops::define_reductions,
+                                    ops::define_sampling,        ops::define_selections,
+                                    ops::define_softmax,         ops::define_special_functions,
+                                    ops::define_upsampling,      ops::define_windows,
+                                    ops::define_views,           ops::define_shorthands}) {
       define_group(table);
     }
     return table;

@@ -14,6 +14,7 @@
 #include "libtorch/parts.h"
 #include "loops/lowering.h"
 #include "ops/collectives.h"
+#include "ops/gpu_attention.h"
 #include "ops/mutation.h"
 #include "ops/naming_conventions.h"
 #include "support/format.h"
@@ -32,7 +33,8 @@ struct TorchCall {
   std::vector<Real> reals;
 
   // `role` is "starts" or "finishes", for the two halves of a collective.
-  explicit TorchCall(const Call& call, const char* role = nullptr) {
+  explicit TorchCall(const Call& call, const char* role = nullptr,
+                     const std::vector<size_t>& host_results = {}) {
     const auto slot = [](const char* kind, auto& list, const auto& value) {
       list.push_back(value);
       return Json{{kind, list.size() - 1}};
@@ -54,6 +56,9 @@ struct TorchCall {
         whole["names"].push_back(parameter.name);
     }
     if (role != nullptr) whole[role] = true;
+    if (!host_results.empty()) whole["host_results"] = host_results;
+    for (const size_t position : arguments_on_host(call))
+      whole["host_arguments"].push_back(position);
     text = whole.dump(-1, ' ', true, Json::error_handler_t::replace);
   }
 
@@ -135,6 +140,18 @@ TorchTags tags_in_torch(const std::string& name) {
   return tags;
 }
 
+// Those that the op may leave on the host, and that no generated code reads.
+std::vector<size_t> results_that_may_stay_on_host(const Node& node) {
+  const auto only_libtorch_reads = [](const Value& value) {
+    return value.exits().empty() && std::ranges::all_of(value.users(), [](const Node* user) {
+             return user->is_opaque && is_gpu_attention_backward(user->op());
+           });
+  };
+  std::vector<size_t> places = results_on_host(node.op());
+  std::erase_if(places, [&](size_t place) { return !only_libtorch_reads(*node.result(place)); });
+  return places;
+}
+
 // The dispatcher has no control flow, so what is not generated cannot run at all.
 [[noreturn]] void refuse_control_flow(const Node& node) {
   static_cast<void>(infer(node.call()));  // It says what is wrong with the branches, if anything.
@@ -178,9 +195,11 @@ void lower_in_torch(Lowering& lowering, const Node& node) {
     fail<UnsupportedError>(
         "{} is supported only within the tensor that it is given, and cannot be kept",
         short_op_name(node.op()));
-  TorchCall call(node.call(), runs_until_waited_for(node) ? "starts"
-                              : finishes_collective(node) ? "finishes"
-                                                          : nullptr);
+  TorchCall call(node.call(),
+                 runs_until_waited_for(node) ? "starts"
+                 : finishes_collective(node) ? "finishes"
+                                             : nullptr,
+                 results_that_may_stay_on_host(node));
   // The bridge refuses an op that changes a tensor's storage or sizes, which only it can tell.
   if (node.op().is_torch_builtin() && writes_arguments(node.op()))
     static_cast<void>(call.prepare_with_slots());
@@ -193,11 +212,13 @@ void lower_in_torch(Lowering& lowering, const Node& node) {
   Routines::TorchCall routine{.text = call.text, .integers = call.integers, .reals = call.reals};
   std::vector<int> updates;
   const std::vector<Strided> written = place_written_operands(lowering, node);
+  const bool is_attention = is_gpu_attention(node.op()) || is_gpu_attention_backward(node.op());
   for (size_t i = 0; i < node.args().size(); ++i) {
     node.args()[i].for_each_value([&](Value* value) {
       const bool is_written = node.op().schema.parameters[i].is_written;
-      routine.arguments.emplace_back(is_written ? written[updates.size()]
-                                                : lowering.operand(value, Layout::Declared));
+      routine.arguments.emplace_back(is_written     ? written[updates.size()]
+                                     : is_attention ? lowering.aligned_operand(value)
+                                                    : lowering.operand(value, Layout::Declared));
       if (is_written) updates.push_back(routine.arguments.back()->buffer);
     });
   }
@@ -206,8 +227,13 @@ void lower_in_torch(Lowering& lowering, const Node& node) {
     const bool is_wanted = result != nullptr && result->is_used();
     routine.results.push_back(is_wanted ? std::optional(lowering.allocate(result)) : std::nullopt);
   }
-  // libtorch also returns the arguments that the schema names as results.
   const std::vector<Parameter>& declared = node.op().schema.results;
+  // The bridge passes over results that are integers.
+  for (size_t i = is_attention ? declared.size() : 0; i-- > 0;) {
+    if (declared[i].type != "Tensor")
+      routine.results.erase(routine.results.begin() + static_cast<std::ptrdiff_t>(i));
+  }
+  // libtorch also returns the arguments that the schema names as results.
   for (size_t i = 0; i < declared.size() && i <= routine.results.size(); ++i) {
     if (declared[i].is_written)
       routine.results.emplace(routine.results.begin() + static_cast<std::ptrdiff_t>(i));

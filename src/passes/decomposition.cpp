@@ -55,18 +55,6 @@ Value* retyped(Value* value, const TensorType& type) {
   return value;
 }
 
-// Gives a decomposition's result the type that `original` has, and storage of its own.
-Value* conform(Builder& builder, Value* replacement, const Value& original,
-               size_t first_new_value) {
-  const TensorType& type = original.type();
-  if (replacement->type() == type &&
-      std::cmp_greater_equal(replacement->base()->id(), first_new_value))
-    return replacement;
-  if (replacement->type().rank() != type.rank())
-    replacement = builder.reshape(replacement, type.sizes);
-  return retyped(builder.copy_as(replacement, type), type);
-}
-
 class Decomposer {
  public:
   Decomposer(Graph& graph, const Target& target, std::vector<Node*> nodes)
@@ -211,6 +199,17 @@ class Decomposer {
 };
 
 }  // namespace
+
+Value* conform(Builder& builder, Value* replacement, const Value& original,
+               size_t first_new_value) {
+  const TensorType& type = original.type();
+  if (replacement->type() == type &&
+      std::cmp_greater_equal(replacement->base()->id(), first_new_value))
+    return replacement;
+  if (replacement->type().rank() != type.rank())
+    replacement = builder.reshape(replacement, type.sizes);
+  return retyped(builder.copy_as(replacement, type), type);
+}
 
 void decompose_for(Graph& graph, const Target& target) {
   targets::declare_ops(target, graph.ops());

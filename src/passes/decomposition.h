@@ -6,6 +6,10 @@
 
 namespace graphopt {
 
+// Gives a replacement the type that `original` has. It gets storage of its own too, unless its id
+// is `first_new_value` or later.
+Value* conform(Builder& builder, Value* replacement, const Value& original, size_t first_new_value);
+
 // Takes down what later passes have added to a decomposed graph: any node that is not among
 // `partitioned`, and the copies that partitioning saves. The rest must not get a kernel twice.
 void decompose_additions(Graph& graph, const Target& target, const std::vector<Node*>& partitioned);

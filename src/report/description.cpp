@@ -72,7 +72,7 @@ std::string describe_library(const Graph& graph, const CompileOptions& options,
                              const Report& report) {
   Json description = describe_graph(graph, report);
   description.erase("format");
-  description["abi"] = GRAPHOPT_ABI_HOLDS_TENSORS;
+  description["abi"] = GRAPHOPT_ABI_TELLS_DETERMINISM;
   description["target"] = options.target->name;
   description["device"] = targets::backend_of(*options.target);
   description["arch"] = options.arch;

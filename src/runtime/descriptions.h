@@ -34,7 +34,8 @@ struct RoutineDescriptions {
     Tensor b;       // [k, n]
     Tensor addend;  // [m, n], optional
     // [m, n], dense by rows or by columns. On the CPU in f32 and f64, there may be gaps between
-    // those, and it may be the addend itself.
+    // those. There, and on a GPU, it may be the addend itself. On a GPU it may be f32 where `a` and
+    // `b` are a half type.
     Tensor out;
     bool allows_tf32 = false;  // only a GPU uses it
 
@@ -49,11 +50,13 @@ struct RoutineDescriptions {
     Integer groups{};
     bool is_transposed = false;
     std::vector<Integer> stride, dilation, padding_before;
-    bool allows_tf32 = false;  // only a GPU uses it
+    // Only a GPU uses these two.
+    bool allows_tf32 = false;
+    bool is_deterministic = false;
 
     static auto settings(auto& d) {
       return std::tie(d.groups, d.is_transposed, d.stride, d.dilation, d.padding_before,
-                      d.allows_tf32);
+                      d.allows_tf32, d.is_deterministic);
     }
   };
 
@@ -104,10 +107,13 @@ struct RoutineDescriptions {
     bool is_causal = false;
     bool mask_fills = false;  // The mask's nonzero entries replace the logits, and are not added.
     bool hidden_rows_are_nan = false;  // A query that sees no key gets NaN, and not zeros.
+    // Only a GPU uses these two.
+    bool has_gradient = false;
+    bool is_deterministic = false;
 
     static auto settings(auto& d) {
       return std::tie(d.scale, d.dropout_probability, d.is_causal, d.mask_fills,
-                      d.hidden_rows_are_nan);
+                      d.hidden_rows_are_nan, d.has_gradient, d.is_deterministic);
     }
   };
 
@@ -149,7 +155,8 @@ struct RoutineDescriptions {
   };
 
   // The cross entropy of each row of input * projection + bias, and the gradients of the weighted
-  // sum of those losses, in f32 or f64. Vectors are contiguous.
+  // sum of those losses, in f32 or f64. On a GPU the first three may be bf16, and the rest are then
+  // f32. Vectors are contiguous.
   struct ProjectedLoss {
     static constexpr std::string_view kName = "projected_loss";
     static constexpr bool kCanFail = true;
@@ -161,6 +168,7 @@ struct RoutineDescriptions {
     Tensor row_weights;                             // [n]
     Tensor losses;                                  // [n]
     Tensor grad_input, grad_projection, grad_bias;  // dense, and each optional
+    bool allows_tf32 = false;                       // only a GPU uses it
 
     static auto reads(auto& d) {
       return std::tie(d.input, d.projection, d.bias, d.target, d.row_weights);
@@ -168,6 +176,7 @@ struct RoutineDescriptions {
     static auto writes(auto& d) {
       return std::tie(d.losses, d.grad_input, d.grad_projection, d.grad_bias);
     }
+    static auto settings(auto& d) { return std::tie(d.allows_tf32); }
   };
 
   // For the dtypes that generated kernels do not know.

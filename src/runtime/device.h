@@ -2,11 +2,26 @@
 #pragma once
 
 #include <functional>
+#include <memory>
+#include <span>
 
 #include "graphopt/abi.h"
 #include "runtime/program.h"
 
 namespace graphopt::runtime {
+
+// Queues a plan's steps faster, by remembering what they queued before. Threads may share it.
+class Replayer {
+ public:
+  Replayer() = default;
+  Replayer(const Replayer&) = delete;
+  Replayer& operator=(const Replayer&) = delete;
+  virtual ~Replayer() = default;
+
+  // Has the effect of `queue`, which runs the steps from `first_step` on tensors at `addresses`.
+  virtual void run(int first_step, std::span<void* const> addresses,
+                   const std::function<void()>& queue) = 0;
+};
 
 // A plan is made for one context: a number of threads on the CPU, and otherwise a GPU's ordinal.
 class Device {
@@ -29,6 +44,7 @@ class Device {
   [[nodiscard]] virtual const void* address_of(const ConstantEntry& constant) const {
     return constant.data;
   }
+  [[nodiscard]] virtual std::unique_ptr<Replayer> make_replayer() const { return nullptr; }
   // Waits for the call's work, and throws if any of it failed.
   virtual void synchronize(int /*context*/, const graphopt_call& /*call*/) const {}
 };

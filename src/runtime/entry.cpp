@@ -111,7 +111,7 @@ std::vector<graphopt_port> describe(Table<PortEntry> entries) {
   static const auto tangents = describe(program.tangents);
   static const auto gradients = describe(program.gradients);
   static const graphopt_library library = {
-      .abi_version = GRAPHOPT_ABI_HOLDS_TENSORS,
+      .abi_version = GRAPHOPT_ABI_TELLS_DETERMINISM,
       .input_count = program.inputs.count,
       .output_count = program.outputs.count,
       .tangent_count = program.tangents.count,
@@ -138,6 +138,7 @@ std::vector<graphopt_port> describe(Table<PortEntry> entries) {
       .has_checkpoints = program.has_checkpoints ? 1 : 0,
       .observe = exchange_observer,
       .held_count = program.saved_held_count,
+      .varying = program.varying,
   };
   return &library;
 }

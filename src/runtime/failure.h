@@ -25,4 +25,16 @@ class Failure : public std::runtime_error {
   graphopt_status status_;
 };
 
+// Adds a step's origin to whatever `action` throws.
+template <class Action>
+void at_origin(const char* origin, const Action& action) {
+  try {
+    action();
+  } catch (const std::exception& error) {
+    const auto* failure = dynamic_cast<const Failure*>(&error);
+    throw Failure(failure != nullptr ? failure->status() : GRAPHOPT_FAILED,
+                  std::string(error.what()) + "\n  at " + origin);
+  }
+}
+
 }  // namespace graphopt::runtime

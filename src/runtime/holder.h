@@ -2,7 +2,12 @@
 // reference-counted storage of its own, so that it need not be copied.
 #pragma once
 
+#include <dlpack/dlpack.h>
+
 #include <cstdint>
+#include <memory>
+
+struct GraphoptTorchStore;
 
 namespace graphopt::runtime {
 
@@ -19,6 +24,9 @@ class Holder {
   // The tensor's storage, which is allocated if it has none yet.
   virtual char* hold(int tensor, int64_t bytes) = 0;
   virtual void drop(int tensor) = 0;
+  [[nodiscard]] virtual GraphoptTorchStore* store() const = 0;
 };
+
+std::unique_ptr<Holder> open_torch_holder(int count, DLDevice device);
 
 }  // namespace graphopt::runtime

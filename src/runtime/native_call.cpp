@@ -56,6 +56,8 @@ class NativeCall final : public Routine {
 
   [[nodiscard]] size_t scratch_bytes() const override { return call_.scratch_bytes; }
 
+  [[nodiscard]] bool can_be_replayed() const override { return false; }
+
   void run(void* const* data, std::byte* scratch) const override {
     Frame frame = frame_;
     for (size_t i = 0; i < frame.tensors.size(); ++i) frame.tensors[i].data = data[i];

@@ -1,7 +1,6 @@
 #include "runtime/plan.h"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <tuple>
 #include <utility>
@@ -10,25 +9,9 @@
 #include "runtime/failure.h"
 #include "runtime/guards.h"
 #include "runtime/plan_cache.h"
-#include "runtime/trace.h"
 #include "runtime/work.h"
 
 namespace graphopt::runtime {
-namespace {
-
-template <class Action>
-void at_step(const StepEntry& entry, const Action& action) {
-  try {
-    action();
-  } catch (const std::exception& error) {
-    const auto* failure = dynamic_cast<const Failure*>(&error);
-    throw Failure(failure != nullptr ? failure->status() : GRAPHOPT_FAILED,
-                  std::string(error.what()) + "\n  at " + entry.origin);
-  }
-}
-
-}  // namespace
-
 Plan::Plan(const Program& program, Sizes sizes, int context, PlanCache& cache)
     : graphopt_plan{},
       program_(program),
@@ -47,9 +30,10 @@ Plan::Plan(const Program& program, Sizes sizes, int context, PlanCache& cache)
     for (int i = stage > 0 ? program.late_steps[stage - 1] + 1 : 0; i < end; ++i) {
       const StepEntry& entry = program.steps[i];
       most_tensors_ = std::max(most_tensors_, entry.tensors.count);
-      at_step(entry, [&] { steps_[i].routine = make_routine(entry); });
+      at_origin(entry.origin, [&] { steps_[i].routine = make_routine(entry); });
     }
   });
+  if (program.replays) replayer_ = device_.make_replayer();
   lay_out_memory();
   outputs = (output_layouts_ = layouts(program.outputs, Storage::Output)).data();
   tangents = (tangent_layouts_ = layouts(program.tangents, Storage::Tangent)).data();
@@ -158,6 +142,7 @@ void Plan::release() const {
 }
 
 RoutinePointer Plan::make_routine(const StepEntry& entry) const {
+  constexpr i64 kWidestLoad = 16;  // of a GPU, in bytes
   const auto integers =
       std::span(sizes_.integers).subspan(entry.integers.first, entry.integers.count);
   const auto reals = std::span(sizes_.reals).subspan(entry.reals.first, entry.reals.count);
@@ -178,6 +163,7 @@ RoutinePointer Plan::make_routine(const StepEntry& entry) const {
                {type.sizes.begin(), type.sizes.end()},
                {type.strides.begin(), type.strides.end()},
                tensor.is_frozen};
+    operand.is_aligned = tensor.storage == Storage::Arena && byte_offset(tensor) % kWidestLoad == 0;
   }
   return entry.make_routine(spec);
 }
@@ -237,6 +223,10 @@ ArenaHeader* Plan::header_of(const graphopt_call& call) const {
   return static_cast<ArenaHeader*>(device_.is_host() ? call.arena : call.record);
 }
 
+void* Plan::frozen_header_of(const graphopt_call& call) const {
+  return device_.is_host() ? call.frozen : cache_.header_for(call.frozen);
+}
+
 void Plan::start_header(void* memory) const {
   auto* header = static_cast<ArenaHeader*>(memory);
   *header = {program_.identity, context_, sizes_.stage, 0};
@@ -257,7 +247,7 @@ void Plan::freeze(const graphopt_call& call) const {
       reinterpret_cast<uintptr_t>(call.frozen) % GRAPHOPT_ARENA_ALIGNMENT != 0)
     throw Failure(GRAPHOPT_BAD_ARGUMENT, "the frozen memory is null, or not aligned to 64 bytes");
   check(program_.inputs, call.inputs, "input ", Storage::Input, GRAPHOPT_FROZEN);
-  start_header(call.frozen);
+  start_header(frozen_header_of(call));
   run(0, program_.frozen_steps, call);
   std::vector<void*> data(most_tensors_);
   for (int i = program_.frozen_steps; i < program_.steps.count; ++i) {
@@ -273,11 +263,11 @@ void Plan::freeze(const graphopt_call& call) const {
                             static_cast<std::byte*>(call.frozen) + step.packed_offset);
     });
   }
-  static_cast<ArenaHeader*>(call.frozen)->is_filled = 1;
+  static_cast<ArenaHeader*>(frozen_header_of(call))->is_filled = 1;
 }
 
 void Plan::forward(const graphopt_call& call) const {
-  if (frozen_bytes > 0 && !is_filled(call.frozen))
+  if (frozen_bytes > 0 && !is_filled(frozen_header_of(call)))
     throw Failure(GRAPHOPT_BAD_ARGUMENT,
                   "this library's weights are frozen: call freeze first, with this plan");
   check(program_.inputs, call.inputs, "input ", Storage::Input, 0);
@@ -301,119 +291,6 @@ void Plan::backward(const graphopt_call& call) const {
   check(program_.gradients, call.gradients, "", Storage::Gradient, 0);
   header_of(call)->is_filled = 0;
   run(program_.forward_steps, program_.steps.count, call);
-}
-
-void* Plan::address(const TensorEntry& tensor, const graphopt_call& call) const {
-  const auto storage = [&]() -> char* {
-    switch (tensor.storage) {
-      case Storage::Arena:
-        return static_cast<char*>(places_[tensor.index].is_frozen ? call.frozen : call.arena) +
-               places_[tensor.index].offset;
-      case Storage::Input:
-        return first_element(call.inputs[tensor.index]);
-      case Storage::Output:  // which may be a view into its storage
-        return first_element(call.outputs[tensor.index]) - outputs[tensor.index].tensor.byte_offset;
-      case Storage::Tangent:
-        return first_element(call.tangents[tensor.index]);
-      case Storage::Gradient:
-        return first_element(call.gradients[tensor.index]);
-      case Storage::Constant:
-        return static_cast<char*>(const_cast<void*>(constants_[tensor.index]));
-      case Storage::Absent:
-        break;
-    }
-    return nullptr;
-  };
-  return storage() + byte_offset(tensor);
-}
-
-i64 Plan::byte_offset(const TensorEntry& tensor) const {
-  return tensor.type.count > 0 ? sizes_.integers[tensor.type.first] * (tensor.dtype_bits / 8) : 0;
-}
-
-int Plan::held_number(const TensorEntry& tensor, const Holder* holder) const {
-  if (holder == nullptr || tensor.storage != Storage::Arena) return -1;
-  const int held = program_.allocations[tensor.index].held;
-  return held < program_.saved_held_count && !holder->lasts() ? -1 : held;
-}
-
-void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
-  PlanReference later;
-  graphopt_call moved = call;
-  std::vector<DLTensor> moved_outputs;
-  for (int step = run_stage(first_step, end_step, call); step < end_step;) {
-    const Sizes& known = later ? later->sizes_ : sizes_;
-    const StepEntry& entry = program_.steps[step];
-    const void* value =
-        (later ? *later : *this).address(program_.tensors[entry.tensors.first], moved);
-    std::vector<i64> symbols = known.symbols;
-    std::memcpy(&symbols[program_.observations.count + known.stage], value, sizeof(i64));
-    at_step(entry, [&] { later = cache_.obtain(std::move(symbols), known.stage + 1, context_); });
-    later->start_header(call.arena);
-    // Where an output starts in its storage may depend on the size.
-    moved_outputs.assign(call.outputs, call.outputs + program_.outputs.count);
-    for (size_t i = 0; i < moved_outputs.size(); ++i)
-      moved_outputs[i].byte_offset +=
-          later->outputs[i].tensor.byte_offset - outputs[i].tensor.byte_offset;
-    moved.outputs = moved_outputs.data();
-    step = later->run_stage(step + 1, end_step, moved);
-  }
-}
-
-int Plan::run_stage(int first_step, int end_step, const graphopt_call& call) const {
-  const AlignedBytes own_scratch = allocate_aligned(own_scratch_bytes_);
-  std::vector<void*> data(most_tensors_);
-  const std::unique_ptr<Holder> holder(
-      program_.open_holder != nullptr ? program_.open_holder(program_.held_count) : nullptr);
-  std::vector<int> held(holder ? most_tensors_ : 0);
-  Trace trace(program_);
-  int next = first_step;
-  const auto run_steps = [&] {
-    for (; next < end_step && program_.steps[next].make_routine != nullptr; ++next) {
-      const StepEntry& entry = program_.steps[next];
-      std::byte* scratch = own_scratch
-                               ? reinterpret_cast<std::byte*>(own_scratch.get())
-                               : static_cast<std::byte*>(call.arena) + steps_[next].scratch_offset;
-      trace.begin(entry);
-      at_step(entry, [&] { run_step(next, call, scratch, holder.get(), data, held); });
-      trace.end(entry, sizes_);
-    }
-  };
-  device_.enter(context_, &call, std::cref(run_steps));
-  return next;
-}
-
-void Plan::run_step(int index, const graphopt_call& call, std::byte* scratch, Holder* holder,
-                    std::span<void*> data, std::span<int> held) const {
-  const Step& step = steps_[index];
-  const Range range = program_.steps[index].tensors;
-  const std::span tensors(program_.tensors.data + range.first, range.count);
-  const bool brings_storage = holder != nullptr && step.routine->brings_storage();
-  for (size_t t = 0; t < tensors.size(); ++t) {
-    const int number = held_number(tensors[t], holder);
-    if (holder != nullptr) held[t] = number;
-    if (number < 0) {
-      data[t] = address(tensors[t], call);
-      continue;
-    }
-    const AllocationEntry& allocation = program_.allocations[tensors[t].index];
-    data[t] =
-        brings_storage && allocation.first_step == index
-            ? nullptr
-            : holder->hold(number, sizes_.integers[allocation.bytes]) + byte_offset(tensors[t]);
-  }
-  if (brings_storage) {
-    step.routine->run_holding(data.data(), held.data(), *holder);
-  } else if (step.packed_offset < 0) {
-    step.routine->run(data.data(), scratch);
-  } else {
-    step.routine->run_packed(data.data(), scratch,
-                             static_cast<const std::byte*>(call.frozen) + step.packed_offset);
-  }
-  for (size_t t = 0; holder != nullptr && t < tensors.size(); ++t) {
-    if (held[t] >= 0 && program_.allocations[tensors[t].index].last_step == index)
-      holder->drop(held[t]);
-  }
 }
 
 }  // namespace graphopt::runtime

@@ -55,12 +55,23 @@ class Plan : public graphopt_plan {
     bool is_frozen = false;  // or else in the arena
   };
 
+  // What the steps of one call share.
+  struct Run {
+    const graphopt_call& call;
+    Holder* holder;          // without one, nothing is held
+    std::byte* own_scratch;  // or null, if the arena has it
+    // For one step's tensors: their addresses, and their numbers in the holder.
+    std::vector<void*> data;
+    std::vector<int> held;
+  };
+
   void check_tensor_bytes() const;
   void lay_out_memory();
   // Returns where the frozen memory then ends.
   i64 place_packed_operands(i64 start);
   [[nodiscard]] std::vector<ArenaBlock> gradient_blocks() const;
   [[nodiscard]] ArenaHeader* header_of(const graphopt_call& call) const;
+  [[nodiscard]] void* frozen_header_of(const graphopt_call& call) const;
   void start_header(void* memory) const;
   [[nodiscard]] bool is_filled(const void* memory) const;
   [[nodiscard]] RoutinePointer make_routine(const StepEntry& entry) const;
@@ -68,13 +79,19 @@ class Plan : public graphopt_plan {
   std::vector<graphopt_layout> layouts(Table<PortEntry> ports, Storage own);
   void check(Table<PortEntry> ports, const DLTensor* tensors, const char* role, Storage own,
              unsigned flags) const;
+
+  // plan_steps.cpp
   [[nodiscard]] void* address(const TensorEntry& tensor, const graphopt_call& call) const;
   void run(int first_step, int end_step, const graphopt_call& call) const;
   // Returns the step at which it stopped: the last, or one that reads a late symbol.
   int run_stage(int first_step, int end_step, const graphopt_call& call) const;
-  // `data` and `held` are room for the step's tensors. Without a holder, nothing is held.
-  void run_step(int index, const graphopt_call& call, std::byte* scratch, Holder* holder,
-                std::span<void*> data, std::span<int> held) const;
+  // Where the steps end that can be replayed together with `first_step`.
+  [[nodiscard]] int end_of_replay(int first_step, int end_step) const;
+  void replay(int first_step, int end_step, Run& run) const;
+  [[nodiscard]] std::span<const TensorEntry> tensors_of(int step) const;
+  void find_tensors(int step, Run& run, void** data) const;
+  void run_step(int index, const Run& run, void* const* data) const;
+  void drop_tensors(int step, const Run& run) const;
   [[nodiscard]] int held_number(const TensorEntry& tensor, const Holder* holder) const;
   [[nodiscard]] i64 byte_offset(const TensorEntry& tensor) const;
 
@@ -85,6 +102,7 @@ class Plan : public graphopt_plan {
   int context_;
   std::vector<const void*> constants_;
   std::vector<Step> steps_;
+  std::unique_ptr<Replayer> replayer_;
   std::vector<Place> places_;  // of the allocations
   std::vector<i64> gradient_offsets_;
   int most_tensors_ = 0;

@@ -35,4 +35,10 @@ PlanReference PlanCache::obtain(std::vector<i64> symbols, int stage, int context
   return PlanReference(recent_.front().get());
 }
 
+void* PlanCache::header_for(const void* frozen) {
+  const std::scoped_lock lock(mutex_);
+  const size_t words = (sizeof(ArenaHeader) / sizeof(i64)) + program_.symbols.count;
+  return frozen_headers_.try_emplace(frozen, words).first->second.data();
+}
+
 }  // namespace graphopt::runtime

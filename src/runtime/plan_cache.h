@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -27,10 +28,14 @@ class PlanCache {
       std::vector<i64> symbols, int stage, int context,
       const std::function<void(const Sizes&)>& check = [](const Sizes&) {});
 
+  // The host cannot read a GPU's frozen memory, so its header is kept here, by its address.
+  void* header_for(const void* frozen);
+
  private:
   const Program& program_;
   std::mutex mutex_;
   std::list<PlanReference> recent_;
+  std::map<const void*, std::vector<i64>> frozen_headers_;
 };
 
 }  // namespace graphopt::runtime

@@ -144,13 +144,16 @@ struct Program {
   bool (*evaluate)(const i64* symbols, i64* values, double* reals);
   Table<TensorEntry> saved;  // what forward leaves in the arena for backward
   bool has_checkpoints;
-  Holder* (*open_holder)(int count);  // null if the program has no use for one
+  Holder* (*open_holder)(int count, int context);  // null if the program has no use for one
   int held_count;
   int saved_held_count;  // These are the last of `saved`.
+  unsigned varying;      // as in graphopt_library
+  bool replays;          // whether its steps go through the device's Replayer
 };
 
 // The caller deletes it.
-Holder* open_torch_holder(int count);
+Holder* open_cpu_holder(int count, int context);
+Holder* open_cuda_holder(int count, int context);
 
 // An extension that the including file is compiled for and that this CPU lacks, or null.
 static inline const char* missing_extension() {

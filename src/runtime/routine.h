@@ -25,8 +25,9 @@ struct Operand {
   DLDataType dtype{};
   std::vector<int64_t> sizes;
   std::vector<int64_t> strides;
-  bool is_frozen = false;  // It holds the same values on every run of the routine.
-  size_t slot = 0;         // its position in the `data` of Routine::run
+  bool is_frozen = false;   // It holds the same values on every run of the routine.
+  size_t slot = 0;          // its position in the `data` of Routine::run
+  bool is_aligned = false;  // Whether its first element is sure to lie at a multiple of 16 bytes.
 
   // Its first element, or null if it is absent.
   template <class T = void>
@@ -37,7 +38,8 @@ struct Operand {
   // The same memory under another shape.
   [[nodiscard]] Operand viewed(std::vector<int64_t> new_sizes,
                                std::vector<int64_t> new_strides) const {
-    return {present, dtype, std::move(new_sizes), std::move(new_strides), is_frozen, slot};
+    return {present, dtype,     std::move(new_sizes), std::move(new_strides), is_frozen,
+            slot,    is_aligned};
   }
 };
 
@@ -78,6 +80,9 @@ class Routine {
   // `data` has each operand's first element, by slot. `scratch` is 64-byte aligned. Neither the
   // scratch memory nor the results are initialized.
   virtual void run(void* const* data, std::byte* scratch) const = 0;
+
+  // Whether all that `run` does is to queue work, which depends only on the addresses.
+  [[nodiscard]] virtual bool can_be_replayed() const { return true; }
 
   // A routine may keep a frozen operand in a form of its own. `prepack` writes that, reading
   // no other operand, and `run_packed` then does what `run` would.

@@ -12,9 +12,9 @@ void check(int status, const graphopt_error& error) {
 
 class TorchHolder final : public Holder {
  public:
-  explicit TorchHolder(int count) {
+  TorchHolder(int count, DLDevice device) {
     graphopt_error error;
-    check(graphopt_torch_open(count, &store_, &lasts_, &error), error);
+    check(graphopt_torch_open(count, device, &store_, &lasts_, &error), error);
   }
   TorchHolder(const TorchHolder&) = delete;
   TorchHolder& operator=(const TorchHolder&) = delete;
@@ -28,8 +28,7 @@ class TorchHolder final : public Holder {
     return static_cast<char*>(data);
   }
   void drop(int tensor) override { graphopt_torch_drop(store_, tensor); }
-
-  [[nodiscard]] GraphoptTorchStore* store() const { return store_; }
+  [[nodiscard]] GraphoptTorchStore* store() const override { return store_; }
 
  private:
   GraphoptTorchStore* store_ = nullptr;
@@ -64,16 +63,16 @@ class TorchCall final : public Routine {
           error);
   }
 
+  [[nodiscard]] bool can_be_replayed() const override { return false; }
   [[nodiscard]] bool brings_storage() const override { return true; }
 
   void run_holding(void* const* data, const int* held, Holder& holder) const override {
     const std::vector<DLTensor> tensors = at(data);
     graphopt_error error;
-    check(
-        graphopt_torch_run_holding(static_cast<TorchHolder&>(holder).store(), held, call_,
-                                   tensors.data(), static_cast<int>(tensors.size()),
-                                   description_.integers.data(), description_.reals.data(), &error),
-        error);
+    check(graphopt_torch_run_holding(holder.store(), held, call_, tensors.data(),
+                                     static_cast<int>(tensors.size()), description_.integers.data(),
+                                     description_.reals.data(), &error),
+          error);
   }
 
  private:
@@ -90,7 +89,13 @@ class TorchCall final : public Routine {
 
 }  // namespace
 
-Holder* open_torch_holder(int count) { return new TorchHolder(count); }
+std::unique_ptr<Holder> open_torch_holder(int count, DLDevice device) {
+  return std::make_unique<TorchHolder>(count, device);
+}
+
+Holder* open_cpu_holder(int count, int /*context*/) {
+  return open_torch_holder(count, {kDLCPU, 0}).release();
+}
 
 RoutinePointer make_torch_call(const RoutineSpec& spec) {
   return std::make_unique<TorchCall>(spec.read<Routines::TorchCall>(), spec.device);

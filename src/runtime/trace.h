@@ -20,6 +20,8 @@ class Trace {
   Trace& operator=(const Trace&) = delete;
   ~Trace();
 
+  [[nodiscard]] bool is_on() const { return observer_ != nullptr || path_ != nullptr; }
+
   void begin(const StepEntry& step) {
     if (observer_ == nullptr) return;
     observer_->begin(observer_->context, step.name, step.origin);

@@ -1,4 +1,4 @@
-"""What a caller relies on besides values. Each entry: a function, its arguments, and its check."""
+"""What a caller relies on besides values. An entry has a function, arguments, a check and flags."""
 
 import copy
 import pickle
@@ -11,9 +11,9 @@ from functions import leaf
 BEHAVIOURS = {}
 
 
-def behaviour(function, make_arguments):
+def behaviour(function, make_arguments, *flags):
     def register(check):
-        BEHAVIOURS[check.__name__] = function, make_arguments, check
+        BEHAVIOURS[check.__name__] = function, make_arguments, check, flags
         return check
 
     return register

@@ -1,6 +1,5 @@
-"""Runs the libraries in this folder on a GPU, and compares them with eager on the CPU."""
+"""Runs the libraries that prepare.py has built, and compares them with eager on the CPU."""
 
-import argparse
 import pickle
 import re
 import sys
@@ -13,11 +12,10 @@ import torch
 import comparison
 import graphopt
 import machines
-from behaviours import BEHAVIOURS
 from conformance.observation import copy_of
 from functions import FUNCTIONS
+from limits import BEHAVIOURS
 
-FOLDER = Path(__file__).resolve().parent
 # What a library says of sizes that the program was not captured for.
 GUARD = re.compile(r"must hold|must be at (least|most)|expected (sizes|strides)")
 
@@ -36,7 +34,7 @@ def check_function(run, machine, name, variants):
 
 
 def check_behaviour(run, machine, name):
-    _, make_arguments, check = BEHAVIOURS[name]
+    _, make_arguments, check, _ = BEHAVIOURS[name]
     check(run, machine, *(copy_of(x, device=machine.device) for x in make_arguments()))
 
 
@@ -71,30 +69,27 @@ def check_programs(run, machine, programs, other_sizes=()):
         assert not wrong, "\n".join(wrong)
 
 
+def check_case(file, machine):
+    kind, arguments = pickle.loads(file.read_bytes())
+    torch.manual_seed(0)
+    globals()[f"check_{kind}"](graphopt.load(file.with_suffix(".so")), machine, *arguments)
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
-    parser.add_argument("--emulated", action="store_true", help="the libraries are the emulation's")
-    options = parser.parse_args()
+    """Checks a folder on the emulation."""
     warnings.simplefilter("ignore")
-    machine = machines.Emulation() if options.emulated else machines.gpu_or_exit()
-    files = [f for f in sorted(FOLDER.glob("cases/*.case")) if re.search(options.pattern, f.stem)]
-    if not files:
-        sys.exit("error: there is nothing to check here; ./dev cuda FOLDER builds the libraries")
+    machine, files = machines.Emulation(), sorted(Path(sys.argv[1]).glob("*.case"))
     failures = 0
     for file in files:
-        kind, arguments = pickle.loads(file.read_bytes())
-        torch.manual_seed(0)
         try:
-            run = graphopt.load(file.with_suffix(".so"))
-            globals()[f"check_{kind}"](run, machine, *arguments)
+            check_case(file, machine)
         except Exception:
             failures += 1
             print(f"FAILED {file.stem}\n{traceback.format_exc(limit=-2)}", flush=True)
         else:
             print(f"passed {file.stem}", flush=True)
     print(f"{len(files) - failures} of {len(files)} passed on {machine}")
-    return int(failures > 0)
+    return int(failures > 0 or not files)
 
 
 if __name__ == "__main__":

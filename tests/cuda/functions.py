@@ -117,6 +117,20 @@ def attention(q, k, v):
     )
 
 
+def projected_loss(x, w, b, target):
+    logits = F.linear(x, w, b)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    plain = F.cross_entropy(F.linear(x * 2, w).to(wide), target.abs(), reduction="sum") / 300
+    return F.cross_entropy(logits.to(wide), target, ignore_index=-1), plain
+
+
+def loss_arguments(dtype):
+    return lambda n: [
+        *leaves((300 + n, 8), (1027, 8), [1027], dtype=dtype)(0),
+        torch.randint(-1, 1027, (300 + n,)),
+    ]
+
+
 def updates(x, y, cache):
     x.mul_(y).add_(1)
     cache[:, 2].copy_(x.sum(1))
@@ -190,6 +204,14 @@ FUNCTIONS = {
         )
         for t in (torch.float32, torch.float64, torch.bfloat16)
     },
+    **{
+        f"projected loss {t}": (projected_loss, loss_arguments(t))
+        for t in (torch.float32, torch.float64, torch.bfloat16)
+    },
+    "odd products torch.bfloat16": (
+        lambda x, w, b, y: (F.linear(x / 8, w, b) @ y / 8,),
+        leaves((129, 131), (133, 131), [133], (133, 128), dtype=torch.bfloat16),
+    ),
     "updates": (updates, lambda n: [torch.randn(9, size) for size in (200, 200, 4)]),
     "constants": (lambda x: (x * torch.tensor([1.0, 2, 3]), x.sum() + 1), leaves((4, 3))),
     "libtorch": (
@@ -204,4 +226,5 @@ FUNCTIONS = {
 SYMBOLIC = (
     *("rotary", "pointwise", "transposes", "softmax of 96", "layer norm of 768 torch.float32"),
     *("batch norm channels last", "long rows", "columns", "scans", "scatters torch.float32"),
+    "projected loss torch.bfloat16",
 )

@@ -1,10 +1,11 @@
 """Where the checks run: on a GPU, or on the emulation of one."""
 
+import contextlib
 import ctypes
 import os
 import shutil
 import subprocess
-import sys
+import weakref
 from pathlib import Path
 
 import torch
@@ -14,21 +15,22 @@ from graphopt._native import extension
 EMULATED_NVCC = Path(__file__).resolve().parent / "emulation/nvcc"
 
 
-def gpu_or_exit():
-    if not torch.cuda.is_available():
-        print(f"skipped: PyTorch {torch.__version__} finds no GPU")
-        sys.exit(0)
-    return Gpu()
-
-
 class Gpu:
     device = torch.device("cuda")
+    is_real = True
 
     def __str__(self):
         return torch.cuda.get_device_name()
 
     def wait(self):
         torch.cuda.synchronize()
+
+    def setting(self, _name, _value):
+        """Only the emulation's libraries can be made to refuse work."""
+        return contextlib.nullcontext()
+
+    def reusing_memory(self):
+        return contextlib.nullcontext()
 
     def capture(self, step):
         """Returns what the step does, and a function that replays it into those tensors."""
@@ -47,13 +49,15 @@ class Emulation:
     """Has the package take the CPU's tensors for a GPU's. It needs `emulation_environment`."""
 
     device = torch.device("cpu")
+    is_real = False
 
     def __init__(self):
         # The compilers that this process starts have no need of its sanitizer.
         del os.environ["LD_PRELOAD"]
         self._library = ctypes.CDLL(_library_folder() / "libcuda_emulation.so")
         self._library.emulation_stream.restype = ctypes.c_void_p
-        self._captured = None
+        self._library.emulation_number.restype = ctypes.POINTER(ctypes.c_int64)
+        self._captured = self._pool = None
         extension.emulate_gpu(self._library.emulation_stream(), self._allocate)
 
     def __str__(self):
@@ -62,7 +66,41 @@ class Emulation:
     def wait(self):
         """Its launches end before they return."""
 
+    def number(self, name):
+        """A count or a limit of the emulation's, as a ctypes integer."""
+        return self._library.emulation_number(name.encode()).contents
+
+    @contextlib.contextmanager
+    def setting(self, name, value):
+        self.number(name).value = value
+        try:
+            yield
+        finally:
+            self.number(name).value = 0
+
+    @contextlib.contextmanager
+    def reusing_memory(self):
+        """As PyTorch's allocator does for a GPU, and ASan's does not."""
+        self._pool = []
+        try:
+            yield
+        finally:
+            self._pool = None
+
+    def _from_pool(self, count):
+        for index, (array, lent) in enumerate(self._pool):
+            if array.size == count and lent() is None:
+                del self._pool[index]
+                break
+        else:
+            index, array = len(self._pool), torch.empty(count, dtype=torch.uint8).numpy()
+        view = array[:]
+        self._pool.insert(index, (array, weakref.ref(view)))
+        return torch.from_numpy(view)
+
     def _allocate(self, count):
+        if self._pool is not None:
+            return self._from_pool(count)
         # What is read before it is written is NaN.
         memory = torch.full([count], 255, dtype=torch.uint8)
         if self._captured is None:

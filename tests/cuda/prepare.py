@@ -1,7 +1,4 @@
-"""Builds a folder of CUDA libraries, with check.py to test them and bench.py to time them.
-
-Those two need only Python, PyTorch and g++, so the folder can be copied to a machine with a GPU.
-"""
+"""Builds the CUDA target's test libraries and checks them on the emulation, or gathers a trial."""
 
 import argparse
 import contextlib
@@ -13,7 +10,6 @@ import os
 import pickle
 import random
 import re
-import shutil
 import subprocess
 import sys
 import warnings
@@ -23,49 +19,19 @@ import torch
 
 import comparison
 import graphopt
+import kit
 import machines
 import small_workloads
 import workloads
-from behaviours import BEHAVIOURS
 from conformance.isolation import isolated
 from conformance.merging import merged
 from conformance.observation import copy_of
 from conformance.random_run import runnable
 from functions import FUNCTIONS, SYMBOLIC
 from graphopt._cli import run_cli
+from limits import BEHAVIOURS
 
-ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS_PER_LIBRARY = 20
-# The files to copy, by their place in the folder.
-CHECKS = {
-    ".": "tests/cuda/{check,bench,machines,comparison,functions,behaviours}.py "
-    "benchmarks/{measure}.py",
-    "conformance": "conformance/{__init__,database,observation,programs,reference}.py",
-}
-EXTENSIONS_HEADERS = {
-    "sources/bridge": "src/bridge/{dtypes}.h",
-    "sources/graphopt": "include/graphopt/{abi}.h",
-    "sources/runtime": "src/runtime/{overlap}.h",
-}
-
-
-def copy_files(folder, places):
-    for place, patterns in places.items():
-        (folder / place).mkdir(parents=True, exist_ok=True)
-        for start, names, end in re.findall(r"(\S*){(.*?)}(\S*)", patterns):
-            for name in names.split(","):
-                shutil.copy(ROOT / f"{start}{name}{end}", folder / place)
-
-
-def copy_package(folder):
-    """The Python package, and the sources from which it builds its extension on first use."""
-    shutil.copytree(ROOT / "python/graphopt", folder / "graphopt", dirs_exist_ok=True)
-    shutil.copy(ROOT / "tests/cuda/kit_native.py", folder / "graphopt/_native.py")
-    shutil.rmtree(folder / "sources", ignore_errors=True)  # with any build of earlier sources
-    shutil.copytree(ROOT / "python/native", folder / "sources")
-    copy_files(folder, EXTENSIONS_HEADERS)
-    (folder / "sources/dlpack").mkdir()
-    (folder / "sources/dlpack/dlpack.h").write_text("#include <ATen/dlpack.h>\n")
 
 
 class Preparer:
@@ -73,7 +39,11 @@ class Preparer:
         self.folder, self.arch = folder, arch
 
     def graph(self, name):
-        return self.folder / "cases" / (re.sub(r"\W+", "-", name.replace("torch.", "")) + ".json")
+        return self.folder / (re.sub(r"\W+", "-", name.replace("torch.", "")) + ".json")
+
+    def build(self, title, kind, *arguments):
+        torch.manual_seed(0)
+        getattr(self, kind)(title, *arguments)
 
     def compile(self, graph, *flags):
         library = graph.with_suffix(".so")
@@ -92,9 +62,9 @@ class Preparer:
         self.add(self.graph(title), "function", (name, range(3 if is_symbolic else 1)), *flags)
 
     def behaviour(self, title, name):
-        function, make_arguments, _ = BEHAVIOURS[name]
+        function, make_arguments, _, flags = BEHAVIOURS[name]
         graphopt.export(function, make_arguments(), self.graph(title))
-        self.add(self.graph(title), "behaviour", (name,), "--no-fallback")
+        self.add(self.graph(title), "behaviour", (name,), "--no-fallback", *flags)
 
     def workload(self, title, name, is_symbolic):
         model, make_arguments = small_workloads.build(name)
@@ -135,61 +105,44 @@ class Preparer:
         graph.write_text(json.dumps(merged(documents[:-1])))
         self.add(graph, "programs", (chosen[:-1],))
 
-    def benchmark(self, title, name):
-        torch.manual_seed(0)
-        model, arguments = workloads.WORKLOADS[name]()
-        graph = self.graph(title)
-        graphopt.export(model.train(), arguments, graph)
-        torch.export.save(torch.export.export(model, arguments), graph.with_suffix(".pt2"))
-        self.compile(graph, "--no-fallback", "--tf32-convolutions")  # as PyTorch's defaults are
 
-
-def all_jobs(options):
+def all_jobs(programs, seed):
     def both(kind, names, symbolic_names):
         static = {f"{kind} {name}": (kind, name, False) for name in names}
         return static | {f"{kind} {name} symbolic": (kind, name, True) for name in symbolic_names}
 
-    firsts = range(options.seed, options.seed + -(-options.programs // PROGRAMS_PER_LIBRARY))
+    firsts = range(seed, seed + -(-programs // PROGRAMS_PER_LIBRARY))
     jobs = both("workload", workloads.WORKLOADS, workloads.WORKLOADS)
     jobs |= both("function", FUNCTIONS, SYMBOLIC)
     jobs |= {f"behaviour {name}": ("behaviour", name) for name in BEHAVIOURS}
-    jobs |= {f"programs {first}": ("programs", first) for first in firsts}
-    if not options.emulated:
-        jobs |= {f"benchmark {name}": ("benchmark", name) for name in workloads.WORKLOADS}
-    return {title: job for title, job in jobs.items() if re.search(options.pattern, title)}
+    return jobs | {f"programs {first}": ("programs", first) for first in firsts}
 
 
 def parse_options():
     parser = argparse.ArgumentParser(prog="./dev cuda", description=__doc__)
     add = parser.add_argument
-    add("folder", type=Path)
-    add("pattern", nargs="?", default="", help="a regular expression for the cases' names")
-    add("--arch", default="portable", help="as for graphopt; by default sm_80 and later")
+    add("folder", type=Path, help="it gets the trial, for a machine with a GPU")
+    add("--emulated", action="store_true", help="it gets the emulation's libraries instead")
+    add("pattern", nargs="?", default="", help="a regular expression for their names")
     add("--programs", type=int, default=100, metavar="N", help="how many random programs")
     add("--seed", type=int, default=0, help="chooses them")
-    add("--emulated", action="store_true", help="build for the emulation, and check at once")
     return parser.parse_args()
 
 
-def main():
-    options = parse_options()
+def emulate(options):
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)  # PyTorch logs what it cannot trace.
     torch.set_num_threads(1)  # A forked process cannot use its parent's threads.
-    if options.emulated:
-        os.environ["GRAPHOPT_NVCC"] = str(machines.EMULATED_NVCC)
-    else:
-        copy_package(options.folder)
-    copy_files(options.folder, CHECKS)
-    (options.folder / "cases").mkdir(exist_ok=True)
-    preparer, jobs = Preparer(options.folder, options.arch), all_jobs(options)
+    os.environ["GRAPHOPT_NVCC"] = str(machines.EMULATED_NVCC)
+    options.folder.mkdir(parents=True, exist_ok=True)
+    preparer = Preparer(options.folder, "portable")
+    jobs = all_jobs(options.programs, options.seed)
+    jobs = {title: job for title, job in jobs.items() if re.search(options.pattern, title)}
 
     def build(titles):
         # After a fork, PyTorch remakes its thread pool on first use, which is not thread-safe.
         torch.set_num_threads(1)
-        kind, *arguments = jobs[titles[0]]
-        torch.manual_seed(0)
-        getattr(preparer, kind)(titles[0], *arguments)
+        preparer.build(titles[0], *jobs[titles[0]])
         return {titles[0]: "built"}
 
     # Each forked process would otherwise import PyTorch's tracer again. This has no backward, which
@@ -200,10 +153,17 @@ def main():
     if failed := [title for title, outcome in outcomes.items() if outcome != "built"]:
         print(f"error: could not build {', '.join(failed)}", file=sys.stderr)
     print(f"built {len(jobs) - len(failed)} of {len(jobs)} in {options.folder}", flush=True)
-    if not options.emulated:
-        return bool(failed)
-    check = [sys.executable, options.folder / "check.py", "--emulated"]
+    check = [sys.executable, Path(__file__).with_name("check.py"), options.folder]
     return subprocess.run(check, env=machines.emulation_environment()).returncode or bool(failed)
+
+
+def main():
+    options = parse_options()
+    if options.emulated:
+        return emulate(options)
+    kit.gather(options.folder)
+    print(f"copy {options.folder} to the GPU's machine, and there run: python trial.py")
+    return 0
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import ctypes
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 
-CPU = 1
+CPU, CUDA = 1, 2
 
 
 class Tensor(ctypes.Structure):

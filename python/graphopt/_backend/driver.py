@@ -28,6 +28,15 @@ from graphopt._torch import descriptors, detect_fake_mode
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
+# torch.compile's modes, each with whether it asks for CUDA graphs.
+_MODES = {
+    "default": False,
+    "lite": False,
+    "reduce-overhead": True,
+    "max-autotune": True,
+    "max-autotune-no-cudagraphs": False,
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Options(Rewriting):
@@ -38,7 +47,12 @@ class Options(Rewriting):
     freeze: bool = False
     compiler: str | Compiler | Sequence[str | Compiler] | None = None
     opset: str | None = None
+    mode: str | None = None
     on_report: Callable[[dict[str, Any]], object] | None = None
+
+    @property
+    def replays(self) -> bool:
+        return _MODES[self.mode or "default"]
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
@@ -49,6 +63,8 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     for name, flag in (("fallback", options.fallback), ("freeze", options.freeze)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} takes True or False, not {flag!r}")
+    if options.mode not in (None, *_MODES):
+        raise ValueError(f"mode is {options.mode!r}, but must be one of {', '.join(_MODES)}")
     if options.opset and not options.compiler:
         raise ValueError("opset says what another compiler gets, so it needs the compiler option")
     if options.compiler and (options.freeze or options.arch != "native"):

@@ -9,6 +9,7 @@ from torch import fx
 
 from graphopt._backend import stand_ins
 from graphopt._backend.driver import Driver, parse_options
+from graphopt._backend.gpu_guards import guard_numerics
 from graphopt._backend.handoff import Handoff
 from graphopt._backend.hook_guards import guard_against_new_hooks
 from graphopt._backend.objects import Objects
@@ -16,7 +17,7 @@ from graphopt._backend.target import ops_to_trace_whole, target_file
 from graphopt._capture.checkpoints import eagerly
 from graphopt._capture.checks import tracing_checks_plainly
 from graphopt._capture.effects import check_no_setters
-from graphopt._capture.gpu import cuda_flags, gpu_among, tracing_without_vendor_ops
+from graphopt._capture.gpu import arch_of, gpu_among, numerics_flags, tracing_for_gpu
 from graphopt._capture.keep import tracing_whole
 from graphopt._capture.layouts import check_observed_layouts
 from graphopt._capture.pair import Pair
@@ -33,6 +34,7 @@ from graphopt._torch import (
     aot_autograd,
     default_partition,
     descriptors,
+    inductor_compile,
     make_boxed_func,
     original_symbol,
     tagging_functions_in_checkpoints,
@@ -51,11 +53,20 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """The entry point that `torch.compile(backend="graphopt")` calls for each graph.
 
-    `mode` and `name` are torch.compile's own arguments. They tune and label Inductor's work, and
-    libraries pass them whatever the backend, so they are accepted and change nothing.
+    `mode` and `name` are torch.compile's own arguments, which libraries pass whatever the backend.
+    The mode matters only on a GPU, and the name not at all.
     """
-    settings = parse_options(options or {})
+    gpu = gpu_among(example_inputs)
+    settings = parse_options({"mode": mode if gpu else None, **(options or {})})
     guard_against_new_hooks()
+    if gpu and settings.target is None and not settings.compiler:
+        # Inductor generates a GPU's code, unless graphopt's own is asked for.
+        if not (options or {}).keys() - {"mode", "arch", "freeze"}:
+            compiled: Callable[..., Any] = inductor_compile(
+                module, list(example_inputs), settings.mode
+            )
+            return compiled
+        settings = dataclasses.replace(settings, compiler="inductor")
     driver = Driver(module, settings)
     if would_lose_a_write(module):
         reason = "this PyTorch would lose a write to a 0-dim float64 tensor; 2.14 does not"
@@ -63,7 +74,6 @@ def compile_graph(
         return eagerly(module)
     if settings.rules or settings.passes:
         _fix_float_attributes(module)
-    gpu = None if settings.compiler else gpu_among(example_inputs)
     compilation = Handoff(driver) if settings.compiler else _Compilation(driver, gpu)
     through_aot_autograd = aot_autograd(
         partition_fn=compilation.partition,
@@ -79,7 +89,7 @@ def compile_graph(
         with (
             tracing_whole(whole),
             tracing_checks_plainly(),
-            tracing_without_vendor_ops(bool(gpu)),
+            tracing_for_gpu(None if settings.compiler else gpu),
             tagging_functions_in_checkpoints(),
             driver.marking_operands(),
         ):
@@ -206,8 +216,10 @@ class _Compilation:
         options = self._driver.options
         flags = [f"--arch={options.arch}"]
         if self._gpu or options.target == "cuda":
-            flags = cuda_flags(self._gpu, options.arch)
-            flags += ["--target=cuda"] if options.target in (None, "cuda") else []
+            guard_numerics()
+            flags = [f"--arch={arch_of(self._gpu, options.arch)}", *numerics_flags()]
+            flags += ["--target=cuda"] if options.target == "cuda" else []
+            flags += ["--cuda-graphs"] if options.replays else []
         flags += ["--freeze"] if options.freeze else []
         flags += [] if options.fallback else ["--no-fallback"]
         if compiled := self._driver.compile(module, flags):

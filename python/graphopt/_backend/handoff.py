@@ -1,5 +1,6 @@
 """Applies graphopt's rules inside torch.compile, and hands the graphs to another compiler."""
 
+import functools
 import inspect
 import json
 from collections.abc import Callable, Sequence
@@ -50,7 +51,11 @@ class Handoff:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._forward, self._backward = _compilers(driver.options.compiler)
+        self._compilers = _compilers(driver.options.compiler)
+        inductor = functools.partial(compile_with_inductor, mode=driver.options.mode)
+        self._forward, self._backward = (
+            inductor if each is compile_with_inductor else each for each in self._compilers
+        )
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **settings: Any) -> Any:
         objects = Objects(joint, is_joint=True)
@@ -81,7 +86,7 @@ class Handoff:
         modules = _modules(json.loads(output.image), output)
         return tuple(
             with_fake_kernels(half) if half and compiler is compile_with_inductor else half
-            for half, compiler in zip(modules, (self._forward, self._backward), strict=True)
+            for half, compiler in zip(modules, self._compilers, strict=True)
         )
 
 

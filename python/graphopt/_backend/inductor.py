@@ -37,12 +37,14 @@ class _Slot:
 _calls: dict[str, _Call] = {}
 
 
-def compile_with_inductor(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+def compile_with_inductor(
+    module: fx.GraphModule, example_inputs: Sequence[Any], mode: str | None = None
+) -> Any:
     """Inductor's caches go by the graph that it is given, and so notice any change of a rule."""
     # Inductor runs AOTAutograd again, which must leave the outer run's context alone.
     context = TracingContext(detect_fake_mode(example_inputs))
     with tracing(context), torch.no_grad(), disable_autocast():
-        return inductor_compile(module, list(example_inputs))
+        return inductor_compile(module, list(example_inputs), mode)
 
 
 def with_fake_kernels(module: fx.GraphModule) -> fx.GraphModule:

@@ -18,7 +18,13 @@ from torch.fx import traceback as fx_traceback
 from graphopt._errors import UnsupportedError
 from graphopt._native import extension
 from graphopt._patching import replaced
-from graphopt._torch import gradient_types, replacing_autograd_engine, sequence_number
+from graphopt._torch import (
+    gradient_types,
+    replacing_autograd_engine,
+    sequence_number,
+    tracing_as_accumulation,
+    tracing_without_running_constants,
+)
 
 
 @contextlib.contextmanager
@@ -27,7 +33,11 @@ def tracing_without_devices(tensors: Sequence[Tensor]) -> Iterator[None]:
         yield
         return
     extension.allow_fake_cuda_tensors()
-    with replacing_autograd_engine(_run_backward), replaced(Tensor, "register_hook", _refuse_hook):
+    with (
+        replacing_autograd_engine(_run_backward),
+        replaced(Tensor, "register_hook", _refuse_hook),
+        tracing_without_running_constants(),
+    ):
         yield
 
 
@@ -49,7 +59,8 @@ class _Gradients:
                 heapq.heappush(self.queue, (-sequence_number(node), len(self.received), node))
         if gradient is not None:
             earlier = self.received[node][slot]
-            self.received[node][slot] = gradient if earlier is None else earlier + gradient
+            with tracing_as_accumulation():
+                self.received[node][slot] = gradient if earlier is None else earlier + gradient
 
 
 def _run_backward(

@@ -15,7 +15,7 @@ from graphopt._capture.checks import tracing_checks_plainly
 from graphopt._capture.effects import UNREGISTERED_STATE
 from graphopt._capture.examples import Examples
 from graphopt._capture.flat_call import FlatCall
-from graphopt._capture.gpu import gpu_among, tracing_without_vendor_ops
+from graphopt._capture.gpu import gpu_among, tracing_for_gpu
 from graphopt._capture.keep import checked_keep, tracing_whole
 from graphopt._capture.layouts import check_observed_layouts
 from graphopt._capture.pair import Pair, split
@@ -53,7 +53,7 @@ def export(
         tracing_whole(kept),
         tracing_checks_plainly(),
         tracing_without_devices(call.tensors),
-        tracing_without_vendor_ops(bool(gpu_among(call.tensors))),
+        tracing_for_gpu(gpu_among(call.tensors)),
         marking_checkpoints(),
         showing_sizes_as(examples.shown_as),
     ):

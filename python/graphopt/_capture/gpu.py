@@ -2,11 +2,18 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from graphopt._torch import fp32_precision, is_cudnn_enabled, set_cudnn_enabled
+from graphopt._capture.absent_attention import choosing_attention_without_gpu
+from graphopt._torch import (
+    Kernel,
+    fp32_precision,
+    is_cudnn_enabled,
+    set_cudnn_enabled,
+    wrapping_convolution_choice,
+)
 
 
 def gpu_among(values: Iterable[object]) -> torch.device | None:
@@ -14,26 +21,53 @@ def gpu_among(values: Iterable[object]) -> torch.device | None:
 
 
 @contextlib.contextmanager
-def tracing_without_vendor_ops(on_gpu: bool) -> Iterator[None]:
-    """On a GPU, PyTorch would pick attention and batch norm kernels of its own while it traces."""
-    if not on_gpu:
-        yield
-        return
-    uses_cudnn = is_cudnn_enabled()
-    set_cudnn_enabled(False)
+def _using_cudnn(is_enabled: bool) -> Iterator[None]:
+    before = is_cudnn_enabled()
+    set_cudnn_enabled(is_enabled)
     try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
+        yield
     finally:
-        set_cudnn_enabled(uses_cudnn)
+        set_cudnn_enabled(before)
 
 
-def cuda_flags(gpu: torch.device | None, arch: str) -> list[str]:
-    """What PyTorch's own settings ask of a library for this GPU."""
+@contextlib.contextmanager
+def tracing_for_gpu(gpu: torch.device | None) -> Iterator[None]:
+    """cuDNN's own ops for norms, RNNs, sampling and CTC keep state that a graph cannot describe.
+
+    So they are traced as ATen's. A convolution still gets the layout that cuDNN would give it.
+    """
+    uses_cudnn = is_cudnn_enabled()
+
+    def as_in_eager(choose: Kernel) -> Kernel:
+        def choose_with_cudnn(*args: Any, **kwargs: Any) -> Any:
+            with _using_cudnn(uses_cudnn):
+                return choose(*args, **kwargs)
+
+        return choose_with_cudnn
+
+    with contextlib.ExitStack() as stack:
+        if gpu:
+            stack.enter_context(_using_cudnn(False))
+            stack.enter_context(
+                wrapping_convolution_choice(as_in_eager)
+                if torch.cuda.is_available()
+                else choosing_attention_without_gpu()
+            )
+        yield
+
+
+def numerics_flags() -> list[str]:
+    """What PyTorch's own settings ask of a library for a GPU."""
+    settings = {
+        "--tf32-products": fp32_precision("cuda", "matmul") == "tf32",
+        "--tf32-convolutions": fp32_precision("cuda", "conv") == "tf32",
+        "--deterministic": torch.are_deterministic_algorithms_enabled(),
+        "--deterministic-convolutions": torch.backends.cudnn.deterministic,
+    }
+    return [flag for flag, is_set in settings.items() if is_set]
+
+
+def arch_of(gpu: torch.device | None, arch: str) -> str:
     if arch == "native" and gpu is not None and torch.cuda.is_available():
-        arch = "sm_{}{}".format(*torch.cuda.get_device_capability(gpu))
-    flags = [f"--arch={arch}"]
-    for kind, op in (("products", "matmul"), ("convolutions", "conv")):
-        if fp32_precision("cuda", op) == "tf32":
-            flags.append(f"--tf32-{kind}")
-    return flags
+        return "sm_{}{}".format(*torch.cuda.get_device_capability(gpu))
+    return arch

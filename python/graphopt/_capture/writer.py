@@ -21,12 +21,16 @@ from graphopt._errors import UnsupportedError
 from graphopt._torch import (
     OpOverload,
     compute_required_storage_length,
+    cudnn_attention,
     disable_current_modes,
+    flash_attention,
     pytree,
     schema_of,
 )
 
 _CONTROL_FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
+# The integers among their results are their operands' sizes, and are written as those where used.
+_GIVE_LENGTHS = (flash_attention, cudnn_attention)
 _UNIQUE_ALONG_DIM = (torch.ops.aten.unique_dim.default, torch.ops.aten.unique_consecutive.default)
 
 
@@ -271,7 +275,7 @@ class _Graph:
         results: list[Json | None] = []
 
         def name(leaf: object) -> str | None:
-            if leaf is None:
+            if leaf is None or (node.target in _GIVE_LENGTHS and not isinstance(leaf, Tensor)):
                 results.append(None)
                 return None
             index = len(results)

@@ -26,7 +26,6 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(std::string arch) : arch_(std::move(arch)) {}
 
   [[nodiscard]] std::string name() const override { return "cpu"; }
-  [[nodiscard]] bool can_freeze() const override { return true; }
 
   void check_devices(const Graph& graph) const override {
     const auto check = [](const Value* value) {

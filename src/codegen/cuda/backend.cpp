@@ -6,6 +6,7 @@
 #include "codegen/cuda/schedule.h"
 #include "codegen/cuda/toolchain.h"
 #include "embedded_headers.h"
+#include "graphopt/abi.h"
 #include "support/format.h"
 
 namespace graphopt::cuda {
@@ -13,20 +14,19 @@ namespace {
 
 void refuse_host_decisions(const Step& step, const RoutineCall& call) {
   const std::string place = step.node != nullptr ? describe(*step.node) : std::string(call.name());
-  if (call.is<Routines::ProjectedLoss>()) {
-    fail<UnsupportedError>(
-        "{} was lowered for the CPU\n  help: compile the graph as it was captured", place);
-  }
   if (!call.is<BindSize, Routines::Cond, Routines::WhileLoop>()) return;
   fail<UnsupportedError>(
       "{} takes a size or a branch from the data, which the CUDA target does not support", place);
 }
 
-void choose_precision(RoutineCall& call, const Options& options) {
+void choose_numerics(RoutineCall& call, const Options& options) {
   std::visit(
       [&](auto& routine) {
         if constexpr (requires { routine.window; }) {
           routine.window.allows_tf32 = options.tf32_convolutions;
+          routine.window.is_deterministic = options.deterministic_convolutions;
+        } else if constexpr (requires { routine.scoring; }) {
+          routine.scoring.is_deterministic = options.deterministic;
         } else if constexpr (requires { routine.allows_tf32; }) {
           routine.allows_tf32 = options.tf32_products;
         }
@@ -34,12 +34,38 @@ void choose_precision(RoutineCall& call, const Options& options) {
       call.description);
 }
 
+bool has_varying_sums(const Launch& launch) {
+  if (const auto* kernel = std::get_if<Kernel>(&launch.work))
+    return depends_on_order(kernel->members.front().computation);
+  const auto* gradient =
+      std::get_if<Routines::AttentionGradient>(&std::get<RoutineCall>(launch.work).description);
+  return gradient != nullptr && is_half(gradient->query.value().type.dtype);
+}
+
+bool is_convolution(const Launch& launch) {
+  const auto* call = std::get_if<RoutineCall>(&launch.work);
+  return call != nullptr && call->is<Routines::Convolution, Routines::ConvolutionInputGradient,
+                                     Routines::ConvolutionWeightGradient>();
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(Options options) : options_(std::move(options)) {}
 
   [[nodiscard]] std::string name() const override { return "cuda"; }
-  [[nodiscard]] bool can_freeze() const override { return false; }
+  [[nodiscard]] LoweringStyle lowering_style() const override {
+    return {.is_for_gpu = true, .orders_scatters = options_.deterministic};
+  }
+  [[nodiscard]] bool replays() const override { return options_.replays; }
+
+  [[nodiscard]] unsigned varying(const std::vector<Launch>& launches) const override {
+    unsigned flags = 0;
+    if (!options_.deterministic && std::ranges::any_of(launches, has_varying_sums))
+      flags |= GRAPHOPT_VARYING_SUMS;
+    if (!options_.deterministic_convolutions && std::ranges::any_of(launches, is_convolution))
+      flags |= GRAPHOPT_VARYING_CONVOLUTIONS;
+    return flags;
+  }
 
   // Everything moves to the GPU. That is right for a graph that was captured on the CPU, and for
   // the scalars and constants beside a GPU's tensors, but not for what the caller keeps elsewhere.
@@ -73,9 +99,9 @@ class CudaBackend final : public Backend {
       auto* call = std::get_if<RoutineCall>(&step.work);
       if (call == nullptr) continue;
       refuse_host_decisions(step, *call);
-      choose_precision(*call, options_);
+      choose_numerics(*call, options_);
     }
-    return cuda::schedule(program);
+    return cuda::schedule(program, options_.deterministic);
   }
 
   [[nodiscard]] KernelSource emit(const Kernel& kernel,

@@ -148,7 +148,17 @@ Grid row_grid(Kernel& kernel) {
   return grid;
 }
 
-Grid choose_grid(Kernel& kernel) {
+// One thread makes all the updates that may meet, in their order.
+Grid ordered_grid(const Kernel& kernel) {
+  return {.form = Grid::Form::Rows,
+          .threads = kWarp,
+          .lanes = 1,
+          .parts = ceildiv(kernel.rows(), kWarp)};
+}
+
+Grid choose_grid(Kernel& kernel, bool is_deterministic) {
+  if (is_deterministic && depends_on_order(kernel.members.front().computation))
+    return ordered_grid(kernel);
   const Kind first = kernel.members.front().computation.kind;
   if (kernel.split.value_or(0) == kernel.extents.size()) kernel.extents.emplace_back(1);
   if (first == Kind::Scatter) return flat_grid(kernel, 1);
@@ -189,13 +199,20 @@ std::optional<Kernel> finish_columns(Kernel& kernel, const Sym& parts,
 
 }  // namespace
 
-std::vector<Launch> schedule(LoopProgram& program) {
+bool depends_on_order(const Computation& scatter) {
+  if (scatter.kind != Computation::Kind::Scatter || scatter.split == scatter.extents.size())
+    return false;
+  return !scatter.combiner ||
+         (is_float(scatter.target->dtype) && *scatter.combiner <= Combiner::Product);
+}
+
+std::vector<Launch> schedule(LoopProgram& program, bool is_deterministic) {
   split_long_rows(program);
   std::vector<Launch> scheduled;
   for (Launch& launch : fuse(program, kLongestMixedRow)) {
     std::optional<Kernel> finish;
     if (Kernel* kernel = std::get_if<Kernel>(&launch.work)) {
-      const Grid grid = choose_grid(*kernel);
+      const Grid grid = choose_grid(*kernel, is_deterministic);
       if (grid.form == Grid::Form::Rows)
         finish = finish_columns(*kernel, grid.parts, program.buffers);
       kernel->schedule = grid;

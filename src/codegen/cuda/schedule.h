@@ -31,8 +31,11 @@ struct Grid {
   [[nodiscard]] int groups() const { return threads / lanes; }
 };
 
+// Whether it is a scatter whose result depends on the order in which its updates land.
+bool depends_on_order(const Computation& scatter);
+
 // Fuses, and gives each kernel a Grid. A reduction that has too few results to keep the GPU busy
 // is done in two kernels, with a buffer that is added here.
-std::vector<Launch> schedule(LoopProgram& program);
+std::vector<Launch> schedule(LoopProgram& program, bool is_deterministic);
 
 }  // namespace graphopt::cuda

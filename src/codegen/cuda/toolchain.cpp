@@ -3,8 +3,10 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <regex>
 
 #include "codegen/building.h"
+#include "codegen/cuda/nvidia_libraries.h"
 #include "codegen/native_files.h"
 #include "support/environment.h"
 #include "support/format.h"
@@ -18,8 +20,8 @@ namespace fs = std::filesystem;
 fs::path require_nvcc() {
   if (fs::path nvcc = find_nvcc(); !nvcc.empty()) return nvcc;
   fail<SystemError>(
-      "the CUDA target needs nvcc, which was not found\n  help: install the CUDA toolkit and "
-      "cuDNN, and put nvcc on PATH or name it in GRAPHOPT_NVCC; --emit source needs neither");
+      "the CUDA target needs nvcc, which was not found\n  help: install the CUDA toolkit, "
+      "and put nvcc on PATH or name it in GRAPHOPT_NVCC; --emit source needs neither");
 }
 
 // Asks the driver, which is loaded only for this.
@@ -48,6 +50,13 @@ std::string arch_flag(const std::string& arch) {
   return "-arch=" + arch;
 }
 
+// From what `nvcc --version` prints.
+std::string major_version(const std::string& printed) {
+  std::smatch found;
+  std::regex_search(printed, found, std::regex(R"(release (\d+))"));
+  return found.str(1);
+}
+
 std::string including(std::string_view file) {
   return fmt::format("#include \"runtime/cuda/{}\"\n", file);
 }
@@ -60,8 +69,7 @@ std::string attention_unit(const std::string& routine) {
   return including("attention.h") +
          fmt::format(
              "namespace graphopt::runtime {{\nRoutinePointer make_{}(const RoutineSpec& spec) {{\n"
-             "  return std::make_unique<cuda::AttentionRoutine<cuda::Float::{}, "
-             "{}>>(spec);\n}}\n}}\n",
+             "  return cuda::make_attention<cuda::Float::{}, {}>(spec);\n}}\n}}\n",
              routine, type, routine.starts_with("cuda_attention_gradient"));
 }
 
@@ -70,17 +78,66 @@ bool uses(const Source& source, std::string_view prefix) {
                              [&](const std::string& name) { return name.starts_with(prefix); });
 }
 
+bool has_half_attention(const Source& source) {
+  return std::ranges::any_of(source.routines, [](const std::string& name) {
+    return name.starts_with("cuda_attention") && name.ends_with("16");
+  });
+}
+
+bool uses_cublas(const Source& source) {
+  return uses(source, "cuda_matmul") || uses(source, "cuda_projected_loss");
+}
+
+bool uses_cudnn(const Source& source) {
+  return uses(source, "cuda_convolution") || has_half_attention(source);
+}
+
 std::vector<std::string> runtime_units(const Source& source) {
-  std::vector<std::string> units = {including("device.cpp")};
-  if (uses(source, "cuda_copy") || uses(source, "cuda_matmul") || uses(source, "cuda_convolution"))
+  std::vector<std::string> units = {including("device.cpp") + including("replay.cpp")};
+  if (uses(source, "cuda_copy") || uses_cublas(source) || uses_cudnn(source))
     units.push_back(including("copy.cpp"));
-  for (const std::string file : {"matmul", "convolution", "torch_call", "native_call"}) {
+  if (uses_cublas(source)) units.push_back(including("matmul.cpp") + including("tiled_matmul.cpp"));
+  if (has_half_attention(source)) units.push_back(including("cudnn_attention.cpp"));
+  for (const std::string file : {"convolution", "projected_loss", "torch_call", "native_call"}) {
     if (uses(source, "cuda_" + file)) units.push_back(including(file + ".cpp"));
   }
   for (const std::string& routine : source.routines) {
     if (routine.starts_with("cuda_attention")) units.push_back(attention_unit(routine));
   }
   return units;
+}
+
+// It holds no kernel, so it serves every GPU. Optimizing it would take a minute more.
+Unit cudnn_unit(const fs::path& nvcc, const NvidiaLibrary& cudnn) {
+  const fs::path sources = library_directory() / "graphopt/src";
+  Command command = {nvcc, "-ccbin",     host_compiler(),
+                     "-x", "c++",        "-std=c++20",
+                     "-w", "-Xcompiler", "-fPIC,-fvisibility=hidden,-ffunction-sections",
+                     "-I", sources};
+  command.insert(command.end(), cudnn.include_options.begin(), cudnn.include_options.end());
+  std::string identity = cudnn.identity;
+  for (const char* file : {"cudnn_graphs.cpp", "cudnn_graphs.h", "float_type.h"})
+    identity += read_file(sources / "runtime/cuda" / file);
+  return {fmt::format("// {}\n{}", stable_hash(identity), including("cudnn_graphs.cpp")), command,
+          /*takes_long=*/true};
+}
+
+// Turns the compiler's complaint about something that is not installed into advice.
+void explain_missing(std::string_view log, const std::string& arch) {
+  const auto says = [&](std::string_view text) { return log.find(text) != std::string_view::npos; };
+  if (says("gpu architecture")) fail("'{}' is not an architecture that nvcc knows: {}", arch, log);
+  if (says("cudnn_frontend.h: No such file")) {
+    fail<SystemError>(
+        "convolutions and half-precision attention need NVIDIA's frontend for cuDNN, which was not "
+        "found\n  help: pip install --no-deps nvidia-cudnn-frontend=={}",
+        GRAPHOPT_CUDNN_FRONTEND_VERSION);
+  }
+  if (says("cudnn.h: No such file")) {
+    fail<SystemError>(
+        "convolutions and half-precision attention need cuDNN 9, which was not found\n  help: "
+        "install PyTorch's CUDA build with pip, or name the folder with cuDNN's include/ and lib/ "
+        "in GRAPHOPT_CUDNN");
+  }
 }
 
 // Stands for the runtime's sources in the cache's keys. A sum does not depend on the files' order.
@@ -111,6 +168,9 @@ std::string build_library(const Backend& backend, const Source& source,
                           const Progress& progress, std::vector<fs::path>& kernel_files) {
   const fs::path nvcc = require_nvcc();
   const fs::path installed = library_directory() / "graphopt";
+  Workshop workshop;
+  const std::string version = workshop.run({nvcc, "--version"});
+  std::vector<NvidiaLibrary> libraries;
   const Command driver = {nvcc, "-ccbin", host_compiler(), arch_flag(arch)};
   // With no contraction, an expression gives the same bits wherever it is fused. The names of
   // nvcc's own files and the source's path end up in the object, so both are made the same each
@@ -125,19 +185,22 @@ std::string build_library(const Backend& backend, const Source& source,
   for (std::string& text : kernel_units(backend, source))
     units.push_back({std::move(text), compile});
   compile.insert(compile.end(), {"-I", installed / "src", "-I", installed / "include"});
+  const NvidiaLibrary cublas = find_cublas(major_version(version));
+  if (uses_cublas(source)) libraries.push_back(cublas);
+  compile.insert(compile.end(), cublas.include_options.begin(), cublas.include_options.end());
   const uint64_t sources = hash_of_files(installed / "src") + hash_of_files(installed / "include");
   for (const std::string& text : runtime_units(source))
     units.push_back({fmt::format("// {}\n{}", sources, text), compile});
+  if (uses_cudnn(source)) units.push_back(cudnn_unit(nvcc, libraries.emplace_back(find_cudnn())));
 
-  Workshop workshop;
-  const std::string identity =
-      workshop.run({nvcc, "--version"}) + workshop.run({host_compiler(), "--version"}) +
-      environment_variable("NVCC_PREPEND_FLAGS") + environment_variable("NVCC_APPEND_FLAGS");
+  const std::string identity = version + workshop.run({host_compiler(), "--version"}) +
+                               environment_variable("NVCC_PREPEND_FLAGS") +
+                               environment_variable("NVCC_APPEND_FLAGS");
   try {
     workshop.compile(units, identity, progress);
   } catch (const SystemError& error) {
-    if (std::string_view(error.what()).find("gpu architecture") == std::string_view::npos) throw;
-    fail("'{}' is not an architecture that nvcc knows: {}", arch, error.what());
+    explain_missing(error.what(), arch);
+    throw;
   }
   workshop.add_weights(inputs);
   // With its own C++ library, it loads into whichever Python the GPU's machine has.
@@ -148,11 +211,15 @@ std::string build_library(const Backend& backend, const Source& source,
       add_native_files(workshop, source, {{host_compiler(), "-O3", "-fPIC"}, for_kernels, identity},
                        kernel_files),
       std::back_inserter(options));
-  if (uses(source, "cuda_matmul")) options.emplace_back("-lcublasLt");
-  if (uses(source, "cuda_convolution")) options.emplace_back("-lcudnn");
   const fs::path toolkit = fs::canonical(nvcc).parent_path().parent_path();
-  return workshop.link(driver, options, fmt::format("{0}/lib64:{0}/lib", toolkit.string()),
-                       uses(source, "cuda_torch_call"));
+  std::string search_path = fmt::format("{0}/lib64:{0}/lib", toolkit.string());
+  for (const NvidiaLibrary& library : libraries) {
+    options.push_back("-l:" + library.file);
+    if (library.folder.empty()) continue;
+    options.insert(options.end(), {"-L", library.folder});
+    search_path.insert(0, library.folder.string() + ":");
+  }
+  return workshop.link(driver, options, search_path, uses(source, "cuda_torch_call"));
 }
 
 }  // namespace graphopt::cuda

@@ -97,9 +97,10 @@ const void* graphopt_torch_lend(const void* tensors) {
   return real != nullptr ? real(tensors) : nullptr;
 }
 
-int graphopt_torch_open(int count, GraphoptTorchStore** store, int* lasts, graphopt_error* error) {
+int graphopt_torch_open(int count, DLDevice device, GraphoptTorchStore** store, int* lasts,
+                        graphopt_error* error) {
   GRAPHOPT_FIND_REAL(graphopt_torch_open);
-  return real != nullptr ? real(count, store, lasts, error) : bridge().explain(error);
+  return real != nullptr ? real(count, device, store, lasts, error) : bridge().explain(error);
 }
 
 // Whoever has a store has a bridge.

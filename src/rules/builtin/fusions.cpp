@@ -113,6 +113,25 @@ rule projected_loss(x: [*rows, d], w: [d, classes], b: Tensor?, target: int64[n]
     gradient x, w, b = [(dx * row_factors).reshape(x.shape), dw * dy, db * dy]
 )";
 
+// The same from bf16, with the casts that autocast or the model put around the softmax. In f16 the
+// gradients would underflow before a GradScaler's factor reached them.
+constexpr std::string_view kProjectedLossInBf16 = R"(
+also rule projected_loss(x: bfloat16[*rows, d], w: [d, classes], b: Tensor?, target: int64[n], weight: Tensor?,
+                         reduction: int, ignored: int):
+    logits = (x @ w + b).to(float32).reshape([n, classes]).to(float32)
+    rounded = _log_softmax((x @ w + b).reshape([n, classes]), -1, False)
+    scores = either(_log_softmax(logits, -1, False), rounded.to(float32))
+    match   y = nll_loss_forward(scores, target, weight, reduction, ignored)[0]
+    where   y.dtype == float32 and not reduction == 0
+    where   b == None or (b.shape == [classes] and b.dtype == x.dtype)
+    loss, dx, dw, db = graphopt::projected_loss(
+        x.reshape([n, d]), w, b, target, weight, reduction, ignored)
+    replace loss
+    backward dy
+    row_factors = masked_fill(dy.expand([n]), target == ignored, 0).unsqueeze(1)
+    gradient x, w, b = [(dx * row_factors).reshape(x.shape).to(bfloat16), (dw * dy).to(bfloat16), (db * dy).to(bfloat16)]
+)";
+
 // A tied embedding's gradient goes straight into that of its other use.
 constexpr std::string_view kEmbeddingGradient = R"(
 rule embedding_gradient(x: [count, d], g: [*rows, d], indices, padding: int):
@@ -136,6 +155,18 @@ bool saves_memory(const Site& site) {
   const Shape& weight = captured(site, "w").type().sizes;
   return weight[1].example() >= kFewestClasses &&
          captured(site, "target").type().numel().example() > weight[0].example() + kRowsHeld;
+}
+
+bool is_for_gpu(const FusionLimits& limits) {
+  return targets::backend_of(*limits.target) == "cuda";
+}
+
+// cuDNN would lose a huge but finite mask in its logsumexp, and the own kernel has no tensor cores.
+bool is_slower_on_gpu(const Site& site) {
+  return is_half(captured(site, "q").type().dtype) &&
+         std::ranges::any_of(site.nodes, [](const Node* node) {
+           return node->op().family() == "aten.masked_fill" || node->op().family() == "aten.add";
+         });
 }
 
 // Whether it is a view, or a copy that converts nothing.
@@ -170,6 +201,7 @@ bool is_needed_outside(const Value& value, const Site& site) {
 bool has_plain_derivative(const Site& site, const GradientFlow& flow) {
   // For each op in the patterns above, the nodes that autograd adds to backward, one entry each.
   static const std::multimap<std::string_view, std::string_view> steps = {
+      {"aten._to_copy", "aten._to_copy"},
       {"aten.mul", "aten.mul"},
       {"aten.div", "aten.div"},
       {"aten.mm", "aten.mm"},
@@ -191,6 +223,7 @@ bool has_plain_derivative(const Site& site, const GradientFlow& flow) {
       {"aten.nll_loss_forward", "aten.nll_loss_backward"}};
   std::map<std::string_view, int> allowed;
   for (const Node* node : site.nodes) {
+    if (node->op().traits.copy && only_moves(*node)) continue;
     const auto [first, last] = steps.equal_range(node->op().family());
     for (auto step = first; step != last; ++step) ++allowed[step->second];
   }
@@ -251,9 +284,9 @@ std::string fusion_rules(const Graph& graph, const FusionLimits& limits) {
       present.contains("aten._scaled_dot_product_flash_attention_for_cpu") &&
           present.contains("aten.expand"),
       kGroupedHeads);
-  add("projected_loss",
-      present.contains("aten.nll_loss_forward") && targets::backend_of(*limits.target) == "cpu",
-      kProjectedLoss);
+  add("projected_loss", present.contains("aten.nll_loss_forward"), kProjectedLoss);
+  add("projected_loss", present.contains("aten.nll_loss_forward") && is_for_gpu(limits),
+      kProjectedLossInBf16);
   add("embedding_gradient", present.contains("aten.embedding_dense_backward"), kEmbeddingGradient);
   return text;
 }
@@ -262,6 +295,8 @@ std::string object_to_fusion(const Site& site, const GradientFlow* flow,
                              const GradientFlow::Region& edited, const FusionLimits& limits) {
   if (!site.guards.empty()) return "it would not hold for all sizes";
   if (site.rule->name == "projected_loss" && !saves_memory(site)) return "the logits are few";
+  if (site.rule->name == "attention" && is_for_gpu(limits) && is_slower_on_gpu(site))
+    return "with a mask, products on tensor cores are faster";
   for (const Node* node : site.nodes) {
     if (!only_moves(*node) && std::ranges::any_of(node->results(), [&](const Value* result) {
           return result != nullptr && is_needed_outside(*result, site);

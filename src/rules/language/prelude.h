@@ -44,10 +44,24 @@ def max_pool2d(
 ): max_pool2d_with_indices(
     input, kernel_size, when(stride, stride, spellings([], [], kernel_size)), padding, dilation,
     ceil_mode)[0]
-def scaled_dot_product_attention(
-    query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None
-): _scaled_dot_product_flash_attention_for_cpu(
-    query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
+pattern scaled_dot_product_attention(
+        query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None):
+    capture usual: Scalar
+    match   _scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    match   _scaled_dot_product_efficient_attention(
+        query, key, value, attn_mask, _, dropout_p, is_causal, scale=scale)[0]
+    match   _scaled_dot_product_cudnn_attention(
+        query, key, value, attn_mask, _, dropout_p, is_causal, False, scale=scale)[0]
+    match   _scaled_dot_product_flash_attention(
+        query, key, value, dropout_p, is_causal, False, scale=scale)[0]
+    where   not is_causal or query.size(2) == key.size(2)
+    with    attn_mask = None
+    match   _scaled_dot_product_flash_attention(
+        query, key, value, dropout_p, is_causal, False, scale=usual)[0]
+    where   (not is_causal or query.size(2) == key.size(2)) and usual == 1.0 / sqrt(query.size(-1))
+    with    attn_mask = None
+    with    scale = None
 
 def layer_norm(input, normalized_shape, weight=None, bias=None, eps=1e-5): native_layer_norm(
     input, normalized_shape, weight, bias, eps)[0]

@@ -52,7 +52,7 @@ const Value* find_saved_between(Graph& graph, const Rewrite& first,
 
 void check_random_numbers(Graph& graph, const Rewrite& rewrite) {
   for (Node* node : rewrite.site.nodes) {
-    if (node->is_erased() || !node->op().traits.random || !node->op().is_torch_builtin()) continue;
+    if (node->is_erased() || !node->draws() || !node->op().is_torch_builtin()) continue;
     const Node* last = latest(graph, rewrite.added);
     const std::vector<Node*> dependents =
         last != nullptr ? dependents_up_to(graph, {node}, *last) : std::vector<Node*>();

@@ -5,6 +5,7 @@
 
 #include "runtime/cuda/attention_kernels.h"
 #include "runtime/cuda/context.h"
+#include "runtime/cuda/cudnn_attention.h"
 
 namespace graphopt::runtime::cuda {
 
@@ -112,5 +113,14 @@ class AttentionRoutine final : public Routine {
   std::vector<Passed> tensors_;
   Operand seed_;
 };
+
+// The own kernels are for what cuDNN does not take, which includes all of f32 and f64.
+template <Float kType, bool kIsGradient>
+RoutinePointer make_attention(const RoutineSpec& spec) {
+  if constexpr (kType < Float::F32) {
+    if (RoutinePointer fused = make_cudnn_attention(spec, kIsGradient)) return fused;
+  }
+  return std::make_unique<AttentionRoutine<kType, kIsGradient>>(spec);
+}
 
 }  // namespace graphopt::runtime::cuda

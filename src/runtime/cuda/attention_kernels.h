@@ -84,6 +84,28 @@ struct Attention {
     return query >= call.queries || key >= call.keys || (call.is_causal && key > query);
   }
 
+  GRAPHOPT_DEVICE T mask_at(const AttentionCall& call, Place at, int query, int key) {
+    return read<T>(call.mask_type, call.mask.data,
+                   call.mask.at(at.batch, at.head, query) + (key * call.mask.strides[3]));
+  }
+
+  // Whether the mask hides a whole tile of scores, which then adds nothing to any result. A query
+  // that sees no key at all must still spread its NaN in backward, if it gets one.
+  GRAPHOPT_DEVICE bool is_masked_out(const AttentionCall& call, Place at, bool is_backward) {
+    if (call.mask.data == nullptr) return false;
+    bool matters = false;
+    for_each_own([&](int i, int j) {
+      const int query = at.row + own_row(i);
+      const int key = at.column + own_column(j);
+      if (is_hidden(call, query, key)) return;
+      matters = matters || mask_at(call, at, query, key) != -T(INFINITY);
+      if (!is_backward || !call.hidden_rows_are_nan || j > 0) return;
+      matters = matters || isnan(read<T>(kWide, call.logsumexp.data,
+                                         call.logsumexp.at(at.batch, at.head, query)));
+    });
+    return __syncthreads_or(static_cast<int>(matters)) == 0;
+  }
+
   // Sets a bit of `filled` for each own logit that the mask replaced.
   GRAPHOPT_DEVICE Tile<T> logits(const AttentionCall& call, Stage<T>& stage, Place at,
                                  unsigned& filled) {
@@ -97,8 +119,7 @@ struct Attention {
       T& logit = tile.at[i][j];
       logit = is_hidden(call, query, key) ? -T(INFINITY) : logit * static_cast<T>(call.scale);
       if (call.mask.data == nullptr || is_hidden(call, query, key)) return;
-      const T mask = read<T>(call.mask_type, call.mask.data,
-                             call.mask.at(at.batch, at.head, query) + (key * call.mask.strides[3]));
+      const T mask = mask_at(call, at, query, key);
       const bool fills = call.mask_fills && mask != 0;
       logit = fills ? mask : logit + mask;
       filled |= static_cast<unsigned>(fills) << ((i * kOwn) + j);
@@ -128,6 +149,7 @@ struct Attention {
     T sums[kOwn] = {};
     for (int key = 0; key < visible_keys(call, own.row); key += kTile) {
       const Place at{own.batch, own.head, own.row, key};
+      if (is_masked_out(call, at, false)) continue;
       unsigned filled = 0;
       Tile<T> weights = logits(call, stage, at, filled);
 #pragma unroll
@@ -225,9 +247,11 @@ struct Attention {
     const Place own = own_place(call, call.heads, call.queries);
     Tile<T> total;
     for (int key = 0; key < visible_keys(call, own.row); key += kTile) {
+      const Place at{own.batch, own.head, own.row, key};
+      if (is_masked_out(call, at, true)) continue;
       Tile<T> weights;
       Tile<T> gradients;
-      differentiate(call, stage, {own.batch, own.head, own.row, key}, weights, gradients);
+      differentiate(call, stage, at, weights, gradients);
       const Place keys{own.batch, key_head(call, own.head), key, own.column};
       add_weighted<false>(stage, gradients, window(call.key, keys, call.keys, call.depth), total);
     }
@@ -242,6 +266,7 @@ struct Attention {
     for (int head = own.head * group; head < (own.head + 1) * group; ++head) {
       for (int query = call.is_causal ? own.row : 0; query < call.queries; query += kTile) {
         const Place at{own.batch, head, query, own.row};
+        if (is_masked_out(call, at, true)) continue;
         const Place rows{own.batch, head, query, own.column};
         Tile<T> weights;
         Tile<T> gradients;

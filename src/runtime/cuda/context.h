@@ -6,16 +6,32 @@
 #include <mutex>
 
 #include "runtime/cuda/launch.h"
+#include "runtime/device.h"
 #include "runtime/routine.h"
 #include "support/size_arithmetic.h"
 
 namespace graphopt::runtime::cuda {
+
+// In bytes: the widest load, which the fast kernels of cuBLASLt and all of cuDNN's rely on.
+inline constexpr uint32_t kWideAlignment = 16;
+
+inline bool is_wide_aligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % kWideAlignment == 0;
+}
 
 // Throws unless `status` is a success.
 void check(cudaError_t status, const char* action);
 
 // The stream of the call which this thread is running.
 cudaStream_t stream();
+
+// The call itself. While a graph is captured, it is a copy with another stream.
+const graphopt_call*& running_call();
+
+// For a routine's own kernel, which may `report` one of `messages`.
+LaunchContext context_for_checks(const RoutineSpec& spec, const char* const* messages);
+
+std::unique_ptr<Replayer> make_graph_replayer();
 
 template <class Parameter>
 void launch(void (*kernel)(Parameter), i64 blocks, int threads, const Parameter& parameter) {

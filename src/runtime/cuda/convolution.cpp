@@ -1,58 +1,23 @@
-// Convolutions through cuDNN, which relates three tensors, y = x * w, and computes any one from the
-// other two. A transposed convolution has x and y exchanged.
-#include <cudnn.h>
-
+// Convolutions through cuDNN. A transposed one has the roles of x and y exchanged.
 #include <algorithm>
 #include <array>
 #include <numeric>
-#include <optional>
-#include <string>
 
-#include "runtime/cuda/copy.h"
 #include "runtime/cuda/floats.h"
+#include "runtime/cuda/staging.h"
 
 namespace graphopt::runtime {
 namespace cuda {
 namespace {
 
-enum Role : uint8_t { X, W, Y };
+using Role = CudnnConvolution::Role;
+constexpr Role X = Role::X;
+constexpr Role W = Role::W;
+constexpr Role Y = Role::Y;
 using Tensors = std::array<Operand, 3>;  // by Role
 
-// A workspace enlarges every call's arena, so algorithms that need more are passed over.
-constexpr size_t kMostWorkspace = size_t{512} << 20;
-
-void check(cudnnStatus_t status) {
-  if (status != CUDNN_STATUS_SUCCESS)
-    throw std::runtime_error(std::string("cuDNN failed: ") + cudnnGetErrorString(status));
-}
-
-// Only one thread may use it at a time.
-struct Handle {
-  Handle() { check(cudnnCreate(&value)); }
-  cudnnHandle_t value = nullptr;
-  std::mutex mutex;
-};
-
-template <class T>
-using Descriptor = std::unique_ptr<T, cudnnStatus_t (*)(T*)>;
-
-template <class T>
-Descriptor<T> created(cudnnStatus_t (*create)(T**), cudnnStatus_t (*destroy)(T*)) {
-  T* descriptor = nullptr;
-  check(create(&descriptor));
-  return {descriptor, destroy};
-}
-
-std::vector<int> narrowed(const Dims& values) {
-  if (std::ranges::any_of(values, [](i64 value) { return value > INT32_MAX; }))
-    throw std::length_error("a convolution is too large for cuDNN");
-  return {values.begin(), values.end()};
-}
-
-cudnnDataType_t data_type(Float type) {
-  return std::array{CUDNN_DATA_HALF, CUDNN_DATA_BFLOAT16, CUDNN_DATA_FLOAT,
-                    CUDNN_DATA_DOUBLE}[static_cast<size_t>(type)];
-}
+// Most of cuDNN's engines, and all of its fast ones, count elements in 32 bits.
+constexpr i64 kMostElements = INT32_MAX;
 
 // With at least two spatial dims, and the same padding on both sides, as cuDNN needs.
 struct Problem {
@@ -88,61 +53,54 @@ struct Problem {
   }
 };
 
-// A tensor in the layout and with the padding that cuDNN gets: itself, or a copy in scratch memory.
-class Staged {
+// The convolution of some of the batch's samples, by one of cuDNN's engines.
+class Engine {
  public:
-  Staged(const Operand& real, const Dims& staged_sizes, const Dims& margins, bool is_channels_last,
-         Scratch& scratch)
-      : sizes(staged_sizes), is_padded_(staged_sizes != real.sizes) {
-    std::vector<size_t> order(sizes.size());
+  // `is_found` tells whether cuDNN has one.
+  Engine(const Problem& problem, CudnnConvolution asked, i64 samples, bool is_channels_last,
+         int gpu)
+      : result_(asked.result) {
+    std::vector<size_t> order(problem.margins.size());
     std::iota(order.begin(), order.end(), 0);
     if (is_channels_last) std::rotate(order.begin() + 1, order.begin() + 2, order.end());
-    strides = dense_strides(sizes, order);
-    Dims shared = sizes;
-    bool differs = false;
-    for (size_t dim = 0; dim < sizes.size(); ++dim) {
-      shared[dim] = std::clamp<i64>(sizes[dim] - margins[dim], 0, real.sizes[dim]);
-      margin_bytes_ += margins[dim] * strides[dim] * real.dtype.bits / 8;
-      differs = differs || (sizes[dim] > 1 && strides[dim] != real.strides[dim]);
+    for (const Role role : {X, W, Y}) {
+      Operand real = problem.tensors[role];
+      Dims sizes = role == X ? problem.padded_sizes : real.sizes;
+      if (role != W && samples < sizes[0]) {
+        sizes[0] = real.sizes[0] = samples;
+        real.is_aligned =
+            real.is_aligned && real.strides[0] * real.dtype.bits / 8 % kWideAlignment == 0;
+      }
+      asked.tensors[role] = {sizes, dense_strides(sizes, order)};
+      staged_.emplace_back(real, asked.tensors[role], role == X ? problem.margins : Dims(),
+                           scratch_);
     }
-    is_padded_ = is_padded_ || margin_bytes_ > 0;
-    if (!differs && !is_padded_) return;
-    copies_ = {{real.dtype, shared, real.strides, strides},
-               {real.dtype, shared, strides, real.strides},
-               {real.dtype, sizes, strides, strides},
-               {real.dtype, real.sizes, real.strides, real.strides}};
-    is_cropped_ = shared != real.sizes;
-    offset_ = scratch.reserve(count_of(sizes) * real.dtype.bits / 8);
+    graph_ = cudnn_graph(asked, gpu);
+    if (graph_) workspace_ = scratch_.reserve(graph_->workspace_bytes());
   }
 
-  Dims sizes, strides;
+  [[nodiscard]] bool is_found() const { return graph_ != nullptr; }
+  [[nodiscard]] size_t scratch_bytes() const { return scratch_.bytes(); }
 
-  void* address(void* real, std::byte* scratch) const {
-    return copies_ ? Scratch::at(scratch, offset_) : real;
-  }
-  void bring_in(const void* real, std::byte* scratch) const {
-    if (!copies_) return;
-    if (is_padded_) copies_->all_staged.assign(nullptr, Scratch::at(scratch, offset_));
-    copies_->in.assign(real, Scratch::at(scratch, offset_ + margin_bytes_));
-  }
-  void take_out(void* real, std::byte* scratch) const {
-    if (!copies_) return;
-    if (is_cropped_) copies_->all_real.assign(nullptr, real);
-    copies_->out.assign(Scratch::at(scratch, offset_ + margin_bytes_), real);
+  void run(const std::array<void*, 3>& real, std::byte* scratch) const {
+    std::array<void*, 3> addresses{};
+    for (const Role role : {X, W, Y}) {
+      addresses[role] = staged_[role].address(real[role], scratch);
+      if (role != result_) staged_[role].bring_in(real[role], scratch);
+    }
+    graph_->run(addresses, Scratch::at(scratch, workspace_), stream());
+    staged_[result_].take_out(real[result_], scratch);
   }
 
  private:
-  struct Copies {
-    StridedCopy in, out, all_staged, all_real;
-  };
-
-  bool is_padded_;
-  bool is_cropped_ = false;
-  size_t offset_ = 0;
-  size_t margin_bytes_ = 0;
-  std::optional<Copies> copies_;
+  Role result_;
+  Scratch scratch_;
+  std::vector<Staged> staged_;
+  std::shared_ptr<const CudnnGraph> graph_;
+  size_t workspace_ = 0;
 };
 
+// A batch that is too large for cuDNN is cut into equal pieces, and a smaller last one.
 class Convolution final : public Routine {
  public:
   Convolution(const Tensors& tensors, Role result, const Operand& bias,
@@ -150,34 +108,49 @@ class Convolution final : public Routine {
       : tensors_(tensors),
         result_(result),
         bias_(bias),
-        handle_(per_gpu<Handle>(device.device_id)),
-        type_(float_of(tensors[result].dtype)),
-        whole_result_(broadcast_into(tensors[result], bias)) {
+        whole_result_(broadcast_into(tensors[result], bias)),
+        weight_gradient_(tensors[W].dtype, tensors[W].sizes, tensors[W].strides,
+                         tensors[W].strides) {
     const Problem problem(tensors, window);
     if (std::ranges::any_of(problem.tensors, [](auto& t) { return count_of(t.sizes) == 0; }))
       return;
-    describe(problem, static_cast<int>(window.groups));
-    if (type_ == Float::F32 && !window.allows_tf32) math_ = CUDNN_FMA_MATH;
-    if (type_ < Float::F32) math_ = CUDNN_TENSOR_OP_MATH;
-    const std::scoped_lock lock(handle_.mutex);
-    // Not every problem has a channels-last algorithm, and those for doubles are best avoided.
-    if (!(type_ != Float::F64 && try_layout(problem, true)) && !try_layout(problem, false))
-      throw std::runtime_error("cuDNN has no algorithm for this convolution");
-    workspace_ = scratch_.reserve(workspace_bytes_);
+    const CudnnConvolution asked{float_of(tensors[result].dtype),
+                                 result,
+                                 {},
+                                 problem.stride,
+                                 problem.dilation,
+                                 problem.padding,
+                                 window.allows_tf32,
+                                 window.is_deterministic};
+    const i64 largest = std::max(count_of(problem.padded_sizes), count_of(tensors[Y].sizes));
+    const i64 most = std::max<i64>(kMostElements / (largest / batch()), 1);
+    samples_ = ceil_div(batch(), ceil_div(batch(), most));
+    while (!find_engines(problem, asked, device.device_id)) {
+      if (samples_ == 1) throw std::runtime_error("cuDNN has no engine for this convolution");
+      samples_ = ceil_div(samples_, 2);
+    }
+    if (result == W && samples_ < batch())
+      piece_gradient_ = scratch_.reserve(count_of(tensors[W].sizes) * tensors[W].dtype.bits / 8);
+    for_engines_ = scratch_.reserve(
+        std::max(engines_.front().scratch_bytes(), engines_.back().scratch_bytes()));
   }
 
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
 
   void run(void* const* data, std::byte* scratch) const override {
     void* result = tensors_[result_].in(data);
-    if (staged_.empty()) return whole_result_.assign(bias_.in(data), result);
-    std::array<void*, 3> addresses{};
-    for (const Role role : {X, W, Y}) {
-      addresses[role] = staged_[role].address(tensors_[role].in(data), scratch);
-      if (role != result_) staged_[role].bring_in(tensors_[role].in(data), scratch);
+    if (engines_.empty()) return whole_result_.assign(bias_.in(data), result);
+    for (i64 first = 0; first < batch(); first += samples_) {
+      const auto piece_of = [&](const Operand& tensor) -> void* {
+        return tensor.in<char>(data) + (first * tensor.strides[0] * tensor.dtype.bits / 8);
+      };
+      const bool adds = result_ == W && first > 0;
+      void* weight = adds ? Scratch::at(scratch, piece_gradient_) : tensors_[W].in(data);
+      const Engine& engine = first + samples_ <= batch() ? engines_.front() : engines_.back();
+      engine.run({piece_of(tensors_[X]), weight, piece_of(tensors_[Y])},
+                 static_cast<std::byte*>(Scratch::at(scratch, for_engines_)));
+      if (adds) weight_gradient_.add(weight, result);
     }
-    compute(addresses, Scratch::at(scratch, workspace_));
-    staged_[result_].take_out(result, scratch);
     if (bias_.present) whole_result_.add(bias_.in(data), result);
   }
 
@@ -188,112 +161,32 @@ class Convolution final : public Routine {
     return {result.dtype, result.sizes, strides, result.strides};
   }
 
-  void describe(const Problem& problem, int groups) {
-    check(cudnnSetConvolutionNdDescriptor(
-        geometry_.get(), static_cast<int>(problem.stride.size()), narrowed(problem.padding).data(),
-        narrowed(problem.stride).data(), narrowed(problem.dilation).data(), CUDNN_CROSS_CORRELATION,
-        type_ == Float::F64 ? CUDNN_DATA_DOUBLE : CUDNN_DATA_FLOAT));
-    check(cudnnSetConvolutionGroupCount(geometry_.get(), groups));
-  }
+  [[nodiscard]] i64 batch() const { return tensors_[X].sizes[0]; }
 
-  bool try_layout(const Problem& problem, bool is_channels_last) {
-    const auto rank = static_cast<int>(problem.margins.size());
-    scratch_ = {};
-    staged_.clear();
-    for (const Role role : {X, W, Y}) {
-      const Operand& real = problem.tensors[role];
-      const Staged& staged = staged_.emplace_back(
-          real, role == X ? problem.padded_sizes : real.sizes,
-          role == X ? problem.margins : Dims(rank), is_channels_last, scratch_);
-      const std::vector<int> sizes = narrowed(staged.sizes);
-      narrowed({count_of(staged.sizes)});
-      check(role == W
-                ? cudnnSetFilterNdDescriptor(
-                      w_.get(), data_type(type_),
-                      is_channels_last ? CUDNN_TENSOR_NHWC : CUDNN_TENSOR_NCHW, rank, sizes.data())
-                : cudnnSetTensorNdDescriptor((role == X ? x_ : y_).get(), data_type(type_), rank,
-                                             sizes.data(), narrowed(staged.strides).data()));
-    }
-    if (result_ == Y) {
-      return choose(cudnnGetConvolutionForwardAlgorithm_v7, cudnnGetConvolutionForwardWorkspaceSize,
-                    x_.get(), w_.get(), y_.get());
-    }
-    if (result_ == X) {
-      return choose(cudnnGetConvolutionBackwardDataAlgorithm_v7,
-                    cudnnGetConvolutionBackwardDataWorkspaceSize, w_.get(), y_.get(), x_.get());
-    }
-    return choose(cudnnGetConvolutionBackwardFilterAlgorithm_v7,
-                  cudnnGetConvolutionBackwardFilterWorkspaceSize, x_.get(), y_.get(), w_.get());
-  }
-
-  // Takes the best of cuDNN's guesses that keeps to the precision and to the workspace's limit.
-  template <class First, class Second, class Result, class Guess, class Measure>
-  bool choose(cudnnStatus_t (*guess)(cudnnHandle_t, First, Second, cudnnConvolutionDescriptor_t,
-                                     Result, int, int*, Guess*),
-              Measure measure, First first, Second second, Result result) {
-    constexpr int kMostGuesses = 16;  // cuDNN has at most 8 algorithms, in two math modes.
-    std::array<Guess, kMostGuesses> guesses{};
-    int count = 0;
-    check(cudnnSetConvolutionMathType(geometry_.get(), math_));
-    if (guess(handle_.value, first, second, geometry_.get(), result, kMostGuesses, &count,
-              guesses.data()) != CUDNN_STATUS_SUCCESS)
+  bool find_engines(const Problem& problem, const CudnnConvolution& asked, int gpu) {
+    const auto find = [&](i64 samples) {
+      // Not every problem has a channels-last engine, and those for doubles are best avoided.
+      for (const bool is_channels_last : {asked.type != Float::F64, false}) {
+        if (Engine engine(problem, asked, samples, is_channels_last, gpu); engine.is_found()) {
+          engines_.push_back(std::move(engine));
+          return true;
+        }
+      }
       return false;
-    for (int i = 0; i < count; ++i) {
-      if (guesses[i].status != CUDNN_STATUS_SUCCESS) continue;
-      const bool is_exact = math_ == CUDNN_FMA_MATH;
-      check(cudnnSetConvolutionMathType(geometry_.get(), is_exact ? math_ : guesses[i].mathType));
-      algorithm_ = guesses[i].algo;
-      if (measure(handle_.value, first, second, geometry_.get(), result, guesses[i].algo,
-                  &workspace_bytes_) == CUDNN_STATUS_SUCCESS &&
-          workspace_bytes_ <= kMostWorkspace)
-        return true;
-    }
-    return false;
-  }
-
-  void compute(const std::array<void*, 3>& at, void* workspace) const {
-    const void* one = factor(type_, true);
-    const void* zero = factor(type_, false);
-    const std::scoped_lock lock(handle_.mutex);
-    check(cudnnSetStream(handle_.value, stream()));
-    if (result_ == Y) {
-      check(cudnnConvolutionForward(handle_.value, one, x_.get(), at[X], w_.get(), at[W],
-                                    geometry_.get(),
-                                    static_cast<cudnnConvolutionFwdAlgo_t>(algorithm_), workspace,
-                                    workspace_bytes_, zero, y_.get(), at[Y]));
-    } else if (result_ == X) {
-      check(cudnnConvolutionBackwardData(handle_.value, one, w_.get(), at[W], y_.get(), at[Y],
-                                         geometry_.get(),
-                                         static_cast<cudnnConvolutionBwdDataAlgo_t>(algorithm_),
-                                         workspace, workspace_bytes_, zero, x_.get(), at[X]));
-    } else {
-      check(cudnnConvolutionBackwardFilter(handle_.value, one, x_.get(), at[X], y_.get(), at[Y],
-                                           geometry_.get(),
-                                           static_cast<cudnnConvolutionBwdFilterAlgo_t>(algorithm_),
-                                           workspace, workspace_bytes_, zero, w_.get(), at[W]));
-    }
+    };
+    engines_.clear();
+    return find(samples_) && (batch() % samples_ == 0 || find(batch() % samples_));
   }
 
   Tensors tensors_;
   Role result_;
   Operand bias_;
-  Handle& handle_;
-  Float type_;
-  StridedCopy whole_result_;
-  Descriptor<cudnnTensorStruct> x_ =
-      created(cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor);
-  Descriptor<cudnnTensorStruct> y_ =
-      created(cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor);
-  Descriptor<cudnnFilterStruct> w_ =
-      created(cudnnCreateFilterDescriptor, cudnnDestroyFilterDescriptor);
-  Descriptor<cudnnConvolutionStruct> geometry_ =
-      created(cudnnCreateConvolutionDescriptor, cudnnDestroyConvolutionDescriptor);
-  cudnnMathType_t math_ = CUDNN_DEFAULT_MATH;
+  StridedCopy whole_result_, weight_gradient_;
+  i64 samples_ = 0;              // in a piece
+  std::vector<Engine> engines_;  // for a whole piece, and for the last; none if a tensor is empty
   Scratch scratch_;
-  std::vector<Staged> staged_;  // none if a tensor is empty
-  int algorithm_ = 0;
-  size_t workspace_bytes_ = 0;
-  size_t workspace_ = 0;
+  size_t piece_gradient_ = 0;
+  size_t for_engines_ = 0;
 };
 
 // `tensors` and `result` have the roles that they would have if the convolution were not

@@ -5,13 +5,12 @@
 #include <utility>
 
 #include "runtime/cuda/context.h"
+#include "runtime/cuda/gpu_context.h"
 #include "runtime/failure.h"
 
 namespace graphopt::runtime {
 namespace cuda {
 namespace {
-
-thread_local const graphopt_call* running_call = nullptr;
 
 int current_gpu() {
   int ordinal = 0;
@@ -21,22 +20,14 @@ int current_gpu() {
 
 class Entered {
  public:
-  Entered(int ordinal, const graphopt_call* call) : gpu_(current_gpu()), call_(running_call) {
-    // Also on the same GPU: a thread that has not used it yet has no context.
-    check(cudaSetDevice(ordinal), "choosing the GPU");
-    has_switched_ = ordinal != gpu_;
-    running_call = call;
-  }
+  Entered(int ordinal, const graphopt_call* call)
+      : context_(ordinal), call_(std::exchange(running_call(), call)) {}
   Entered(const Entered&) = delete;
   Entered& operator=(const Entered&) = delete;
-  ~Entered() {
-    if (has_switched_) static_cast<void>(cudaSetDevice(gpu_));
-    running_call = call_;
-  }
+  ~Entered() { running_call() = call_; }
 
  private:
-  int gpu_;
-  bool has_switched_ = false;
+  CurrentContext context_;
   const graphopt_call* call_;
 };
 
@@ -113,6 +104,10 @@ class Gpu final : public Device {
     return per_gpu<Resident>(current_gpu()).copy_of(constant);
   }
 
+  [[nodiscard]] std::unique_ptr<Replayer> make_replayer() const override {
+    return make_graph_replayer();
+  }
+
   void synchronize(int context, const graphopt_call& call) const override {
     const Entered entered(context, &call);
     check(cudaStreamSynchronize(stream()), "waiting for the stream");
@@ -125,19 +120,20 @@ class GridKernel final : public Routine {
   explicit GridKernel(const RoutineSpec& spec)
       : step_(*spec.step),
         reals_(spec.description.reals),
-        fault_(per_gpu<Resident>(spec.device.device_id).fault()) {
+        context_(context_for_checks(spec, nullptr)) {
     DescriptionDecoder<Operand> decoder(spec.description);
     settings_ = decoder.take<Routines::CudaKernel>();
     integers_ = decoder.remaining_integers();
   }
 
   void run(void* const* data, std::byte* /*scratch*/) const override {
-    const GridLaunch launch{
-        .call = {data, integers_.data(), reals_.data(), 0},
-        .context = {running_call->seed, running_call->device_seed, fault_, step_.origin, nullptr},
-        .stream = stream(),
-        .blocks = settings_.blocks,
-        .sizes_suit_packs = settings_.misfit == 0};
+    GridLaunch launch{.call = {data, integers_.data(), reals_.data(), 0},
+                      .context = context_,
+                      .stream = stream(),
+                      .blocks = settings_.blocks,
+                      .sizes_suit_packs = settings_.misfit == 0};
+    launch.context.seed = running_call()->seed;
+    launch.context.device_seed = running_call()->device_seed;
     check(static_cast<cudaError_t>(step_.kernel.on_gpu(launch)), "launching a kernel");
   }
 
@@ -146,7 +142,7 @@ class GridKernel final : public Routine {
   Routines::CudaKernel settings_;
   std::vector<int64_t> integers_;
   std::vector<double> reals_;
-  DeviceFault* fault_;
+  LaunchContext context_;
 };
 
 }  // namespace
@@ -157,7 +153,17 @@ void check(cudaError_t status, const char* action) {
                 std::string("CUDA failed while ") + action + ": " + cudaGetErrorString(status));
 }
 
-cudaStream_t stream() { return static_cast<cudaStream_t>(running_call->stream); }
+const graphopt_call*& running_call() {
+  thread_local const graphopt_call* call = nullptr;
+  return call;
+}
+
+cudaStream_t stream() { return static_cast<cudaStream_t>(running_call()->stream); }
+
+LaunchContext context_for_checks(const RoutineSpec& spec, const char* const* messages) {
+  return {0, nullptr, per_gpu<Resident>(spec.device.device_id).fault(), spec.step->origin,
+          messages};
+}
 
 }  // namespace cuda
 

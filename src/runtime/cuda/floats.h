@@ -3,12 +3,11 @@
 
 #include <stdexcept>
 
+#include "runtime/cuda/float_type.h"
 #include "runtime/cuda/halves.h"
 #include "runtime/routine.h"
 
 namespace graphopt::runtime::cuda {
-
-enum class Float : uint8_t { F16, BF16, F32, F64 };
 
 inline Float float_of(DLDataType dtype) {
   if (dtype.code == kDLBfloat) return Float::BF16;

@@ -33,6 +33,21 @@ struct LaunchContext {
   const char* const* messages;
 };
 
+// The thread goes on, since others may wait for it, but touches nothing through that index.
+GRAPHOPT_DEVICE void report(const LaunchContext& context, int check, bool is_index = false,
+                            i64 index = 0, i64 size = 0) {
+  DeviceFault& fault = *context.fault;
+  if (atomicCAS(&fault.is_claimed, 0U, 1U) != 0) return;
+  fault.messages = context.messages;
+  fault.origin = context.origin;
+  fault.check = check;
+  fault.is_index = is_index;
+  fault.index = index;
+  fault.size = size;
+  __threadfence_system();
+  *static_cast<volatile unsigned*>(&fault.is_written) = 1;
+}
+
 struct GridLaunch {
   KernelCall call;
   LaunchContext context;

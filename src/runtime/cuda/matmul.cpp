@@ -1,7 +1,10 @@
 // Products through cuBLASLt. Its matrices are column-major, which makes a row-major one its own
 // transpose; so it is asked for out' = b' a'.
+#include "runtime/cuda/matmul.h"
+
 #include <cublasLt.h>
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <string>
@@ -15,7 +18,8 @@ namespace {
 
 // What NVIDIA recommends for Hopper, and more than for any earlier GPU.
 constexpr uint64_t kMostWorkspace = 32 << 20;
-constexpr uint32_t kWideAlignment = 16;  // in bytes, which cuBLASLt's fastest kernels need
+// Its kernels number the matrices of a batch in a dim of their grid that holds no more.
+constexpr i64 kLargestBatch = 65535;
 
 void check(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS)
@@ -63,7 +67,6 @@ class Matrix {
                                    operand.sizes[along], operand.sizes[across],
                                    leading_dimension(operand, along).value()));
     if (operand.sizes.size() < 3 || operand.sizes[0] == 1) return;
-    if (operand.sizes[0] > INT32_MAX) throw std::length_error("a batch is too large for cuBLASLt");
     set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(operand.sizes[0]));
     set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, operand.strides[0]);
   }
@@ -92,6 +95,11 @@ class Matrix {
   size_t offset_ = 0;
 };
 
+template <class Matmul>
+auto operands(Matmul& matmul) {
+  return std::array{&matmul.a, &matmul.b, &matmul.addend, &matmul.out};
+}
+
 StridedCopy addend_into_out(const Routines::Matmul& matmul) {
   const Operand& out = matmul.out;
   return {out.dtype, out.sizes, (matmul.addend.present ? matmul.addend : out).strides, out.strides};
@@ -115,27 +123,30 @@ class EmptyProduct final : public Routine {
 class Product final : public Routine {
   // How the addend gets in: through the epilogue, as the matrix C, or as what `out` starts with.
   enum class Adding : uint8_t { Nothing, Bias, Matrix, Copy };
+  using Algorithm = std::optional<cublasLtMatmulHeuristicResult_t>;
 
  public:
   Product(const Routines::Matmul& matmul, DLDevice device)
       : matmul_(matmul),
         handle_(per_gpu<Handle>(device.device_id).value),
-        type_(float_of(matmul.out.dtype)),
+        type_(float_of(matmul.a.dtype)),
         a_(matmul.a, scratch_),
         b_(matmul.b, scratch_),
         out_(matmul.out, scratch_),
         copy_(addend_into_out(matmul)),
         adding_(way_to_add(matmul.addend, matmul.out)) {
-    if (!has_rows(matmul.out)) throw std::invalid_argument("a product must be row-major");
-    const uint32_t element_bytes = matmul.out.dtype.bits / 8;
-    const auto find_both = [&] { return find(kWideAlignment, wide_) && find(element_bytes, any_); };
-    bool is_found = find_both();
-    if (!is_found && adding_ == Adding::Bias) {
+    const uint32_t element_bytes = matmul.a.dtype.bits / 8;
+    const bool is_aligned = std::ranges::all_of(operands(matmul), [](const Operand* operand) {
+      return !operand->present || operand->is_aligned;
+    });
+    wide_ = find(kWideAlignment);
+    if (!wide_ && adding_ == Adding::Bias) {
       adding_ = Adding::Copy;
-      is_found = find_both();
+      wide_ = find(kWideAlignment);
     }
-    if (!is_found) throw std::runtime_error("cuBLASLt has no algorithm for this product");
-    workspace_bytes_ = std::max(wide_.workspaceSize, any_.workspaceSize);
+    if (!is_aligned) any_ = find(element_bytes);
+    if (!wide_ || (!is_aligned && !any_)) tiled_ = make_tiled_product(matmul);
+    workspace_bytes_ = std::max(wide_ ? wide_->workspaceSize : 0, any_ ? any_->workspaceSize : 0);
     workspace_ = scratch_.reserve(workspace_bytes_);
   }
 
@@ -144,19 +155,20 @@ class Product final : public Routine {
   void run(void* const* data, std::byte* scratch) const override {
     const void* addend = matmul_.addend.in(data);
     void* out = matmul_.out.in(data);
-    if (adding_ == Adding::Copy) copy_.assign(addend, out);
     const void* a = a_.prepared(matmul_.a.in(data), scratch);
     const void* b = b_.prepared(matmul_.b.in(data), scratch);
     const void* c = adding_ == Adding::Matrix ? addend : out;
     const void* bias = adding_ == Adding::Bias ? addend : nullptr;
-    bool is_wide = true;
-    for (const void* address : {a, b, c, bias, static_cast<const void*>(out)})
-      is_wide = is_wide && reinterpret_cast<uintptr_t>(address) % kWideAlignment == 0;
+    const bool is_wide =
+        std::ranges::all_of(std::array<const void*, 5>{a, b, c, bias, out}, is_wide_aligned);
+    const Algorithm& algorithm = is_wide ? wide_ : any_;
+    if (!algorithm) return tiled_->run(data, scratch);
+    if (adding_ == Adding::Copy) copy_.assign(addend, out);
     cublasLtMatmulDescOpaque_t operation;
     describe(operation, bias);
     check(cublasLtMatmul(handle_, &operation, factor(type_, true), b, b_.layout(), a, a_.layout(),
                          factor(type_, adding_ >= Adding::Matrix), c, out_.layout(), out,
-                         out_.layout(), &(is_wide ? wide_ : any_).algo,
+                         out_.layout(), &algorithm->algo,
                          workspace_bytes_ > 0 ? Scratch::at(scratch, workspace_) : nullptr,
                          workspace_bytes_, stream()));
   }
@@ -187,7 +199,7 @@ class Product final : public Routine {
   }
 
   // The addresses are known only later, so there is one algorithm for aligned ones and one for any.
-  bool find(uint32_t alignment, cublasLtMatmulHeuristicResult_t& found) const {
+  [[nodiscard]] Algorithm find(uint32_t alignment) const {
     cublasLtMatmulPreferenceOpaque_t preference;
     check(cublasLtMatmulPreferenceInit(&preference));
     const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -205,12 +217,14 @@ class Product final : public Routine {
     alignas(2 * kWideAlignment) static constexpr char kAddresses[2 * kWideAlignment] = {};
     cublasLtMatmulDescOpaque_t operation;
     describe(operation, kAddresses + alignment);
+    cublasLtMatmulHeuristicResult_t found{};
     int count = 0;
     const cublasStatus_t status =
         cublasLtMatmulAlgoGetHeuristic(handle_, &operation, b_.layout(), a_.layout(), out_.layout(),
                                        out_.layout(), &preference, 1, &found, &count);
-    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status);
-    return count > 0 && found.state == CUBLAS_STATUS_SUCCESS;
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE)
+      check(status);
+    return count > 0 && found.state == CUBLAS_STATUS_SUCCESS ? Algorithm(found) : std::nullopt;
   }
 
   Routines::Matmul matmul_;
@@ -220,19 +234,78 @@ class Product final : public Routine {
   Matrix a_, b_, out_;
   StridedCopy copy_;
   Adding adding_;
-  cublasLtMatmulHeuristicResult_t wide_{}, any_{};
+  Algorithm wide_, any_;
+  RoutinePointer tiled_;  // in the place of one that is missing
   size_t workspace_bytes_ = 0;
   size_t workspace_ = 0;
 };
 
+// Multiplies a large batch piece by piece.
+class BatchInPieces final : public Routine {
+ public:
+  BatchInPieces(const Routines::Matmul& matmul, DLDevice device)
+      : matmul_(matmul), whole_(piece(kPiece, device)) {
+    if (batch() % kPiece != 0) last_ = piece(batch() % kPiece, device);
+  }
+
+  [[nodiscard]] size_t scratch_bytes() const override {
+    return std::max(whole_->scratch_bytes(), last_ ? last_->scratch_bytes() : 0);
+  }
+
+  void run(void* const* data, std::byte* scratch) const override {
+    for (i64 first = 0; first < batch(); first += kPiece) {
+      std::array<void*, 4> moved{};
+      for (size_t slot = 0; const Operand* operand : operands(matmul_)) {
+        if (operand->present)
+          moved[slot] =
+              operand->in<char>(data) + (first * operand->strides[0] * operand->dtype.bits / 8);
+        ++slot;
+      }
+      (first + kPiece <= batch() ? whole_ : last_)->run(moved.data(), scratch);
+    }
+  }
+
+ private:
+  // Each piece is as aligned as the first.
+  static constexpr i64 kPiece = kLargestBatch / kWideAlignment * kWideAlignment;
+
+  [[nodiscard]] i64 batch() const { return matmul_.out.sizes[0]; }
+
+  [[nodiscard]] RoutinePointer piece(i64 count, DLDevice device) const {
+    Routines::Matmul part = matmul_;
+    for (size_t slot = 0; Operand* operand : operands(part)) {
+      operand->slot = slot++;
+      if (operand->present) operand->sizes[0] = count;
+    }
+    return make_product(part, device);
+  }
+
+  Routines::Matmul matmul_;
+  RoutinePointer whole_, last_;
+};
+
 }  // namespace
+
+RoutinePointer make_product(Routines::Matmul matmul, DLDevice device) {
+  if (count_of(matmul.a.sizes) == 0 || count_of(matmul.b.sizes) == 0)
+    return std::make_unique<EmptyProduct>(matmul);
+  if (matmul.out.sizes.size() == 3 && matmul.out.sizes[0] > kLargestBatch)
+    return std::make_unique<BatchInPieces>(matmul, device);
+  if (!has_rows(matmul.out)) {
+    std::swap(matmul.a, matmul.b);
+    for (Operand* operand : operands(matmul)) {
+      if (!operand->present) continue;
+      std::swap(operand->sizes.rbegin()[0], operand->sizes.rbegin()[1]);
+      std::swap(operand->strides.rbegin()[0], operand->strides.rbegin()[1]);
+    }
+  }
+  return std::make_unique<Product>(matmul, device);
+}
+
 }  // namespace cuda
 
 RoutinePointer make_cuda_matmul(const RoutineSpec& spec) {
-  const auto matmul = spec.read<Routines::Matmul>();
-  if (cuda::count_of(matmul.a.sizes) == 0 || cuda::count_of(matmul.b.sizes) == 0)
-    return std::make_unique<cuda::EmptyProduct>(matmul);
-  return std::make_unique<cuda::Product>(matmul, spec.device);
+  return cuda::make_product(spec.read<Routines::Matmul>(), spec.device);
 }
 
 }  // namespace graphopt::runtime

@@ -63,8 +63,11 @@ struct Product {
                                  const Layout& own = matrix.layout;
                                  return own.rows > 0 && own.columns > 0 &&
                                         own.leading_dimension >= own.rows &&
-                                        own.type == d.layout.type && matrix.batch() == d.batch();
+                                        matrix.batch() == d.batch();
                                }) &&
+           a.layout.type == b.layout.type && c.layout.type == d.layout.type &&
+           (d.layout.type == a.layout.type ||
+            (d.layout.type == CUDA_R_32F && a.layout.type < CUDA_R_32F)) &&
            a.rows() == d.rows() && b.columns() == d.columns() && a.columns() == b.rows() &&
            c.rows() == d.rows() && c.columns() == d.columns() &&
            (operation.compute_type == CUBLAS_COMPUTE_64F) == is_double &&
@@ -78,7 +81,8 @@ struct Product {
         for (int64_t row = 0; row < d.rows(); ++row) {
           double sum = 0;
           for (int64_t k = 0; k < a.columns(); ++k)
-            sum += get(type, read[0], a.at(n, row, k)) * get(type, read[1], b.at(n, k, column));
+            sum += get(a.layout.type, read[0], a.at(n, row, k)) *
+                   get(b.layout.type, read[1], b.at(n, k, column));
           sum *= alpha;
           if (beta != 0) sum += beta * get(type, read[2], c.at(n, row, column));
           if (bias() != nullptr) sum += get(type, bias(), row);
@@ -151,6 +155,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
   *count = 0;
   if (!product.is_valid()) return CUBLAS_STATUS_INVALID_VALUE;
   if (product.bias() != nullptr && d->type == CUDA_R_64F) return CUBLAS_STATUS_NOT_SUPPORTED;
+  if (product.d.batch() > 65535 || emulation::number("cuBLASLt has no algorithms") != 0)
+    return CUBLAS_STATUS_NOT_SUPPORTED;
   const int64_t* promised = preference->attributes;
   const auto bias = reinterpret_cast<intptr_t>(product.bias()) | 256;
   const size_t workspace =

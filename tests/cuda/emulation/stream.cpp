@@ -3,10 +3,22 @@
 
 #include <array>
 #include <cstdlib>
+#include <map>
 #include <mutex>
 #include <vector>
 
-#include "bridge/bridge.h"
+using Work = std::vector<std::function<void()>>;
+
+// A stream that the runtime has made, which it may only capture.
+struct CUstream_st {
+  Work captured;
+};
+struct CUgraph_st {
+  Work work;
+};
+struct CUgraphExec_st {
+  Work work;
+};
 
 namespace {
 
@@ -15,23 +27,34 @@ cudaStream_t const kStream = reinterpret_cast<cudaStream_t>(0x57e4);  // NOLINT(
 
 std::mutex one_at_a_time;
 bool is_capturing = false;
-std::vector<std::function<void()>> captured;
+Work captured;
+thread_local cudaStream_t own_capture = nullptr;
 
 cudaError_t unless_capturing() {
-  return is_capturing ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
+  return is_capturing || own_capture != nullptr ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
 }
 
 }  // namespace
 
 bool emulation::enqueue(cudaStream_t stream, std::function<void()> work) {
   const std::scoped_lock lock(one_at_a_time);
-  if (stream != kStream) return false;
-  if (is_capturing) {
+  if (!is_on_first_gpu() || stream != (own_capture != nullptr ? own_capture : kStream))
+    return false;
+  if (own_capture != nullptr) {
+    own_capture->captured.push_back(std::move(work));
+  } else if (is_capturing) {
     captured.push_back(std::move(work));
   } else {
     work();
   }
   return true;
+}
+
+int64_t& emulation::number(const std::string& name) {
+  static std::mutex mutex;
+  static std::map<std::string, int64_t> numbers;
+  const std::scoped_lock lock(mutex);
+  return numbers[name];
 }
 
 extern "C" {
@@ -47,35 +70,13 @@ void emulation_replay() {
   for (const std::function<void()>& work : captured) work();
 }
 
-// The linker puts these two in the place of the bridge's, since this libtorch has only a CPU.
-int __wrap_graphopt_torch_stream(DLDevice /*device*/, void** stream, graphopt_error* /*error*/) {
-  *stream = nullptr;
-  return GRAPHOPT_OK;
-}
-
-int __wrap_graphopt_torch_run(const GraphoptTorchCall* call, const DLTensor* tensors, int count,
-                              const int64_t* integers, const double* reals, graphopt_error* error) {
-  std::vector<DLTensor> on_cpu(tensors, tensors + count);
-  for (DLTensor& tensor : on_cpu) {
-    if (tensor.device.device_type != kDLCUDA) std::abort();
-    tensor.device = {kDLCPU, 0};
-  }
-  return graphopt_torch_run(call, on_cpu.data(), count, integers, reals, error);
-}
+int64_t* emulation_number(const char* name) { return &emulation::number(name); }
 }
 
 const char* cudaGetErrorString(cudaError_t error) {
   return std::array{"no error", "invalid argument", "invalid configuration argument",
                     "invalid device ordinal", "operation not permitted when stream is capturing"}
       .at(error);
-}
-
-cudaError_t cudaGetDevice(int* ordinal) {
-  *ordinal = 0;
-  return cudaSuccess;
-}
-cudaError_t cudaSetDevice(int ordinal) {
-  return ordinal == 0 ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
@@ -106,3 +107,48 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t /*stream*/, cudaEvent_t /*event*/,
   return cudaSuccess;
 }
 cudaError_t cudaEventDestroy(cudaEvent_t /*event*/) { return cudaSuccess; }
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+  *stream = new CUstream_st;
+  return cudaSuccess;
+}
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* status) {
+  *status = is_capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+  if (stream == kStream) return cudaErrorStreamCaptureUnsupported;  // as the default stream is
+  own_capture = stream;
+  return cudaSuccess;
+}
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  own_capture = nullptr;
+  *graph = new CUgraph_st{std::move(stream->captured)};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* runnable, cudaGraph_t graph,
+                                          unsigned long long /*flags*/) {
+  *runnable = new CUgraphExec_st{graph->work};
+  return cudaSuccess;
+}
+cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
+  ++emulation::number("graph launches");
+  const auto run = [all = runnable->work] {
+    for (const std::function<void()>& work : all) work();
+  };
+  return emulation::enqueue(stream, run) ? cudaSuccess : cudaErrorInvalidValue;
+}
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  delete graph;
+  return cudaSuccess;
+}
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t runnable) {
+  delete runnable;
+  return cudaSuccess;
+}

@@ -153,3 +153,14 @@ cudaError_t launch(Kernel kernel, dim3 grid, dim3 block, const void* parameter,
 }  // namespace emulation
 
 void __syncthreads() { emulation::stop_at(emulation::State::AtBarrier); }
+
+int __syncthreads_or(int holds) {
+  static int any = 0;
+  if (threadIdx.x == 0) any = 0;
+  __syncthreads();
+  any |= holds;
+  __syncthreads();
+  const int found = any;
+  __syncthreads();
+  return found;
+}
