@@ -188,6 +188,9 @@ parse_schema = torch._C.parse_schema
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
 cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+lstm_cell = torch.ops.aten._thnn_fused_lstm_cell.default
+gru_cell = torch.ops.aten._thnn_fused_gru_cell.default
+gru_cell_backward = torch.ops.aten._thnn_fused_gru_cell_backward.default
 has_kernel = torch._C._dispatch_has_kernel
 has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
 

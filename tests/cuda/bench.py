@@ -131,13 +131,15 @@ def milliseconds(steps, seconds):
 
 
 def kernel_times(step):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recording:
+    """A generated kernel goes by the origin of its first launch."""
+    with torch.profiler.profile() as recording:
         step()
         torch.cuda.synchronize()
-    times = collections.defaultdict(list)
+    times, labels = collections.defaultdict(list), {}
     for event in recording.events():
-        if event.device_time > 0:
-            times[event.name[:110]].append(event.device_time)
+        for kernel in event.kernels:
+            label = event.name if event.name.startswith("graphopt::kernel") else kernel.name
+            times[labels.setdefault(kernel.name, label[:130])].append(kernel.duration)
     ranked = sorted(times.items(), key=lambda item: -sum(item[1]))
     lines = [f"{sum(each):9.0f} us {len(each):4} x {name}" for name, each in ranked]
     return "\n".join([f"{sum(map(sum, times.values())):9.0f} us in all", *lines])

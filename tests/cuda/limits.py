@@ -256,5 +256,6 @@ def replays_give_new_results_and_draws(run, machine, x, w):
         for _ in range(4):
             assert not torch.equal(step(2)[0], first[0])
             assert_close(step(1), first)
-        assert machine.is_real or machine.number("graph launches").value >= 12
+        # Those of forward, since here only the library's own memory is reused, and no tangent's.
+        assert machine.is_real or machine.number("graph launches").value >= 6
     assert_close(kept, kept_values)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from graphopt._capture.absent_attention import choosing_attention_without_gpu
+from graphopt._capture.recurrent_cells import typing_recurrent_cells
 from graphopt._torch import (
     Kernel,
     fp32_precision,
@@ -48,6 +49,7 @@ def tracing_for_gpu(gpu: torch.device | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if gpu:
             stack.enter_context(_using_cudnn(False))
+            stack.enter_context(typing_recurrent_cells())
             stack.enter_context(
                 wrapping_convolution_choice(as_in_eager)
                 if torch.cuda.is_available()

@@ -8,3 +8,10 @@ inline __half __ushort_as_half(unsigned short bits) { return __builtin_bit_cast(
 inline unsigned short __half_as_ushort(__half value) {
   return __builtin_bit_cast(unsigned short, value);
 }
+
+struct __half2 {
+  __half x, y;
+};
+inline __half2 __floats2half2_rn(float x, float y) {
+  return {__float2half_rn(x), __float2half_rn(y)};
+}
