@@ -13,6 +13,7 @@
 #include "ops/shapes.h"
 #include "passes/decomposition.h"
 #include "passes/gpu_attention.h"
+#include "passes/gpu_gradients.h"
 #include "passes/gpu_operands.h"
 #include "passes/partition.h"
 #include "report/graph_survey.h"
@@ -193,6 +194,10 @@ void place_attention(Job& job) {
     replace_gpu_attention(job.graph, job.target, job.options.allow_fallback);
 }
 
+void gather_pooling(Job& job) { gather_pooling_gradients(job.graph, job.target); }
+
+void widen_gradients(Job& job) { widen_weight_gradients(job.graph); }
+
 void suit_nvidias_libraries(Job& job) {
   const std::vector<Node*> settled = job.graph.nodes();
   pad_products(job.graph, job.options.tf32_products);
@@ -252,10 +257,12 @@ constexpr std::array kPasses = {
     Pass{"simplify", simplify, needs_optimizing, Need::Optional},
     Pass{"fold", fold, has_constants_to_fold, Need::Optional},
     Pass{"decompose", place_attention, has_tensors_on_gpu},
+    Pass{"gpu_gradients", gather_pooling, generates_cuda, Need::Optional},
     Pass{"decompose", mark_fallbacks, opset_is_whole},
     Pass{"decompose", decompose_for_target, opset_is_decomposed},
     Pass{"gpu_operands", suit_nvidias_libraries, generates_cuda, Need::Optional},
     Pass{"simplify", simplify, has_pieces_to_simplify, Need::Optional},
+    Pass{"gpu_gradients", widen_gradients, generates_cuda, Need::Optional},
     Pass{"partition", choose_what_forward_saves, needs_optimizing},
     Pass{"pack", pack_saved_values, has_rules},
     Pass{"decompose", decompose_new_ops, may_have_new_ops_to_decompose},

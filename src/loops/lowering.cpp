@@ -119,6 +119,12 @@ void Lowering::lower(const Node& node,
     state(result).depth = depth;
     // Storing an output or a gradient at once ends its operands' lifetimes early.
     if (state(result).destination) realize(result);
+    // Stored later, a value that only backward reads would take a GPU a second pass over its
+    // operands.
+    if (is_for_gpu() && phase_ == Phase::Forward && !node.is_view() && !node.operands().empty() &&
+        consumers_.of(*result, Phase::Forward).count == 0 &&
+        consumers_.of(*result, Phase::Backward).count > 0)
+      realize(result);
     // If backward needs this result, and it reads an input that will be overwritten, it must be
     // stored before that write.
     if (phase_ == Phase::Forward && !node.is_view() &&

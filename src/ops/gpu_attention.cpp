@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 
 #include "ops/registry.h"
 
@@ -99,12 +100,48 @@ Types infer_efficient_backward(const Call& call) {
   return types;
 }
 
+// Backward's parameters are named after forward's operands and results.
+std::vector<Value*> derive(Builder& builder, const Derivation& derivation) {
+  const Node& node = derivation.node;
+  const Call call = node.call();
+  const std::vector<bool>& is_wanted = derivation.is_wanted;
+  const bool wants_bias = is_wanted.size() > 3 && is_wanted[3];
+  if (derivation.tangents[0] == nullptr || derivation.tangents[1] != nullptr ||
+      (wants_bias && node.op().family() != kEfficient) ||
+      (call.has("compute_log_sumexp") && !call.flag("compute_log_sumexp")))
+    fail<UnsupportedError>("{} has no derivative for this call", short_op_name(node.op()));
+  const size_t seed = node.op().family() == kEfficient ? 2 : 6;
+  const std::map<std::string_view, Arg> others = {
+      {"grad_out", derivation.tangents[0]},
+      {"grad_out_", derivation.tangents[0]},
+      {"out", node.result(0)},
+      {"logsumexp", node.result(1)},
+      {"philox_seed", node.result(seed)},
+      {"philox_offset", node.result(seed + 1)},
+      {"max_q", call.type("query").sizes[2]},
+      {"max_k", call.type("key").sizes[2]},
+      {"grad_input_mask",
+       Arg::List{static_cast<bool>(is_wanted[0]), static_cast<bool>(is_wanted[1]),
+                 static_cast<bool>(is_wanted[2]), wants_bias}}};
+  const Op& backward =
+      builder.graph().ops().get(fmt::format("{}{}", node.op().family(), kBackward));
+  std::vector<Arg> args;
+  for (const Parameter& parameter : backward.schema.parameters) {
+    const auto other = others.find(parameter.name);
+    args.push_back(other != others.end() ? other->second : call.arg(parameter.name));
+  }
+  std::vector<Value*> gradients = builder.add(backward, std::move(args))->results();
+  gradients.resize(is_wanted.size());
+  return gradients;
+}
+
 void define_op(OpTable& table, const std::string& signature, Types (*infer)(const Call&)) {
   Op op{.schema = Schema::parse("aten::_scaled_dot_product_" + signature),
         .infer = infer,
         .covers = [](const Call&) { return false; }};
   op.traits.derivative = op.family().ends_with(kBackward);
   op.traits.random = !op.traits.derivative;
+  if (!op.traits.derivative) op.derive = derive;
   // Autograd passes these undefined, although the schemas do not say that it may.
   for (Parameter& parameter : op.schema.parameters) {
     if (parameter.name == "attn_bias" || parameter.name.starts_with("cum_seq_"))

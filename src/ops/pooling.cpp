@@ -167,6 +167,40 @@ std::vector<Value*> decompose_max_pool_backward(Builder& builder, const Call& ca
               .reshape(sizes)};
 }
 
+// Each input element looks at the windows that hold it, so nothing is zeroed first or added
+// atomically.
+void lower_gathered_max_pool_backward(Lowering& lowering, const Node& node) {
+  for (const char* name : {"grad_output", "indices"}) lowering.materialize(node.call().value(name));
+  lowering.define(node.result(), [&](const Index& index) {
+    const Call call = node.call();
+    const Pool pool(call);
+    const Expr zero = constant(0, compute_dtype(node.result()->type().dtype));
+    const Expr here =
+        cast(lowering.index_value(linearize(part(index, pool.first(), index.size()), pool.plane())),
+             call.type("indices").dtype);
+    Expr sum;
+    for (const Index& nth : all_indices(pool.overlap())) {
+      const auto holder = pool.holder(index, nth);
+      const auto share = [&] {
+        return select(lowering.read(call.value("indices"), holder.first) == here,
+                      cast(lowering.read(call.value("grad_output"), holder.first), zero->dtype),
+                      zero);
+      };
+      const Expr term = lowering.guarded(holder.second, share, zero);
+      sum = sum ? sum + term : term;
+    }
+    return cast(sum, node.result()->type().dtype);
+  });
+}
+
+bool can_gather_max_pool_backward(const Call& call) {
+  constexpr int64_t kMostWindows = 9;
+  const std::vector<int64_t> dilation = per_dim(call, "dilation", pooled_dims(call.op()));
+  return first_is_float(call) &&
+         std::ranges::all_of(dilation, [](int64_t step) { return step == 1; }) &&
+         product(Pool(call).overlap()).example() <= kMostWindows;
+}
+
 Expr divisor(Lowering& lowering, const Call& call, const Index& index, DType dtype) {
   if (call.has("divisor_override")) return integer(call.sym("divisor_override"), dtype);
   return cast(lowering.index_value(Pool(call).count(index, call.flag("count_include_pad"))), dtype);
@@ -280,6 +314,16 @@ void define_pooling(OpTable& table) {
            {.infer = infer_pool_backward,
             .covers = first_is_float,
             .decompose = decompose_max_pool_backward});
+    // The same for indices of any integer type, each of which lies in its own window.
+    define(
+        table,
+        {fmt::format(
+            "graphopt::max_pool{}d_gradient(Tensor grad_output, Tensor self, {}, Tensor indices)",
+            d, without_defaults(dilated))},
+        {.traits = {.pointwise = true},
+         .infer = infer_pool_backward,
+         .covers = can_gather_max_pool_backward,
+         .lower = lower_gathered_max_pool_backward});
     define(table, {fmt::format("avg_pool{}d(Tensor self, {})", d, averaged)}, average_pool);
     define(table,
            {fmt::format("avg_pool{}d_backward(Tensor grad_output, Tensor self, {})", d,

@@ -92,9 +92,18 @@ Types infer_matmul(const Call& call) {
   return {type};
 }
 
+Types infer_matmul_in_f32(const Call& call) {
+  const TensorType type = infer_matmul(call).at(0).value();
+  if (!is_half(type.dtype)) fail("{} is not f16 or bf16", call.type("a"));
+  return {contiguous_type(DType::F32, type.sizes)};
+}
+
 void lower_matmul(Lowering& lowering, const Node& node) {
   const Call call = node.call();
   const TensorType& result = node.result()->type();
+  if (result.dtype != call.type("a").dtype && !lowering.is_for_gpu())
+    fail<UnsupportedError>(
+        "it was lowered for a GPU\n  help: compile the graph as it was captured");
   Routines::Matmul matmul{.a = lowering.operand(call.value("a"), Layout::Matrix),
                           .b = lowering.operand(call.value("b"), Layout::Matrix)};
   if (call.has("addend")) matmul.addend = lowering.operand(call.value("addend"), Layout::Any);
@@ -125,6 +134,8 @@ void define_products(OpTable& table) {
           .covers = first_is_float,
           .lower = lower_matmul,
           .expand = expand_matmul});
+  define(table, {"graphopt::matmul_in_f32(Tensor a, Tensor b)"},
+         {.infer = infer_matmul_in_f32, .lower = lower_matmul});
   define(table, {"mm(Tensor self, Tensor mat2)"}, product("self", "mat2", 2));
   define(table, {"bmm(Tensor self, Tensor mat2)"}, product("self", "mat2", 3));
   define(table, {"addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1)"},

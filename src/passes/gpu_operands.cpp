@@ -1,9 +1,11 @@
 #include "passes/gpu_operands.h"
 
+#include <algorithm>
 #include <limits>
+#include <utility>
 
-#include "ops/checks.h"
 #include "ops/shapes.h"
+#include "ops/var.h"
 #include "passes/decomposition.h"
 
 namespace graphopt {
@@ -57,7 +59,7 @@ void pad_product(Node& node) {
   const Call call = node.call();
   const Var a(builder, call.value("a"));
   const Var b(builder, call.value("b"));
-  const Sym& m = a.sizes().rbegin()[1];
+  const Sym& m = a.sizes()[a.type().rank() - 2];
   const Sym& k = a.sizes().back();
   const Sym& n = b.sizes().back();
   if (std::min({m.example(), k.example(), n.example()}) < kShortestSide) return;

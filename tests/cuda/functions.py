@@ -212,6 +212,23 @@ FUNCTIONS = {
         lambda x, w, b, y: (F.linear(x / 8, w, b) @ y / 8,),
         leaves((129, 131), (133, 131), [133], (133, 128), dtype=torch.bfloat16),
     ),
+    "pooling": (
+        lambda x: (
+            F.max_pool2d(x, 3, 2, 1),
+            F.max_pool2d(x, 2, ceil_mode=True),
+            F.max_pool3d(x.contiguous(), 2, (1, 1, 2)),
+            F.max_pool2d(x, 2, dilation=2),
+        ),
+        lambda n: [
+            torch.randn(2, 8, 7 + 2 * n, 9)
+            .contiguous(memory_format=torch.channels_last)
+            .requires_grad_()
+        ],
+    ),
+    "widened gradient torch.bfloat16": (
+        lambda x, w: (F.linear(x.bfloat16(), w.bfloat16()),),
+        leaves((9, 16), (5, 16)),
+    ),
     "updates": (updates, lambda n: [torch.randn(9, size) for size in (200, 200, 4)]),
     "constants": (lambda x: (x * torch.tensor([1.0, 2, 3]), x.sum() + 1), leaves((4, 3))),
     "libtorch": (
@@ -226,5 +243,5 @@ FUNCTIONS = {
 SYMBOLIC = (
     *("rotary", "pointwise", "transposes", "softmax of 96", "layer norm of 768 torch.float32"),
     *("batch norm channels last", "long rows", "columns", "scans", "scatters torch.float32"),
-    "projected loss torch.bfloat16",
+    *("projected loss torch.bfloat16", "pooling"),
 )

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import graphopt
+import kit
 import workloads
 from cli import refusal, run, succeed
 from small_workloads import symbolic_dims
@@ -120,33 +121,98 @@ def test_without_a_gpu_each_step_says_so(tmp_path):
         graphopt.load(library)(torch.ones(8, 64))
 
 
-@pytest.fixture
-def kit(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    import prepare
+def test_the_trials_folder_is_small_and_stands_alone(tmp_path):
+    kit.gather(tmp_path / "trial")
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert sum(path.stat().st_size for path in files) < 50e6
+    assert not [path for path in files if path.is_symlink()]
+    assert (tmp_path / "trial/packages/include/cudnn_frontend.h").exists()
+    folders = [
+        tmp_path / "trial/source" / name
+        for name in ("tests/cuda", ".", "benchmarks", "tests/python", "python")
+    ]
+    environment = {"PYTHONPATH": ":".join(map(str, folders))}
+    subprocess.run(
+        [sys.executable, "-c", "import bench, on_gpu, warm_up"],
+        env=environment,
+        cwd="/",
+        check=True,
+    )
+    early = subprocess.run(
+        [sys.executable, tmp_path / "trial/trial.py", "check"], capture_output=True, text=True
+    )
+    assert "python trial.py build" in early.stderr
+    with pytest.raises(SystemExit, match="neither empty"):
+        kit.gather(tmp_path)
 
-    prepare.copy_files(tmp_path, prepare.CHECKS)
-    prepare.copy_package(tmp_path)
-    return tmp_path
+
+def pips_pytorch(folder):
+    """The least that graphopt takes for a PyTorch that pip has installed, with its cuDNN."""
+    files = {
+        "torch/lib/libtorch_cpu.so": "",
+        "torch/include/torch/headeronly/version.h": "#define TORCH_VERSION_MAJOR 2\n",
+        "nvidia/cudnn/include/cudnn_version.h": "",
+        "nvidia/cudnn/include/cudnn.h": "",
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder / "torch"
 
 
-@pytest.mark.slow
-def test_the_kit_builds_its_own_extension(kit, compiled):
-    library = compiled(torch.neg, torch.ones(2))
-    code = f"import graphopt, torch; print(graphopt.load('{library}')(torch.ones(2)).tolist())"
-    environment = {"PATH": os.defpath}
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=kit, env=environment)
-    assert printed.startswith(b"building")
-    assert printed.endswith(b"[-1.0, -1.0]\n")
+def test_pips_cudnn_is_found(tmp_path):
+    nvcc, log = tmp_path / "nvcc", tmp_path / "log"
+    touch_output = 'while [ "$1" ]; do [ "$1" = -o ] && : >"$2"; shift; done; true'
+    nvcc.write_text(f'#!/bin/sh\necho "$@" >>{log}\n{touch_output}')
+    nvcc.chmod(0o755)
+    graphopt.export(torch.conv1d, (torch.ones(1, 2, 3), torch.ones(2, 2, 1)), tmp_path / "in.json")
+    arguments = tmp_path / "in.json", "-o", tmp_path / "out.so", "--target=cuda", "--arch=sm_90"
+    environment = os.environ | {
+        "GRAPHOPT_NVCC": str(nvcc),
+        "GRAPHOPT_TORCH": str(pips_pytorch(tmp_path)),
+    }
+    assert run(*arguments, env=environment).returncode == 0
+    home = tmp_path / "nvidia/cudnn"
+    assert f"-I {home}/include" in log.read_text()
+    assert f"-l:libcudnn.so.9 -L {home}/lib" in log.read_text()
+    assert f"-rpath -Xlinker {home}/lib:" in log.read_text()
+    result = run(*arguments, env=environment | {"GRAPHOPT_CUDNN": str(tmp_path)})
+    assert (result.returncode, "GRAPHOPT_CUDNN is" in result.stderr) == (4, True)
 
 
-@pytest.mark.parametrize("command", ["check.py", "bench.py"])
-def test_the_gpus_commands_need_only_pytorch_and_skip_without_one(command, kit):
-    absent = "import sys; sys.modules.update(dict.fromkeys(['_graphopt', 'transformers']))"
-    code = f"{absent}; import runpy; runpy.run_path('{command}', run_name='__main__')"
-    environment = {"CUDA_VISIBLE_DEVICES": ""}
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=kit, env=environment)
-    assert printed.startswith(b"skipped: PyTorch")
+def lowered(function, *tensors, tmp_path, flags=()):
+    graphopt.export(function, tensors, tmp_path / "in.json")
+    return succeed(
+        tmp_path / "in.json", "--emit=ir", "--opset=lowered", "-o", "-", "--target=cuda", *flags
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "flags", "classes"),
+    [
+        (torch.bfloat16, [], 50264),
+        (torch.float32, ["--tf32-products"], 50260),
+        (torch.float32, [], 50257),
+    ],
+)
+def test_a_product_with_an_odd_size_is_padded_for_tensor_cores(dtype, flags, classes, tmp_path):
+    x, w = (torch.empty(rows, 128, dtype=dtype, requires_grad=True) for rows in (128, 50257))
+    text = lowered(torch.nn.functional.linear, x, w, tmp_path=tmp_path, flags=flags)
+    products = re.findall(r": \w+\[(\d+), (\d+)\] = graphopt.matmul", text)
+    assert sorted(products) == sorted(
+        [("128", str(classes)), ("128", "128"), (str(classes), "128")]
+    )
+
+
+def test_a_weights_gradient_is_written_in_f32_and_pooling_gathers(tmp_path):
+    def function(x, w):
+        return torch.max_pool2d(x.bfloat16(), 3, 2) @ w.bfloat16()
+
+    tensors = (torch.empty(sizes, requires_grad=True) for sizes in ((2, 3, 17, 17), (8, 8)))
+    text = lowered(function, *tensors, tmp_path=tmp_path)
+    assert re.search(r"f32\[8, 8\] = graphopt.matmul_in_f32", text)
+    assert re.search(r"i16\[2, 3, 8, 8\]", text)
+    assert "scatter" not in text
 
 
 def test_without_the_toolkit_only_the_source_is_made(tmp_path):

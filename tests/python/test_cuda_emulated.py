@@ -27,7 +27,7 @@ def test_the_libraries_agree_with_eager(tmp_path):
     cases = "^(?!workload (mobilenet|vit) symbolic)"
     result = python("prepare.py", tmp_path, cases, "--programs=40", "--emulated")
     assert result.returncode == 0, result.stdout[-6000:]
-    assert result.stdout.count("\npassed ") > 65
+    assert result.stdout.count("\npassed ") > 85
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ class KernelEmitter {
       return fmt::format(
           "template <class Index, int V>\n"
           "__global__ void __launch_bounds__({}, 1) run(const Arguments<{}, {}, {}> call) "
-          "{{\n{}}}\n\n{}",
+          "{{\n  await_earlier_kernels();\n{}}}\n\n{}",
           threads, arguments.buffers.size(), arguments.integers.size(), arguments.reals.size(),
           statements, launch);
     };

@@ -81,6 +81,31 @@ cudaError_t launch_on(cudaStream_t stream, void (*kernel)(Parameter), i64 blocks
                           stream);
 }
 
+// From sm_90 on, a generated kernel's blocks are placed while the kernel before it still runs,
+// which hides most of the time between the two. Each begins with this, before it touches any
+// memory.
+GRAPHOPT_DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+template <class Parameter>
+cudaError_t launch_early(cudaStream_t stream, void (*kernel)(Parameter), i64 blocks, int threads,
+                         Parameter parameter) {
+#if __CUDA_ARCH_LIST__ >= 900
+  if (blocks > 0 && blocks <= 0x7fffffff) {
+    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{
+        dim3(static_cast<unsigned>(blocks)), dim3(threads), 0, stream, &early, 1};
+    return cudaLaunchKernelEx(&config, kernel, parameter);
+  }
+#endif
+  return launch_on(stream, kernel, blocks, threads, parameter);
+}
+
 template <int kBuffers, int kIntegers, int kReals>
 int start(void (*kernel)(Arguments<kBuffers, kIntegers, kReals>), int threads,
           const GridLaunch& launch, const char* const* messages) {
@@ -90,7 +115,7 @@ int start(void (*kernel)(Arguments<kBuffers, kIntegers, kReals>), int threads,
   for (int i = 0; i < kReals; ++i) arguments.reals[i] = launch.call.reals[i];
   arguments.context = launch.context;
   arguments.context.messages = messages;
-  return launch_on(launch.stream, kernel, launch.blocks, threads, arguments);
+  return launch_early(launch.stream, kernel, launch.blocks, threads, arguments);
 }
 
 }  // namespace graphopt::runtime
