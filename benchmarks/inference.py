@@ -6,7 +6,7 @@ from torch._inductor import config as inductor_config
 
 import measure
 import training
-from workloads import Loss
+from workloads import Loss, Workload
 
 
 class Logits(nn.Module):
@@ -21,7 +21,11 @@ class Logits(nn.Module):
 
 
 def build(name: str) -> tuple[nn.Module, Tensor]:
-    model, args = training.build(name)
+    return for_inference(training.build(name))
+
+
+def for_inference(workload: Workload) -> tuple[nn.Module, Tensor]:
+    model, args = workload
     # With the initial statistics, activations would shrink layer by layer into denormals.
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):

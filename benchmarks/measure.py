@@ -38,9 +38,11 @@ def compiled(function: Any, system: str, dynamic: bool = False, **options: objec
 
 def distance(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """Relative to the size of what is expected."""
+    # A weight that is not trained has no gradient.
+    pairs = [(x, y) for x, y in zip(found, expected, strict=True) if y is not None]
     with torch.no_grad():
-        errors = [(x.float() - y).norm() for x, y in zip(found, expected, strict=True)]
-        sizes = [y.float().norm() for y in expected]
+        errors = [(x.float() - y).norm() for x, y in pairs]
+        sizes = [y.float().norm() for _, y in pairs]
         return float(torch.stack(errors).norm() / torch.stack(sizes).norm())
 
 
@@ -62,7 +64,19 @@ def seconds_for(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def median_seconds(steps: Mapping[str, Step], seconds: float) -> Figures:
+def _wait_until_idle() -> None:
+    """A pool's threads spin for a while after their work, which would slow the next system."""
+    glance, deadline = 0.01, time.perf_counter() + 1
+    while time.perf_counter() < deadline:
+        before = time.process_time()
+        time.sleep(glance)
+        if time.process_time() - before < glance / 10:
+            return
+
+
+def median_seconds(
+    steps: Mapping[str, Step], seconds: float, have_own_threads: bool = False
+) -> Figures:
     """The systems take turns, so that a change in the machine's speed affects all."""
     if seconds == 0:
         return {}
@@ -77,7 +91,9 @@ def median_seconds(steps: Mapping[str, Step], seconds: float) -> Figures:
         while turns < FEWEST_TURNS or time.perf_counter() < deadline:
             first = turns % len(systems)
             for system in (*systems[first:], *systems[:first]):
-                end_of_turn = time.perf_counter() + SECONDS_PER_TURN
+                if have_own_threads:
+                    deadline += seconds_for(_wait_until_idle) + seconds_for(steps[system])
+                end_of_turn = time.perf_counter() + SECONDS_PER_TURN * (4 if have_own_threads else 1)
                 while time.perf_counter() < end_of_turn:
                     samples[system].append(seconds_for(steps[system]))
             turns += 1

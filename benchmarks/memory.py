@@ -4,6 +4,9 @@ import ctypes
 import gc
 import re
 from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
 
 import measure
 import training
@@ -16,6 +19,35 @@ ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(64 << 10)}
 def peak_bytes(name: str, settings: measure.Settings) -> measure.Figures:
     workload = training.build(name)
     steps = {s: training.make_step(workload, s) for s in settings.among(*training.SYSTEMS)}
+    training.check(workload, steps)
+    return {system: _rise_during(step) for system, step in steps.items()}
+
+
+class _WithLogits(nn.Module):
+    """Returns what the language model does, as when that itself is compiled."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: Tensor, labels: Tensor) -> Any:
+        return self.model(inputs, labels=labels)
+
+
+def peak_bytes_with_logits(name: str, settings: measure.Settings) -> measure.Figures:
+    workload = model, args = training.build(name)
+    whole = _WithLogits(model.get_submodule("model"))
+
+    def step_in(system: str) -> measure.Step:
+        run = measure.compiled(whole, system)
+
+        def step() -> measure.Answer:
+            result = run(*args)  # Its logits live through backward, as in a training loop.
+            return training.step_of(lambda: result.loss, (), [*model.parameters()])()
+
+        return step
+
+    steps = {system: step_in(system) for system in settings.among(*training.SYSTEMS)}
     training.check(workload, steps)
     return {system: _rise_during(step) for system, step in steps.items()}
 

@@ -1,8 +1,11 @@
-// Prints this machine's fp32 FLOP/s and its bytes/s to and from memory, on all cores.
+// Prints this machine's fp32 FLOP/s, its bytes/s to and from memory, and its bytes/s from memory
+// alone, on all cores.
 #include <omp.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <vector>
 
 namespace {
@@ -59,6 +62,40 @@ double bandwidth() {
   });
 }
 
+// Each thread reads its part as this many streams, side by side.
+template <size_t kStreams>
+double read_rate(const float* data, size_t count) {
+  return best_rate(static_cast<double>(count * sizeof(float)), [&] {
+#pragma omp parallel
+    {
+      const auto* vectors = reinterpret_cast<const Vector*>(data);
+      const size_t length = count / kLanes / omp_get_num_threads() / kStreams;
+      vectors += omp_get_thread_num() * kStreams * length;
+      Vector sums[kStreams] = {};
+      for (size_t i = 0; i < length; ++i) {
+#pragma GCC unroll 8
+        for (size_t stream = 0; stream < kStreams; ++stream)
+          sums[stream] += vectors[(stream * length) + i];
+      }
+      for (const Vector& sum : sums) unknown = sum[0] + sum[kLanes - 1];
+    }
+  });
+}
+
+// On huge pages, and with the number of streams that suits the hardware's prefetcher best.
+double read_bandwidth() {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  constexpr size_t kBytes = 250 * kHugePage;
+  constexpr size_t kCount = kBytes / sizeof(float);
+  auto* data = static_cast<float*>(std::aligned_alloc(kHugePage, kBytes));
+  madvise(data, kBytes, MADV_HUGEPAGE);
+  std::fill_n(data, kCount, 1.0F);
+  const double best = std::max({read_rate<1>(data, kCount), read_rate<2>(data, kCount),
+                                read_rate<4>(data, kCount), read_rate<8>(data, kCount)});
+  std::free(data);
+  return best;
+}
+
 }  // namespace
 
-int main() { std::printf("%g %g\n", flops(), bandwidth()); }
+int main() { std::printf("%g %g %g\n", flops(), bandwidth(), read_bandwidth()); }

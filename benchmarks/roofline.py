@@ -17,7 +17,8 @@ import measure
 @dataclasses.dataclass(frozen=True)
 class Peaks:
     flops: float
-    bandwidth: float
+    bandwidth: float  # of reading and writing together
+    read_bandwidth: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,11 +26,16 @@ class Row:
     """All calls of one kernel or routine in a step."""
 
     name: str
+    library: str
     calls: int
     seconds: float
     flops: int
     bytes: int
     origin: str  # of the longest call
+    # The rest is known only with simulated threads.
+    span: float = 0  # the seconds of the busiest thread
+    forks: int = 0
+    workers: int = 1  # the most that a call has work for
 
 
 def measure_peaks() -> Peaks:
@@ -46,28 +52,37 @@ def profile(step: measure.Step, seconds: float) -> tuple[float, list[Row]]:
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline:
         times.append(measure.seconds_for(step))
-    repeats = min(len(times), 20)
+    return statistics.median(times[1:]), trace(step, min(len(times), 20))
+
+
+def trace(step: measure.Step, repeats: int) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        trace = Path(folder, "trace.json")
-        with mock.patch.dict(os.environ, GRAPHOPT_TRACE=str(trace)):
+        file = Path(folder, "trace.json")
+        with mock.patch.dict(os.environ, GRAPHOPT_TRACE=str(file)):
             for _ in range(repeats):
                 step()
-        events = json.loads(trace.read_text().rstrip(",\n") + "]")
+        events = json.loads(file.read_text().rstrip(",\n") + "]")
 
     count = len(events) // repeats
     calls = defaultdict(list)
     for position, event in enumerate(events[:count]):
-        duration = statistics.median(again["dur"] for again in events[position::count]) / 1e6
-        calls[event["cat"], event["name"]].append((duration, event["args"]))
+        same = events[position::count]
+        duration = statistics.median(again["dur"] for again in same) / 1e6
+        span = statistics.median(again["args"].get("span", 0) for again in same) / 1e6
+        calls[event["cat"], event["name"]].append((duration, event["args"] | {"span": span}))
     rows = [
         Row(
             name,
+            library,
             calls=len(found),
             seconds=sum(duration for duration, _ in found),
             flops=sum(about["flops"] for _, about in found),
             bytes=sum(about["bytes"] for _, about in found),
             origin=max(found, key=lambda call: call[0])[1]["origin"],
+            span=sum(about["span"] for _, about in found),
+            forks=sum(about.get("forks", 0) for _, about in found),
+            workers=max(about.get("workers", 1) for _, about in found),
         )
-        for (_, name), found in calls.items()
+        for (library, name), found in calls.items()
     ]
-    return statistics.median(times[1:]), sorted(rows, key=lambda row: -row.seconds)
+    return sorted(rows, key=lambda row: -row.seconds)

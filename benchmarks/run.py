@@ -10,10 +10,13 @@ from unittest import mock
 
 import torch
 
+import decoding
 import inference
 import kernels
+import many_cores
 import results
 import roofline
+import serving
 import tables
 import training
 from measure import Figures, Settings
@@ -108,12 +111,16 @@ def profile_suite(name: str, cases: Sequence[str], seconds: float, peaks: roofli
         "inference": lambda case: inference.make_step(*inference.build(case), "graphopt"),
         "kernels": lambda case: kernels.make_step(case, "graphopt"),
     }
-    makers["full-size"] = makers["training"]
+    makers["full-size"], makers["full-size-bf16"] = makers["training"], makers["bf16"]
+    makers["serving"], makers["decoding"] = serving.own_step, decoding.own_step
+    makers["int8"] = lambda case: serving.own_step(case, is_int8=True)
+    if name == "many-cores":
+        return profile_division(cases)
     if name not in makers:
-        raise SystemExit(f"error: --profile takes the suites {', '.join(makers)}")
+        raise SystemExit(f"error: --profile takes the suites {', '.join(makers)}, many-cores")
     for case in cases:
         torch.compiler.reset()
-        with torch.set_grad_enabled(name != "inference"):
+        with torch.set_grad_enabled(name not in ("inference", "serving", "int8", "decoding")):
             step, rows = roofline.profile(makers[name](case), seconds)
         share = sum(row.flops for row in rows) / step / peaks.flops
         print(f"\n{case}: {step * 1e3:.4g} ms, {share:.0%} of peak\n")
@@ -125,6 +132,18 @@ def profile_suite(name: str, cases: Sequence[str], seconds: float, peaks: roofli
             rates += [f"{traffic / 1e9:.0f}", f"{traffic / peaks.bandwidth:.0%}"]
             cells = [row.name, str(row.calls), f"{row.seconds * 1e3:.3g}", *rates, row.origin]
             print(tables.row(cells), flush=True)
+    return None
+
+
+def profile_division(cases: Sequence[str]) -> None:
+    columns = ["step", "ms lost", "workers", "parallelism", "imbalance", "repeated", "longest call"]
+    for case in cases:
+        print(f"\n{case}, modelled for {many_cores.THREADS} threads\n\n{tables.header(columns)}")
+        for part in sorted(many_cores.divide(case), key=lambda part: -part.lost)[:12]:
+            row = part.divided
+            shares = [f"{share:.0%}" for share in (part.imbalance, part.repeated)]
+            sizes = [f"{part.lost * 1e3:.3g}", str(row.workers), f"{row.seconds / row.span:.1f}"]
+            print(tables.row([row.name, *sizes, *shares, row.origin]), flush=True)
 
 
 def main() -> None:

@@ -5,12 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 import compilation
 import custom_ops
+import decoding
+import full_width
 import inference
 import kernels
+import many_cores
 import memory
+import serving
 import training
 from measure import Figures, Settings
-from workloads import FULL_SIZE, WORKLOADS
+from workloads import WORKLOADS
 
 UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6, "MiB": 2**20, "GFLOP/s": 1e9}
 
@@ -31,12 +35,38 @@ class Suite:
     ratio: Callable[[Figures], float] = speed_up
     ratio_name: str = "speed-up"
     ratio_format: str = "{:.2f}x"
+    # Further columns, as percentages.
+    shares: Mapping[str, Callable[[Figures], float]] = dataclasses.field(default_factory=dict)
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 SUITES = {
     "training": Suite("fp32 training step", training.times),
-    "full-size": Suite("fp32 training step at full size", training.times, tuple(FULL_SIZE)),
+    "full-size": Suite(
+        "Whole fp32 step at full width", training.whole_step_times, tuple(full_width.TRAINING)
+    ),
+    "full-size-bf16": Suite(
+        "Whole bf16 autocast step at full width", training.whole_bf16_step_times, tuple(full_width.TRAINING)
+    ),
+    "serving": Suite("fp32 inference at full width", serving.times, serving.CASES, serving.SYSTEMS),
+    "int8": Suite("int8 inference", serving.int8_times, serving.INT8_CASES, serving.SYSTEMS),
+    "decoding": Suite(
+        "One token of SmolLM2-135M",
+        decoding.times,
+        decoding.WIDTHS,
+        columns=("memory", "llama.cpp", "graphopt"),
+        ratio=lambda figures: figures["llama.cpp"] / figures["graphopt"],
+        shares={"of bandwidth": lambda figures: figures["memory"] / figures["graphopt"]},
+    ),
+    "many-cores": Suite(
+        f"A step of 4,096 tokens, modelled for {many_cores.THREADS} threads",
+        many_cores.times,
+        tuple(many_cores.CASES),
+        columns=("perfect division", "modelled"),
+        ratio=lambda figures: figures["perfect division"] / figures["modelled"],
+        ratio_name="efficiency",
+        ratio_format="{:.0%}",
+    ),
     "avx2": Suite(
         "fp32 training step, all held to AVX2",
         training.avx2_times,
@@ -46,7 +76,7 @@ SUITES = {
     "peak": Suite(
         "Share of the FMA peak",
         training.share_of_peak,
-        cases=("gpt2", "llama", "bert"),
+        cases=full_width.TRANSFORMERS,
         columns=("peak", "graphopt"),
         unit="GFLOP/s",
         ratio=lambda figures: figures["graphopt"] / figures["peak"],
@@ -106,6 +136,15 @@ SUITES = {
     "memory": Suite(
         "Peak memory of a training step",
         memory.peak_bytes,
+        unit="MiB",
+        ratio=lambda figures: figures["graphopt"] / figures["Inductor"],
+        ratio_name="graphopt / Inductor",
+        environment=memory.ENVIRONMENT,
+    ),
+    "logits": Suite(
+        "Peak memory of a language model's step, logits returned",
+        memory.peak_bytes_with_logits,
+        cases=("smollm2", "distilgpt2"),
         unit="MiB",
         ratio=lambda figures: figures["graphopt"] / figures["Inductor"],
         ratio_name="graphopt / Inductor",

@@ -24,7 +24,8 @@ def ratio_of(suite: Suite, figures: Figures) -> float | None:
 
 
 def suite_header(suite: Suite) -> str:
-    return header(["", *(f"{column} {suite.unit}" for column in suite.columns), suite.ratio_name])
+    columns = [f"{column} {suite.unit}" for column in suite.columns]
+    return header(["", *columns, *suite.shares, suite.ratio_name])
 
 
 def case_row(suite: Suite, case: str, figures: Figures) -> str:
@@ -32,6 +33,7 @@ def case_row(suite: Suite, case: str, figures: Figures) -> str:
         _number(figures[column] / UNITS[suite.unit]) if column in figures else ""
         for column in suite.columns
     ]
+    cells += [f"{share(figures):.0%}" if figures else "" for share in suite.shares.values()]
     ratio = ratio_of(suite, figures)
     return row([case, *cells, "" if ratio is None else suite.ratio_format.format(ratio)])
 
@@ -42,7 +44,7 @@ def mean_rows(suite: Suite, results: Mapping[str, Figures]) -> list[str]:
     if len(ratios) < max(len(results), 2):
         return []
     mean = suite.ratio_format.format(statistics.geometric_mean(ratios))
-    return [row(["geometric mean", *[""] * len(suite.columns), f"**{mean}**"])]
+    return [row(["geometric mean", *[""] * (len(suite.columns) + len(suite.shares)), f"**{mean}**"])]
 
 
 def mean_and_range(suite: Suite, results: Mapping[str, Figures]) -> list[str]:

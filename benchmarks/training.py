@@ -1,4 +1,4 @@
-"""Times training steps: forward and backward, with no optimizer."""
+"""Times training steps: forward and backward, and at full width the optimizer too."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,12 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+import full_width
 import graphopt
 import measure
 import roofline
 from measure import Figures, Settings, Step
-from workloads import FULL_SIZE, WORKLOADS, Workload
+from workloads import WORKLOADS, Workload
 
 SYSTEMS = ("eager", "Inductor", "graphopt")
 
@@ -34,7 +35,7 @@ AVX2_ENVIRONMENT = {
 def build(name: str) -> Workload:
     torch.manual_seed(0)
     torch.compiler.reset()
-    model, args = (WORKLOADS | FULL_SIZE)[name]()
+    model, args = (WORKLOADS | full_width.TRAINING)[name]()
     return model.train(), args
 
 
@@ -43,10 +44,10 @@ def make_step(workload: Workload, system: str, bf16: bool = False, **options: An
     run = measure.compiled(model, system, **options)
     if bf16:
         run = torch.autocast("cpu", torch.bfloat16)(run)
-    return _step_of(run, args, [*model.parameters()])
+    return step_of(run, args, [*model.parameters()])
 
 
-def _step_of(run: Any, args: Sequence[Tensor], parameters: Sequence[Tensor]) -> Step:
+def step_of(run: Any, args: Sequence[Tensor], parameters: Sequence[Tensor]) -> Step:
     def step() -> measure.Answer:
         loss = run(*args)
         loss.backward()
@@ -76,6 +77,32 @@ def times(name: str, settings: Settings, bf16: bool = False, **options: Any) -> 
     steps = {s: make_step(workload, s, bf16, **options) for s in settings.among(*SYSTEMS)}
     check(workload, steps, bf16)
     return measure.median_seconds(steps, settings.seconds)
+
+
+def whole_step_times(name: str, settings: Settings, bf16: bool = False) -> Figures:
+    """All systems update the same weights, with PyTorch's fused AdamW."""
+    workload = build(name)
+    steps = {s: make_step(workload, s, bf16) for s in settings.among(*SYSTEMS)}
+    check(workload, steps, bf16)
+    parameters = [*workload[0].parameters()]
+    optimizer = torch.optim.AdamW(parameters, lr=1e-7, fused=True)
+
+    def whole(step: Step) -> Step:
+        def run() -> measure.Answer:
+            answer = step()
+            for parameter, gradient in zip(parameters, answer["gradients"], strict=True):
+                parameter.grad = gradient
+            optimizer.step()
+            optimizer.zero_grad()
+            return answer
+
+        return run
+
+    return measure.median_seconds({s: whole(step) for s, step in steps.items()}, settings.seconds)
+
+
+def whole_bf16_step_times(name: str, settings: Settings) -> Figures:
+    return whole_step_times(name, settings, bf16=True)
 
 
 def bf16_times(name: str, settings: Settings) -> Figures:
@@ -123,8 +150,8 @@ def derived_times(name: str, settings: Settings) -> Figures:
     every = dict(model.named_parameters(remove_duplicate=False))
     stored = {first_names[every[name]]: x for name, x in derived.weights.items() if name in every}
     steps = {
-        "exported pair": _step_of(exported, args, [*model.parameters()]),
-        ".pt2": _step_of(derived, args, [stored[name] for name in names]),
+        "exported pair": step_of(exported, args, [*model.parameters()]),
+        ".pt2": step_of(derived, args, [stored[name] for name in names]),
     }
     check(workload, steps)
     return measure.median_seconds(steps, settings.seconds)

@@ -22,6 +22,7 @@ extern "C" {
 #define GRAPHOPT_ABI_OBSERVES_STEPS 3
 #define GRAPHOPT_ABI_HOLDS_TENSORS 4
 #define GRAPHOPT_ABI_TELLS_DETERMINISM 5
+#define GRAPHOPT_ABI_TAKES_ABSENT_TANGENTS 5
 #define GRAPHOPT_ENTRY_NAME "graphopt_entry"
 #define GRAPHOPT_ARENA_ALIGNMENT 64
 
@@ -106,6 +107,8 @@ typedef struct {
 typedef struct {
   const DLTensor* inputs;
   const DLTensor* outputs;
+  /* From version 5, on the CPU, a DLTensor of all zeros stands for the tangent of an output that got
+   * no gradient. Products with it are skipped. */
   const DLTensor* tangents;
   const DLTensor* gradients;
   /* arena_bytes of aligned memory. Forward leaves in it what backward needs, and backward

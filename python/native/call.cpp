@@ -378,7 +378,8 @@ Tensors run_backward(const Library& library, SavedValues& saved, Tensors ports,
 
   Tensors dense_tangents;
   for (int32_t i = 0; i < library.abi().tangent_count; ++i) {
-    dense_tangents.push_back(coerce_tangent(tangents.at(i), plan->tangents[i], device));
+    const bool stays_absent = !tangents.at(i).defined() && library.takes_absent_tangents();
+    dense_tangents.push_back(stays_absent ? at::Tensor() : coerce_tangent(tangents[i], plan->tangents[i], device));
   }
   Tensors gradients;
   gradients.reserve(library.gradients().size());

@@ -42,6 +42,10 @@ class Library {
   [[nodiscard]] std::string_view image() const { return {image_.get(), image_bytes_}; }
   [[nodiscard]] bool is_for_gpu() const { return abi_->device_type == kDLCUDA; }
   [[nodiscard]] bool calls_torch() const { return lend_ != nullptr; }
+  // libtorch's ops get views of real tensors, which they may keep.
+  [[nodiscard]] bool takes_absent_tangents() const {
+    return abi_->abi_version >= GRAPHOPT_ABI_TAKES_ABSENT_TANGENTS && !is_for_gpu() && !calls_torch();
+  }
   [[nodiscard]] Ports inputs() const { return ports(abi_->inputs, abi_->input_count); }
   [[nodiscard]] Ports outputs() const { return ports(abi_->outputs, abi_->output_count); }
   [[nodiscard]] Ports tangents() const { return ports(abi_->tangents, abi_->tangent_count); }

@@ -37,6 +37,8 @@ struct Kernel {
   // every axis is independent.
   std::optional<size_t> split;
   std::vector<Member> members;
+  // It may run on each tile that the launch before it finishes, and so at the same time as that.
+  bool is_epilogue = false;
   std::any schedule;  // whatever else a back end has decided
 
   [[nodiscard]] Sym rows() const { return product(std::span(extents).first(split.value())); }

@@ -70,11 +70,15 @@ MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Lau
     return buffers[buffer].kind == Buffer::Kind::Temporary && plan.allocation_of[buffer] < 0;
   };
   for (int now = 0; now < std::ssize(launches); ++now) {
-    if (const auto* kernel = std::get_if<Kernel>(&launches[now].work)) {
+    const auto* kernel = std::get_if<Kernel>(&launches[now].work);
+    // An epilogue writes while the routine before it still runs, and may overwrite only its result.
+    const bool is_epilogue = kernel != nullptr && kernel->is_epilogue;
+    if (kernel != nullptr) {
       for (const Member& member : kernel->members) {
         const int result = member.buffer();
         const auto fits = [&](int buffer) {
-          return buffers[buffer].elements == buffers[result].elements &&
+          return (!is_epilogue || (buffer == touched[now - 1].writes.front() && first_use[buffer] == now - 1)) &&
+                 buffers[buffer].elements == buffers[result].elements &&
                  buffers[buffer].bytes() == buffers[result].bytes() &&
                  can_overwrite(*kernel, member, buffer);
         };
@@ -102,7 +106,7 @@ MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Lau
       for (const int buffer : *list) {
         if (!is_unplaced(buffer)) continue;
         plan.allocation_of[buffer] = static_cast<int>(plan.allocations.size());
-        plan.allocations.push_back({buffers[buffer].bytes(), now, last_use[buffer]});
+        plan.allocations.push_back({buffers[buffer].bytes(), is_epilogue ? now - 1 : now, last_use[buffer]});
       }
     }
   }

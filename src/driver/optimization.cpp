@@ -13,8 +13,9 @@
 #include "ops/shapes.h"
 #include "passes/decomposition.h"
 #include "passes/gpu_attention.h"
-#include "passes/gpu_gradients.h"
 #include "passes/gpu_operands.h"
+#include "passes/gpu_pooling.h"
+#include "passes/mixed_products.h"
 #include "passes/partition.h"
 #include "report/graph_survey.h"
 #include "rules/recomposition.h"
@@ -105,6 +106,11 @@ bool needs_optimizing(const Job& job) {
   return !is_emitted_again || asks_for_changes;
 }
 
+bool generates_own_products(const Job& job) {
+  return opset_is_lowered(job) && needs_optimizing(job) &&
+         targets::generates(job.target, job.graph.ops().get("graphopt.mixed_matmul"));
+}
+
 bool has_constants_to_fold(const Job& job) {
   return needs_optimizing(job) && !job.graph.constants().empty();
 }
@@ -190,13 +196,20 @@ void fold(Job& job) {
 
 void place_attention(Job& job) {
   if (!opset_is_lowered(job)) expand_misplaced_attention(job.graph);
+  // libtorch's backward is deterministic only under a setting of the whole process.
+  const bool must_repeat = job.options.deterministic && job.graph.has_backward;
   if (opset_is_decomposed(job))
-    replace_gpu_attention(job.graph, job.target, job.options.allow_fallback);
+    replace_gpu_attention(job.graph, job.target, job.options.allow_fallback && !must_repeat);
 }
 
 void gather_pooling(Job& job) { gather_pooling_gradients(job.graph, job.target); }
 
-void widen_gradients(Job& job) { widen_weight_gradients(job.graph); }
+void merge_into_products(Job& job) {
+  widen_weight_gradients(job.graph);
+  if (generates_cuda(job)) return;
+  read_weights_uncast(job.graph);
+  accumulate_tangent_products(job.graph);
+}
 
 void suit_nvidias_libraries(Job& job) {
   const std::vector<Node*> settled = job.graph.nodes();
@@ -257,12 +270,12 @@ constexpr std::array kPasses = {
     Pass{"simplify", simplify, needs_optimizing, Need::Optional},
     Pass{"fold", fold, has_constants_to_fold, Need::Optional},
     Pass{"decompose", place_attention, has_tensors_on_gpu},
-    Pass{"gpu_gradients", gather_pooling, generates_cuda, Need::Optional},
+    Pass{"gpu_pooling", gather_pooling, generates_cuda, Need::Optional},
     Pass{"decompose", mark_fallbacks, opset_is_whole},
     Pass{"decompose", decompose_for_target, opset_is_decomposed},
     Pass{"gpu_operands", suit_nvidias_libraries, generates_cuda, Need::Optional},
     Pass{"simplify", simplify, has_pieces_to_simplify, Need::Optional},
-    Pass{"gpu_gradients", widen_gradients, generates_cuda, Need::Optional},
+    Pass{"mixed_products", merge_into_products, generates_own_products, Need::Optional},
     Pass{"partition", choose_what_forward_saves, needs_optimizing},
     Pass{"pack", pack_saved_values, has_rules},
     Pass{"decompose", decompose_new_ops, may_have_new_ops_to_decompose},

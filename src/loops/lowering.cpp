@@ -369,6 +369,25 @@ Strided Lowering::aligned_operand(Value* value) {
   return view;
 }
 
+Strided Lowering::matrix_of(const Expr& element, const Shape& sizes, Layout layout) {
+  const auto loaded = as_strided_load(element, sizes);
+  if (loaded && satisfies(loaded->type, loaded->type, layout)) return *loaded;
+  const DimOrder order =
+      layout == Layout::Matrix ? preferred_order(element, sizes, row_major(2)) : row_major(2);
+  const Strided matrix =
+      new_temporary(dense_type(element->dtype, sizes, order), node_->result()->name() + "'s weights");
+  store(matrix, [&](const Index& index) { return substitute_axes(element, index); });
+  return matrix;
+}
+
+bool Lowering::is_only_computed_for(Value* value, const Node& user) {
+  const Value* base = consumers_.base(value);
+  const Phase other = user.phase == Phase::Forward ? Phase::Backward : Phase::Forward;
+  return !state(base).memory && !state(base).is_load && !state(base).destination &&
+         base->type().numel() == value->type().numel() &&
+         consumers_.of(*base, user.phase).count == 1 && consumers_.of(*base, other).count == 0;
+}
+
 void Lowering::call(RoutineCall call) {
   program_.steps.push_back({std::move(call), phase_, node_});
 }

@@ -104,6 +104,10 @@ class Lowering {
   Strided operand(Value* value, Layout layout);
   // As Layout::Declared, for a vendor's kernel that needs its rows as aligned as eager has them.
   Strided aligned_operand(Value* value);
+  // A matrix whose element is written in axes(sizes), for Layout::Matrix or Layout::Contiguous.
+  Strided matrix_of(const Expr& element, const Shape& sizes, Layout layout);
+  // Whether the value has no memory, nor needs any but for `user`.
+  bool is_only_computed_for(Value* value, const Node& user);
   Strided allocate(const Value* result, const DimOrder& order);
   // In the graph's order of dims.
   Strided allocate(const Value* result);

@@ -31,7 +31,7 @@ struct BindSize {
 };
 
 struct RoutineCall {
-  std::variant<Routines::Matmul, Routines::Convolution, Routines::ConvolutionInputGradient,
+  std::variant<Routines::Matmul, Routines::QuantizedMatmul, Routines::Convolution, Routines::ConvolutionInputGradient,
                Routines::ConvolutionWeightGradient, Routines::Attention,
                Routines::AttentionGradient, Routines::ProjectedLoss, Routines::Copy,
                Routines::Combine, Routines::Cond, Routines::WhileLoop, Routines::TorchCall,

@@ -1,4 +1,5 @@
 // Matrix products, which all become graphopt::matmul.
+#include "loops/quantized_weights.h"
 #include "ops/registry.h"
 #include "ops/valid_calls.h"
 #include "ops/var.h"
@@ -92,24 +93,125 @@ Types infer_matmul(const Call& call) {
   return {type};
 }
 
-Types infer_matmul_in_f32(const Call& call) {
-  const TensorType type = infer_matmul(call).at(0).value();
-  if (!is_half(type.dtype)) fail("{} is not f16 or bf16", call.type("a"));
-  return {contiguous_type(DType::F32, type.sizes)};
+Types infer_mixed_matmul(const Call& call) {
+  TensorType a = call.type("a");
+  TensorType b = call.type("b");
+  if (a.dtype == DType::F32 && b.dtype == DType::BF16) a.dtype = b.dtype;
+  if (b.dtype == DType::F32 && a.dtype == DType::BF16) b.dtype = a.dtype;
+  require_rank(a, 2, 3);
+  const TensorType type =
+      contiguous_type(call.arg("dtype").as<DType>(), product_type(call, a, b, a.rank()).sizes);
+  if (!is_half(a.dtype)) fail("neither {} nor {} is f16 or bf16", a, b);
+  if (type.dtype != a.dtype && type.dtype != DType::F32)
+    fail("the result must be {} or f32, not {}", a.dtype, type.dtype);
+  if (call.has("addend")) {
+    require_same_dtype(type, call.type("addend"));
+    require_same_sizes(call, type.sizes, call.type("addend").sizes);
+  }
+  return {type};
+}
+
+Sym flops_of(const Node& node, const TensorType& left) {
+  return 2 * node.result()->type().numel() * left.sizes.back();
+}
+
+// Reads the right factor at its own width, if it is computed from narrower weights.
+bool lower_as_quantized(Lowering& lowering, const Node& node) {
+  // With more rows, a product in half precision gains more than widening the weights once costs.
+  constexpr int64_t kMostHalfRows = 64;
+  const Call call = node.call();
+  const TensorType& a = call.type("a");
+  const Shape& sizes = call.type("b").sizes;
+  if (lowering.is_for_gpu() || a.rank() != 2 || a.dtype == DType::F64 ||
+      a.dtype != call.type("b").dtype || a.numel() == 0 ||
+      (is_half(a.dtype) && a.sizes[0].example() > kMostHalfRows))
+    return false;
+  const auto weights = as_quantized(lowering.read(call.value("b"), axes(sizes)), sizes);
+  if (!weights) return false;
+  const auto by_group = [&](const Expr& element) -> std::optional<Strided> {
+    if (!element) return std::nullopt;
+    const Shape groups = {floordiv(sizes[0], weights->group), sizes[1]};
+    const std::vector<Sym> at = axes(groups);
+    return lowering.matrix_of(substitute_axes(element, {at[0] * weights->group, at[1]}), groups,
+                              Layout::Contiguous);
+  };
+  Routines::QuantizedMatmul matmul{.codes = lowering.matrix_of(weights->codes, sizes, Layout::Matrix),
+                                   .zeros = by_group(weights->zero),
+                                   .scales = by_group(weights->scale),
+                                   .offsets = by_group(weights->offset)};
+  matmul.a = lowering.operand(call.value("a"), Layout::InnerUnit);
+  if (call.has("addend")) matmul.addend = lowering.operand(call.value("addend"), Layout::InnerUnit);
+  matmul.out = lowering.allocate(node.result(), row_major(2));
+  lowering.call({.description = std::move(matmul), .flops = flops_of(node, a)});
+  return true;
 }
 
 void lower_matmul(Lowering& lowering, const Node& node) {
   const Call call = node.call();
   const TensorType& result = node.result()->type();
-  if (result.dtype != call.type("a").dtype && !lowering.is_for_gpu())
+  if (call.type("a").dtype != call.type("b").dtype && lowering.is_for_gpu())
     fail<UnsupportedError>(
-        "it was lowered for a GPU\n  help: compile the graph as it was captured");
+        "it was lowered for the CPU\n  help: compile the graph as it was captured");
+  if (lower_as_quantized(lowering, node)) return;
   Routines::Matmul matmul{.a = lowering.operand(call.value("a"), Layout::Matrix),
                           .b = lowering.operand(call.value("b"), Layout::Matrix)};
-  if (call.has("addend")) matmul.addend = lowering.operand(call.value("addend"), Layout::Any);
+  // An addend that has no memory yet gets the result's.
+  const bool adds_in_place = call.has("addend") && !is_half(result.dtype) &&
+                             lowering.is_only_computed_for(call.value("addend"), node);
+  if (call.has("addend") && !adds_in_place)
+    matmul.addend = lowering.operand(call.value("addend"), Layout::Any);
   matmul.out = lowering.allocate(node.result(), row_major(result.rank()));
-  lowering.call({.description = std::move(matmul),
-                 .flops = 2 * result.numel() * call.type("a").sizes.back()});
+  if (adds_in_place) {
+    matmul.addend = matmul.out;
+    lowering.store(*matmul.out,
+                   [&](const Index& index) { return lowering.read(call.value("addend"), index); });
+  }
+  lowering.call({.description = std::move(matmul), .flops = flops_of(node, call.type("a"))});
+}
+
+Types infer_integer_product(const Call& call) {
+  TensorType a = call.type("self");
+  const TensorType& b = call.type("mat2");
+  if ((a.dtype != DType::I8 && a.dtype != DType::U8) || b.dtype != DType::I8)
+    fail("the factors must be i8 or u8, and i8, not {} and {}", a.dtype, b.dtype);
+  a.dtype = b.dtype;
+  return {contiguous_type(DType::I32, product_type(call, a, b, 2).sizes)};
+}
+
+void lower_integer_product(Lowering& lowering, const Node& node) {
+  const Call call = node.call();
+  const TensorType& a = call.type("self");
+  if (lowering.is_for_gpu()) {
+    const Shape sizes = joined(node.result()->type().sizes, {a.sizes[1]});
+    for (Value* factor : node.operands()) lowering.materialize(factor);
+    return lowering.reduce(node.result(), sizes, {2}, Combiner::Sum, [&](const Index& at) {
+      return cast(lowering.read(call.value("self"), {at[0], at[2]}), DType::I32) *
+             cast(lowering.read(call.value("mat2"), {at[2], at[1]}), DType::I32);
+    });
+  }
+  const Routines::Matmul matmul{.a = lowering.operand(call.value("self"), Layout::Matrix),
+                                .b = lowering.operand(call.value("mat2"), Layout::Matrix),
+                                .out = lowering.allocate(node.result(), row_major(2))};
+  lowering.call({.description = matmul, .flops = flops_of(node, a)});
+}
+
+// The weights are [out, in], with a scale for each row.
+Op weight_only_product() {
+  return {.infer = [](const Call& call) -> Types {
+            TensorType weights = call.type("mat2");
+            require_rank(weights, 2, 2);
+            require_same_dtype(call.type("self"), call.type("scales"));
+            require_same_sizes(call, {weights.sizes[0]}, call.type("scales").sizes);
+            if (weights.dtype != DType::I8) fail("{} is not i8", weights);
+            weights = contiguous_type(call.type("self").dtype, {weights.sizes[1], weights.sizes[0]});
+            return {product_type(call, call.type("self"), weights, 2)};
+          },
+          .covers = first_is_float,
+          .decompose = [](Builder& builder, const Call& call) -> Values {
+            const Var rows = Var::widened(builder, call, "self");
+            const Var weights = Var(builder, call.value("mat2"))("aten.t").to(rows.dtype());
+            return {multiply(rows, weights) * Var::widened(builder, call, "scales")};
+          }};
 }
 
 Value* expand_matmul(Builder& builder, const Call& call) {
@@ -134,8 +236,15 @@ void define_products(OpTable& table) {
           .covers = first_is_float,
           .lower = lower_matmul,
           .expand = expand_matmul});
-  define(table, {"graphopt::matmul_in_f32(Tensor a, Tensor b)"},
-         {.infer = infer_matmul_in_f32, .lower = lower_matmul});
+  define(table, {"graphopt::mixed_matmul(Tensor a, Tensor b, Tensor? addend, ScalarType dtype)"},
+         {.infer = infer_mixed_matmul, .lower = lower_matmul});
+  // On a GPU, libtorch's is faster than a generated kernel.
+  define(table, {"_int_mm(Tensor self, Tensor mat2)"},
+         {.infer = infer_integer_product,
+          .covers = [](const Call& call) { return call.type("self").device == "cpu"; },
+          .lower = lower_integer_product});
+  define(table, {"_weight_int8pack_mm(Tensor self, Tensor mat2, Tensor scales)"},
+         weight_only_product());
   define(table, {"mm(Tensor self, Tensor mat2)"}, product("self", "mat2", 2));
   define(table, {"bmm(Tensor self, Tensor mat2)"}, product("self", "mat2", 3));
   define(table, {"addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1)"},

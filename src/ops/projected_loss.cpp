@@ -1,5 +1,6 @@
 // A projection onto classes together with its cross entropy, so that the logits are never whole.
-// The results after the first are its gradients by "input", "projection" and "bias".
+// The results after the first are its gradients by "input", "projection" and "bias". A graph that
+// has the logits anyway passes them, which saves computing them again.
 #include "ops/registry.h"
 #include "ops/var.h"
 
@@ -29,6 +30,10 @@ Types types_with(const Call& call, const Shape& loss_sizes) {
     if (call.type(name).dtype != wanted) fail("{} is not {}", call.type(name), wanted);
     require_same_sizes(call, call.type(name).sizes, {size});
   }
+  if (call.has("logits")) {
+    require_same_dtype(input, call.type("logits"));
+    require_same_sizes(call, call.type("logits").sizes, {input.sizes[0], projection.sizes[1]});
+  }
   return {contiguous_type(wide, loss_sizes), contiguous_type(wide, input.sizes),
           dense_type(wide, projection.sizes, memory_order(projection.sizes, projection.strides)),
           contiguous_type(wide, {projection.sizes[1]})};
@@ -49,7 +54,7 @@ std::vector<Value*> decompose_loss(Builder& builder, const Call& call) {
       builder
           .add("graphopt.projected_row_losses",
                {call.arg("input"), call.arg("projection"), call.arg("bias"), classes,
-                (weights / divisor).where(counts, 0)})
+                (weights / divisor).where(counts, 0), call.arg("logits")})
           ->results();
   results[0] =
       ((target.with(results[0]) * weights).where(counts, 0).sum({0}) / divisor).reshape({});
@@ -58,9 +63,6 @@ std::vector<Value*> decompose_loss(Builder& builder, const Call& call) {
 
 void lower_row_losses(Lowering& lowering, const Node& node) {
   const Call call = node.call();
-  if (is_half(call.type("input").dtype) && !lowering.is_for_gpu())
-    fail<UnsupportedError>(
-        "it was lowered for a GPU\n  help: compile the graph as it was captured");
   const auto operand = [&](std::string_view name, Layout layout) {
     return call.has(name) ? std::optional(lowering.operand(call.value(name), layout))
                           : std::nullopt;
@@ -73,11 +75,12 @@ void lower_row_losses(Lowering& lowering, const Node& node) {
                                      .bias = operand("bias", Layout::Contiguous),
                                      .target = operand("target", Layout::Contiguous),
                                      .row_weights = operand("row_weights", Layout::Contiguous),
+                                     .logits = lowering.is_for_gpu() ? std::nullopt : operand("logits", Layout::InnerUnit),
                                      .losses = lowering.allocate(node.results()[0]),
                                      .grad_input = gradient(node.results()[1]),
                                      .grad_projection = gradient(node.results()[2]),
                                      .grad_bias = gradient(node.results()[3])};
-  const int products = 1 + (loss.grad_input ? 1 : 0) + (loss.grad_projection ? 1 : 0);
+  const int products = (loss.logits ? 0 : 1) + (loss.grad_input ? 1 : 0) + (loss.grad_projection ? 1 : 0);
   lowering.call(
       {.description = loss,
        .flops = 2 * products * call.type("input").numel() * call.type("projection").sizes[1]});
@@ -92,11 +95,11 @@ void define_projected_loss(OpTable& table) {
         "(Tensor, Tensor, Tensor, Tensor)",
         name, rest);
   };
-  define(table, {schema("projected_loss", "Tensor? weight, int reduction, SymInt ignore_index")},
+  define(table, {schema("projected_loss", "Tensor? weight, int reduction, SymInt ignore_index, Tensor? logits=None")},
          {.infer = [](const Call& call) { return types_with(call, {}); },
           .decompose = decompose_loss});
   // A loss for each row, and the gradients of their weighted sum.
-  define(table, {schema("projected_row_losses", "Tensor row_weights")},
+  define(table, {schema("projected_row_losses", "Tensor row_weights, Tensor? logits=None")},
          {.infer = [](const Call& call) { return types_with(call, call.type("target").sizes); },
           .lower = lower_row_losses});
 }

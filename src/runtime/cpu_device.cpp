@@ -2,10 +2,12 @@
 #include <dlfcn.h>
 
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "runtime/device.h"
 #include "runtime/failure.h"
+#include "runtime/kernels/kernels.h"
 #include "runtime/routine.h"
 #include "runtime/work.h"
 
@@ -47,11 +49,14 @@ class Cpu final : public Device {
 
   [[nodiscard]] int context_for(const Program& /*program*/,
                                 const DLTensor* /*inputs*/) const override {
-    return omp_get_max_threads();
+    const int simulated = simulated_threads();
+    return simulated > 0 ? simulated : omp_get_max_threads();
   }
   void enter(int context, const graphopt_call* call,
              const std::function<void()>& action) const override {
     const Entered entered(context, call != nullptr ? call->seed : 0);
+    std::optional<Simulation> simulation;
+    if (simulated_threads() > 0) simulation.emplace();
     action();
   }
 };
@@ -73,7 +78,13 @@ class CpuKernel final : public Routine {
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_bytes_; }
 
   void run(void* const* data, std::byte* scratch) const override {
-    const KernelCall call{data, integers_.data(), reals_.data(), running_seed};
+    if (is_epilogue() && settings_.rows < threads_) {
+      return for_each_task(threads_, threads_, [&](int64_t part, int) {
+        const Interval columns = share(settings_.columns, part, threads_, cache_line);
+        run_tile(data, {0, settings_.rows, columns.begin, columns.end});
+      });
+    }
+    const KernelCall call{data, integers_.data(), reals_.data(), running_seed, 0, settings_.columns};
     const i64 rows = settings_.rows;
     const i64 rows_per_part = settings_.rows_per_part;
     const i64 parts =
@@ -94,6 +105,14 @@ class CpuKernel final : public Routine {
       first_fault = fault;
     });
     if (failed_part < parts) throw Failure(first_fault);
+  }
+
+  [[nodiscard]] bool is_epilogue() const override { return settings_.columns > 0; }
+
+  // An epilogue cannot fail, and needs neither a seed nor scratch memory.
+  void run_tile(void* const* data, Tile tile) const override {
+    kernel_({data, integers_.data(), reals_.data(), 0, tile.first_column, tile.end_column},
+            tile.first_row, tile.end_row, 0, nullptr, nullptr);
   }
 
  private:

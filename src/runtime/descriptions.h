@@ -25,7 +25,7 @@ struct RoutineDescriptions {
   // The two half types accumulate in f32.
 
   // out = a b + addend, for matrices or for batches of them. Those read may have any strides,
-  // including 0.
+  // including 0. On the CPU, an f32 factor beside a bf16 one is rounded to bf16; and `a` may be i8 or u8, with `b` i8, `out` i32 and no addend.
   struct Matmul {
     static constexpr std::string_view kName = "matmul";
     static constexpr bool kCanFail = false;
@@ -34,14 +34,32 @@ struct RoutineDescriptions {
     Tensor b;       // [k, n]
     Tensor addend;  // [m, n], optional
     // [m, n], dense by rows or by columns. On the CPU in f32 and f64, there may be gaps between
-    // those. There, and on a GPU, it may be the addend itself. On a GPU it may be f32 where `a` and
-    // `b` are a half type.
+    // those. There, and on a GPU, it may be the addend itself. It may be f32 where the factors are
+    // a half type.
     Tensor out;
     bool allows_tf32 = false;  // only a GPU uses it
 
     static auto reads(auto& d) { return std::tie(d.a, d.b, d.addend); }
     static auto writes(auto& d) { return std::tie(d.out); }
     static auto settings(auto& d) { return std::tie(d.allows_tf32); }
+  };
+
+  // out = a b + addend, where b = (codes - zeros) * scales + offsets. Rows of `b` share those three
+  // in equal groups, whose size is a multiple of 8 unless there is only one. Only the CPU has it.
+  struct QuantizedMatmul {
+    static constexpr std::string_view kName = "quantized_matmul";
+    static constexpr bool kCanFail = false;
+
+    Tensor a;                       // [m, k] in f32, bf16 or f16, with contiguous rows
+    Tensor codes;                   // [k, n], with contiguous rows or columns: i8, u8, bf16 or f16
+    Tensor zeros, scales, offsets;  // [groups, n], contiguous, f32, optional, only for integers
+    Tensor addend;                  // [m, n] with contiguous rows, optional
+    Tensor out;                     // [m, n], contiguous
+
+    static auto reads(auto& d) {
+      return std::tie(d.a, d.codes, d.zeros, d.scales, d.offsets, d.addend);
+    }
+    static auto writes(auto& d) { return std::tie(d.out); }
   };
 
   // Each list has an entry for each of the 1, 2 or 3 spatial dims. The padding at the far end of a
@@ -155,8 +173,8 @@ struct RoutineDescriptions {
   };
 
   // The cross entropy of each row of input * projection + bias, and the gradients of the weighted
-  // sum of those losses, in f32 or f64. On a GPU the first three may be bf16, and the rest are then
-  // f32. Vectors are contiguous.
+  // sum of those losses, in f32 or f64. The first three and `logits` may be bf16, and the rest are
+  // then f32. Vectors are contiguous.
   struct ProjectedLoss {
     static constexpr std::string_view kName = "projected_loss";
     static constexpr bool kCanFail = true;
@@ -166,12 +184,13 @@ struct RoutineDescriptions {
     Tensor bias;                                    // [c], optional
     Tensor target;                                  // [n], of i64
     Tensor row_weights;                             // [n]
+    Tensor logits;  // [n, c] with contiguous rows, if the program has them anyway. A GPU ignores them.
     Tensor losses;                                  // [n]
     Tensor grad_input, grad_projection, grad_bias;  // dense, and each optional
     bool allows_tf32 = false;                       // only a GPU uses it
 
     static auto reads(auto& d) {
-      return std::tie(d.input, d.projection, d.bias, d.target, d.row_weights);
+      return std::tie(d.input, d.projection, d.bias, d.target, d.row_weights, d.logits);
     }
     static auto writes(auto& d) {
       return std::tie(d.losses, d.grad_input, d.grad_projection, d.grad_bias);
@@ -278,9 +297,10 @@ struct RoutineDescriptions {
     Integer rows_per_part{};  // 0 lets the runtime cut the rows into a part for each thread
     Integer work{};           // in the unit of `useful_threads`
     Integer scratch_bytes{};  // for each thread
+    Integer columns{};        // 0 unless it is an epilogue of the step before it
 
     static auto settings(auto& d) {
-      return std::tie(d.rows, d.rows_per_part, d.work, d.scratch_bytes);
+      return std::tie(d.rows, d.rows_per_part, d.work, d.scratch_bytes, d.columns);
     }
   };
 

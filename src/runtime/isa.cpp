@@ -19,7 +19,9 @@ Isa supported_isa() {
   }
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return avx512 ? Isa::Avx512 : Isa::Avx2;
+  if (!avx512) return Isa::Avx2;
+  if (!__builtin_cpu_supports("avx512vnni")) return Isa::Avx512;
+  return __builtin_cpu_supports("avx512bf16") ? Isa::Avx512Bf16 : Isa::Avx512Vnni;
 #else
   return Isa::Baseline;
 #endif
@@ -28,11 +30,13 @@ Isa supported_isa() {
 Isa allowed_isa() {
   const char* setting = std::getenv("GRAPHOPT_MAX_ISA");
   const std::string_view name = setting != nullptr ? setting : "";
-  if (name.empty() || name == "avx512") return Isa::Avx512;
+  if (name.empty() || name == "avx512") return Isa::Avx512Bf16;
+  if (name == "avx512_vnni") return Isa::Avx512Vnni;
+  if (name == "avx512_core") return Isa::Avx512;
   if (name == "avx2") return Isa::Avx2;
   if (name == "baseline") return Isa::Baseline;
   throw std::invalid_argument("GRAPHOPT_MAX_ISA is '" + std::string(name) +
-                              "', but must be avx512, avx2 or baseline");
+                              "', but must be avx512, avx512_vnni, avx512_core, avx2 or baseline");
 }
 
 }  // namespace

@@ -19,6 +19,7 @@ struct KernelCall {
   const i64* integers;
   const double* reals;
   u64 seed;
+  i64 first_column, end_column;  // only for an epilogue: the part of each row to compute
 };
 
 struct Fault {

@@ -33,6 +33,10 @@ Plan::Plan(const Program& program, Sizes sizes, int context, PlanCache& cache)
       at_origin(entry.origin, [&] { steps_[i].routine = make_routine(entry); });
     }
   });
+  for (size_t i = 0; i + 1 < steps_.size(); ++i) {
+    const RoutinePointer& next = steps_[i + 1].routine;
+    steps_[i].runs_next = next && next->is_epilogue() && steps_[i].routine->takes_epilogue();
+  }
   if (program.replays) replayer_ = device_.make_replayer();
   lay_out_memory();
   outputs = (output_layouts_ = layouts(program.outputs, Storage::Output)).data();
@@ -65,6 +69,7 @@ i64 Plan::place_packed_operands(i64 start) {
     Step& step = steps_[i];
     PackedForm form = step.routine ? step.routine->packed_form() : PackedForm();
     if (form.bytes == 0) continue;
+    if (form.uses_other_operands) form.layout.push_back(i);
     const TensorEntry& operand =
         program_.tensors[program_.steps[i].tensors.first + static_cast<i64>(form.operand)];
     const auto [entry, is_new] =
@@ -131,7 +136,8 @@ std::vector<ArenaBlock> Plan::gradient_blocks() const {
     const Range tensors = program_.steps[i].tensors;
     for (const TensorEntry& tensor :
          std::span(program_.tensors.data + tensors.first, tensors.count)) {
-      if (tensor.storage == Storage::Gradient) blocks[tensor.index].first_step = i;
+      if (tensor.storage == Storage::Gradient)
+        blocks[tensor.index].first_step = i > 0 && steps_[i - 1].runs_next ? i - 1 : i;
     }
   }
   return blocks;
@@ -163,6 +169,7 @@ RoutinePointer Plan::make_routine(const StepEntry& entry) const {
                {type.sizes.begin(), type.sizes.end()},
                {type.strides.begin(), type.strides.end()},
                tensor.is_frozen};
+    operand.is_tangent = tensor.storage == Storage::Tangent;
     operand.is_aligned = tensor.storage == Storage::Arena && byte_offset(tensor) % kWidestLoad == 0;
   }
   return entry.make_routine(spec);
@@ -202,6 +209,8 @@ void Plan::check(Table<PortEntry> ports, const DLTensor* tensors, const char* ro
   for (int i = 0; i < ports.count; ++i) {
     const PortEntry& port = ports[i];
     if ((port.flags & flags) != flags || port.tensor.storage != own || port.tensor.index != i)
+      continue;
+    if (own == Storage::Tangent && device_.is_host() && tensors != nullptr && is_absent(tensors[i]))
       continue;
     if (tensors == nullptr ||
         (tensors[i].data == nullptr && std::ranges::count(sizes_.of(port.tensor).sizes, 0) == 0)) {

@@ -9,6 +9,7 @@
 #include "runtime/device.h"
 #include "runtime/routine.h"
 #include "runtime/sizes.h"
+#include "runtime/zeros.h"
 
 namespace graphopt::runtime {
 
@@ -48,6 +49,7 @@ class Plan : public graphopt_plan {
     i64 scratch_offset = 0;
     i64 packed_offset = -1;     // in the frozen memory, if the routine packs anything
     bool fills_packed = false;  // Later steps with the same packed operand only read it.
+    bool runs_next = false;     // as its epilogue
   };
 
   struct Place {
@@ -58,11 +60,14 @@ class Plan : public graphopt_plan {
   // What the steps of one call share.
   struct Run {
     const graphopt_call& call;
+    const Zeros& zeros;
     Holder* holder;          // without one, nothing is held
     std::byte* own_scratch;  // or null, if the arena has it
     // For one step's tensors: their addresses, and their numbers in the holder.
     std::vector<void*> data;
     std::vector<int> held;
+    std::vector<void*> epilogue_data;
+    uint64_t zero_slots = 0;  // as in Extras
   };
 
   void check_tensor_bytes() const;
@@ -90,7 +95,7 @@ class Plan : public graphopt_plan {
   void replay(int first_step, int end_step, Run& run) const;
   [[nodiscard]] std::span<const TensorEntry> tensors_of(int step) const;
   void find_tensors(int step, Run& run, void** data) const;
-  void run_step(int index, const Run& run, void* const* data) const;
+  void run_step(int index, Run& run, void* const* data) const;
   void drop_tensors(int step, const Run& run) const;
   [[nodiscard]] int held_number(const TensorEntry& tensor, const Holder* holder) const;
   [[nodiscard]] i64 byte_offset(const TensorEntry& tensor) const;

@@ -1,6 +1,7 @@
 // How a plan finds each step's tensors, and runs it.
 #include <cstring>
 
+#include "runtime/epilogue.h"
 #include "runtime/failure.h"
 #include "runtime/guards.h"
 #include "runtime/plan_cache.h"
@@ -78,14 +79,20 @@ void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
 
 int Plan::run_stage(int first_step, int end_step, const graphopt_call& call) const {
   const AlignedBytes own_scratch = allocate_aligned(own_scratch_bytes_);
+  size_t zero_bytes = 0;
+  for (int i = 0; first_step >= program_.forward_steps && i < program_.tangents.count; ++i) {
+    if (call.tangents != nullptr && is_absent(call.tangents[i]))
+      zero_bytes = std::max(zero_bytes, tangents[i].storage_bytes);
+  }
+  const Zeros zeros(zero_bytes);
   Trace trace(program_);
   int next = first_step;
   const auto run_steps = [&] {
     const std::unique_ptr<Holder> holder(program_.open_holder != nullptr
                                              ? program_.open_holder(program_.held_count, context_)
                                              : nullptr);
-    Run run{call, holder.get(), reinterpret_cast<std::byte*>(own_scratch.get()),
-            std::vector<void*>(most_tensors_), std::vector<int>(holder ? most_tensors_ : 0)};
+    Run run{call, zeros, holder.get(), reinterpret_cast<std::byte*>(own_scratch.get()),
+            std::vector<void*>(most_tensors_), std::vector<int>(holder ? most_tensors_ : 0), std::vector<void*>(most_tensors_)};
     while (next < end_step && program_.steps[next].make_routine != nullptr) {
       if (const int end = trace.is_on() ? next : end_of_replay(next, end_step);
           end - next >= kShortestReplay) {
@@ -100,7 +107,10 @@ int Plan::run_stage(int first_step, int end_step, const graphopt_call& call) con
         drop_tensors(next, run);
       });
       trace.end(entry, sizes_);
-      ++next;
+      if (!steps_[next++].runs_next) continue;
+      trace.begin(program_.steps[next]);
+      drop_tensors(next, run);
+      trace.end(program_.steps[next++], sizes_);
     }
   };
   device_.enter(context_, &call, std::cref(run_steps));
@@ -140,9 +150,15 @@ std::span<const TensorEntry> Plan::tensors_of(int step) const {
 
 void Plan::find_tensors(int step, Run& run, void** data) const {
   const std::span tensors = tensors_of(step);
+  run.zero_slots = 0;
   for (size_t t = 0; t < tensors.size(); ++t) {
     const int number = held_number(tensors[t], run.holder);
     if (run.holder != nullptr) run.held[t] = number;
+    if (tensors[t].storage == Storage::Tangent && is_absent(run.call.tangents[tensors[t].index])) {
+      data[t] = run.zeros.data();
+      if (t < 64) run.zero_slots |= uint64_t{1} << t;
+      continue;
+    }
     if (number < 0) {
       data[t] = address(tensors[t], run.call);
       continue;
@@ -155,19 +171,22 @@ void Plan::find_tensors(int step, Run& run, void** data) const {
   }
 }
 
-void Plan::run_step(int index, const Run& run, void* const* data) const {
+void Plan::run_step(int index, Run& run, void* const* data) const {
   const Step& step = steps_[index];
   std::byte* scratch = run.own_scratch != nullptr
                            ? run.own_scratch
                            : static_cast<std::byte*>(run.call.arena) + step.scratch_offset;
   if (run.holder != nullptr && step.routine->brings_storage()) {
-    step.routine->run_holding(data, run.held.data(), *run.holder);
-  } else if (step.packed_offset < 0) {
-    step.routine->run(data, scratch);
-  } else {
-    step.routine->run_packed(data, scratch,
-                             static_cast<const std::byte*>(run.call.frozen) + step.packed_offset);
+    return step.routine->run_holding(data, run.held.data(), *run.holder);
   }
+  Extras extras{.zero_slots = run.zero_slots};
+  if (step.packed_offset >= 0)
+    extras.packed = static_cast<const std::byte*>(run.call.frozen) + step.packed_offset;
+  if (!step.runs_next) return step.routine->run_with(data, scratch, extras);
+  find_tensors(index + 1, run, run.epilogue_data.data());
+  const Epilogue epilogue(*steps_[index + 1].routine, run.epilogue_data.data());
+  extras.epilogue = &epilogue;
+  step.routine->run_with(data, scratch, extras);
 }
 
 void Plan::drop_tensors(int step, const Run& run) const {

@@ -16,6 +16,7 @@
 
 namespace graphopt::runtime {
 
+class Epilogue;
 struct Program;
 struct StepEntry;
 
@@ -28,6 +29,7 @@ struct Operand {
   bool is_frozen = false;   // It holds the same values on every run of the routine.
   size_t slot = 0;          // its position in the `data` of Routine::run
   bool is_aligned = false;  // Whether its first element is sure to lie at a multiple of 16 bytes.
+  bool is_tangent = false;  // It may then be among Extras::zero_slots.
 
   // Its first element, or null if it is absent.
   template <class T = void>
@@ -66,6 +68,18 @@ struct PackedForm {
   size_t operand = 0;  // the slot of the operand that it packs
   std::string_view algorithm;
   std::vector<int64_t> layout;  // every number on which those bytes depend
+  bool uses_other_operands = false;  // such as scales. Its copy is then not shared.
+};
+
+// What a plan gives a routine that has offered to take it.
+struct Extras {
+  const std::byte* packed = nullptr;  // as `prepack` wrote it
+  const Epilogue* epilogue = nullptr;
+  uint64_t zero_slots = 0;  // a bit for each operand that is an absent tangent, and so all zeros
+};
+
+struct Tile {
+  int64_t first_row, end_row, first_column, end_column;
 };
 
 // Made once per plan, then run many times, by several threads at once. Failures are exceptions.
@@ -85,14 +99,18 @@ class Routine {
   [[nodiscard]] virtual bool can_be_replayed() const { return true; }
 
   // A routine may keep a frozen operand in a form of its own. `prepack` writes that, reading
-  // no other operand, and `run_packed` then does what `run` would.
+  // only frozen operands.
   [[nodiscard]] virtual PackedForm packed_form() const { return {}; }
   virtual void prepack(void* const* /*data*/, std::byte* /*scratch*/, std::byte* /*packed*/) const {
   }
-  virtual void run_packed(void* const* data, std::byte* scratch,
-                          const std::byte* /*packed*/) const {
+  [[nodiscard]] virtual bool takes_epilogue() const { return false; }
+  virtual void run_with(void* const* data, std::byte* scratch, const Extras& /*extras*/) const {
     run(data, scratch);
   }
+
+  // A kernel that can be the Epilogue of the step before it runs on a tile, on the calling thread.
+  [[nodiscard]] virtual bool is_epilogue() const { return false; }
+  virtual void run_tile(void* const* /*data*/, Tile /*tile*/) const {}
 
   // A routine whose results come with storage of their own is run in this way, if there is a
   // holder. `held` has each slot's number in that, or -1. A held result has no `data` yet.
@@ -110,6 +128,7 @@ class RoutinePointer : public std::unique_ptr<Routine> {
 // Each reads the description of the same name.
 RoutinePointer make_cpu_kernel(const RoutineSpec& spec);
 RoutinePointer make_matmul(const RoutineSpec& spec);
+RoutinePointer make_quantized_matmul(const RoutineSpec& spec);
 RoutinePointer make_convolution(const RoutineSpec& spec);
 RoutinePointer make_convolution_input_gradient(const RoutineSpec& spec);
 RoutinePointer make_convolution_weight_gradient(const RoutineSpec& spec);

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <utility>
 
+#include "runtime/simulation.h"
+
 namespace graphopt::runtime {
 namespace {
 
@@ -54,7 +56,13 @@ void Trace::add_event(const StepEntry& step, const Sizes& sizes) {
       R"(,"ts":)" + microseconds(start_.time_since_epoch()) + R"(,"dur":)" + microseconds(elapsed) +
       R"(,"args":{"origin":)" + json_string(step.origin) + R"(,"flops":)" +
       std::to_string(sizes.integers[step.cost]) + R"(,"bytes":)" +
-      std::to_string(sizes.integers[step.cost + 1]) + "}},\n";
+      std::to_string(sizes.integers[step.cost + 1]);
+  if (Simulation* simulation = Simulation::current()) {
+    const auto [forks, workers, overlapped] = simulation->take_totals();
+    events_ += R"(,"forks":)" + std::to_string(forks) + R"(,"workers":)" + std::to_string(workers) +
+               R"(,"span":)" + microseconds(elapsed - overlapped);
+  }
+  events_ += "}},\n";
   start_ = Clock::now();
 }
 

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <numeric>
 
+#include "runtime/simulation.h"
 #include "support/size_arithmetic.h"
 
 namespace graphopt::runtime {
@@ -25,6 +26,7 @@ struct Interval {
 
   [[nodiscard]] constexpr int64_t size() const { return end - begin; }
   [[nodiscard]] constexpr bool empty() const { return end <= begin; }
+  constexpr Interval operator+(int64_t shift) const { return {begin + shift, end + shift}; }
   bool operator==(const Interval&) const = default;
 };
 
@@ -62,6 +64,10 @@ inline int64_t parts_to_balance(int64_t tasks, int threads) {
 template <typename Body>
 void on_workers(int64_t threads, const Body& body) {
   if (threads <= 1) return body(0, 1);
+  if (Simulation* simulation = Simulation::current()) {
+    return simulation->run(threads, threads,
+                           [&](int64_t, int worker) { body(worker, static_cast<int>(threads)); });
+  }
 #pragma omp parallel
   {
     const auto workers = static_cast<int>(std::min<int64_t>(threads, omp_get_num_threads()));
@@ -82,6 +88,8 @@ void for_each_task(int threads, int64_t tasks, const Body& body) {
 // The same for tasks of unequal cost, each of which goes to the next free thread.
 template <typename Body>
 void for_each_uneven_task(int threads, int64_t tasks, const Body& body) {
+  if (Simulation* simulation = Simulation::current(); simulation != nullptr && tasks > 0)
+    return simulation->run(std::min<int64_t>(threads, tasks), tasks, std::cref(body));
   std::atomic<int64_t> next = 0;
   on_workers(std::min<int64_t>(threads, tasks), [&](int worker, int) {
     for (int64_t task = next++; task < tasks; task = next++) body(task, worker);

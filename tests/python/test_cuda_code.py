@@ -210,7 +210,7 @@ def test_a_weights_gradient_is_written_in_f32_and_pooling_gathers(tmp_path):
 
     tensors = (torch.empty(sizes, requires_grad=True) for sizes in ((2, 3, 17, 17), (8, 8)))
     text = lowered(function, *tensors, tmp_path=tmp_path)
-    assert re.search(r"f32\[8, 8\] = graphopt.matmul_in_f32", text)
+    assert re.search(r"f32\[8, 8\] = graphopt.mixed_matmul", text)
     assert re.search(r"i16\[2, 3, 8, 8\]", text)
     assert "scatter" not in text
 

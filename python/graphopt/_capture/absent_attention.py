@@ -49,6 +49,14 @@ def _attend(
         return pytorchs_own(
             *factors, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
+    depth = query.size(-1)
+    if mask is None and cuda.flash_sdp_enabled() and query.dtype.itemsize == 2 and depth % 8:
+        # PyTorch pads the heads for flash attention.
+        padded = [torch.nn.functional.pad(x, (0, -depth % 8)) for x in factors]
+        if depth == value.size(-1) and _can_be_fused(padded[0], padded[1], padded[2], enable_gqa):
+            scale = 1 / math.sqrt(depth) if scale is None else scale
+            settings = {"dropout_p": dropout_p, "is_causal": is_causal, "enable_gqa": enable_gqa}
+            return _attend(*padded, scale=scale, **settings)[..., :depth]  # type: ignore[arg-type]
     if _can_be_fused(*factors, enable_gqa) and (mask is None or not is_causal):
         is_half = query.dtype.itemsize == 2 and query.size(3) == value.size(3)
         is_half = is_half and query.size(3) <= _DEEPEST_ON_EVERY_GPU

@@ -1,6 +1,7 @@
 #include "codegen/cpu/backend.h"
 
 #include "codegen/building.h"
+#include "codegen/cpu/epilogues.h"
 #include "codegen/cpu/kernel_emitter.h"
 #include "codegen/cpu/schedule.h"
 #include "codegen/fusion.h"
@@ -42,7 +43,9 @@ class CpuBackend final : public Backend {
   }
 
   [[nodiscard]] std::vector<Launch> schedule(LoopProgram& program) const override {
-    return cpu::schedule(fuse(program), program.buffers);
+    std::vector<Launch> launches = fuse(program);
+    attach_epilogues(launches, program.buffers);
+    return cpu::schedule(std::move(launches), program.buffers);
   }
   [[nodiscard]] KernelSource emit(const Kernel& kernel,
                                   const std::vector<Buffer>& /*buffers*/) const override {

@@ -48,17 +48,20 @@ class KernelEmitter {
   KernelSource run() {
     Routines::CpuKernel settings{
         .rows = kernel_.rows(), .rows_per_part = rows_per_part(kernel_), .work = work(kernel_)};
+    if (kernel_.is_epilogue) settings.columns = kernel_.extents.back();
     keep_rows_in_scratch();
     const std::optional<int> widest = widest_lane();
     is_vectorized_ = widest.has_value();
     if (is_vectorized_)
       out_.statement(fmt::format("constexpr int W = kVectorBytes / {};", *widest));
+    if (kernel_.is_epilogue)
+      out_.statement("const i64 first_column = call.first_column, end_column = call.end_column;");
     out_.define_variable(kPartVariable, "part");
     for (const Member& member : kernel_.members) prepare_target(member.computation);
 
     out_.open_scope();
     locate_row();
-    if (is_vectorized_ && split_ > 0) transpose_bands();
+    if (is_vectorized_ && split_ > 0 && !kernel_.is_epilogue) transpose_bands();
     const int stages = std::ranges::max(kernel_.members, {}, &Member::stage).stage + 1;
     for (int stage = 0; stage < stages; ++stage) emit_stage(stage);
     const std::string row = out_.close_scope();
@@ -292,6 +295,13 @@ class KernelEmitter {
       emit_element(*member, computation);
     }
     const std::string body = indented(out_.close_scope());
+    if (kernel_.is_epilogue) {
+      return out_.statement(fmt::format(
+          "i64 {0} = first_column;\n"
+          "for (; {0} + W <= end_column; {0} += W) {{\n  constexpr AllLanes lanes;\n{1}}}\n"
+          "if (const FirstLanes lanes{{int(end_column - {0})}}; lanes.count > 0) {{\n{1}}}",
+          name, body));
+    }
     // A cut is not specialized, so the steps of an unrolled loop can share one function.
     const std::string end =
         length == kernel_.extents.back() ? out_.size(length) : out_.index(length);

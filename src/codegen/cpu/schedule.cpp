@@ -10,8 +10,11 @@ namespace {
 
 // Starting a row costs divisions to find its coordinates, so shorter rows are merged.
 constexpr int64_t kGoodRowLength = 512;
-// Threads share out whole rows, so fewer rows than this are cut into tiles.
-constexpr int64_t kGoodRowCount = 16;
+// Threads share out whole rows, so fewer rows than this are cut into tiles. It gives each of 128
+// threads two.
+constexpr int64_t kGoodRowCount = 256;
+// A small kernel has no use for many threads, so its short rows are merged until this many remain.
+constexpr int64_t kFewestMergedRows = 16;
 // The length of such a tile: 8 KiB of f32, which dwarfs the cost of starting a row.
 constexpr int64_t kTile = 2048;
 // The tile of a kernel that transposes: a band of 16 such rows of f32 fits the first-level cache.
@@ -43,8 +46,9 @@ void choose_rows(Kernel& kernel, bool transposes) {
   }
   if (kernel.rows().example() < kGoodRowCount && !always(less_equal(length, 2 * kTile)))
     return tile_last_axis(kernel, kTile, *kernel.split);
+  const int64_t fewest = std::clamp(product(kernel.extents).example() / kTile / 2, kFewestMergedRows, kGoodRowCount);
   while (*kernel.split > 1 && kernel.row_length().example() < kGoodRowLength &&
-         kernel.rows().example() >= kGoodRowCount * kernel.extents[*kernel.split - 1].example()) {
+         kernel.rows().example() >= fewest * kernel.extents[*kernel.split - 1].example()) {
     --*kernel.split;
   }
 }
@@ -71,7 +75,7 @@ std::vector<Launch> schedule(std::vector<Launch> launches, std::vector<Buffer>& 
   for (Launch& launch : launches) {
     std::vector<Launch> combinations;
     if (Kernel* kernel = std::get_if<Kernel>(&launch.work)) {
-      const bool transposes = turn_towards_transposes(*kernel);
+      const bool transposes = !kernel->is_epilogue && turn_towards_transposes(*kernel);
       if (!kernel->split) choose_rows(*kernel, transposes);
       if (kernel->split == kernel->extents.size()) kernel->extents.emplace_back(1);
       for (Member& member : kernel->members) {
@@ -90,7 +94,7 @@ std::vector<Launch> schedule(std::vector<Launch> launches, std::vector<Buffer>& 
 Sym rows_per_part(const Kernel& kernel) {
   // Enough parts to share among threads, each long enough to dwarf its partial results, and short
   // enough to be summed accurately in single precision.
-  constexpr int64_t kParts = 32;
+  constexpr int64_t kParts = 128;
   constexpr int64_t kFewestRows = 16;
   constexpr int64_t kMostRows = 256;
   constexpr int64_t kFewestElements = 1 << 14;

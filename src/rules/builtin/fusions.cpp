@@ -97,40 +97,61 @@ rule grouped_heads(q, k: [b, h, s, d], v: [b, h, s, d], g: int, is_causal: Any, 
         dy, q, k, v, out, logsumexp, 0.0, is_causal, attn_mask=mask, scale=scale)
 )";
 
-// The op gives the gradients for a tangent of 1, since that is all but a factor of them.
+// The op gives the gradients for a tangent of 1, since that is all but a factor of them. From bf16,
+// autocast or the model put casts around the softmax. In f16 the gradients would underflow before a
+// GradScaler's factor reached them.
 constexpr std::string_view kProjectedLoss = R"(
-rule projected_loss(x: [*rows, d], w: [d, classes], b: Tensor?, target: int64[n], weight: Tensor?,
+{also}rule projected_loss(x: [{rows}, d], w: [d, classes], b: Tensor?, target: int64[n], weight: Tensor?,
                     reduction: int, ignored: int):
-    scores = _log_softmax((x @ w + b).reshape([n, classes]), -1, False)
-    match   nll_loss_forward(scores, target, weight, reduction, ignored)[0]
-    where   (x.dtype == float32 or x.dtype == float64) and not reduction == 0
+    {name} = x @ w + b
+    match   y = nll_loss_forward({scores}, target, weight, reduction, ignored)[0]
+    where   {dtypes} and not reduction == 0
     where   b == None or (b.shape == [classes] and b.dtype == x.dtype)
     loss, dx, dw, db = graphopt::projected_loss(
-        x.reshape([n, d]), w, b, target, weight, reduction, ignored)
+        x{slice}.reshape([n, d]), w, b, target, weight, reduction, ignored, {logits})
     replace loss
     backward dy
     row_factors = masked_fill(dy.expand([n]), target == ignored, 0).unsqueeze(1)
-    gradient x, w, b = [(dx * row_factors).reshape(x.shape), dw * dy, db * dy]
+    gradient x, w, b = [({dx}).to(x.dtype), (dw * dy).to(x.dtype), (db * dy).to(x.dtype)]
 )";
 
-// The same from bf16, with the casts that autocast or the model put around the softmax. In f16 the
-// gradients would underflow before a GradScaler's factor reached them.
-constexpr std::string_view kProjectedLossInBf16 = R"(
-also rule projected_loss(x: bfloat16[*rows, d], w: [d, classes], b: Tensor?, target: int64[n], weight: Tensor?,
-                         reduction: int, ignored: int):
-    logits = (x @ w + b).to(float32).reshape([n, classes]).to(float32)
-    rounded = _log_softmax((x @ w + b).reshape([n, classes]), -1, False)
-    scores = either(_log_softmax(logits, -1, False), rounded.to(float32))
-    match   y = nll_loss_forward(scores, target, weight, reduction, ignored)[0]
-    where   y.dtype == float32 and not reduction == 0
-    where   b == None or (b.shape == [classes] and b.dtype == x.dtype)
-    loss, dx, dw, db = graphopt::projected_loss(
-        x.reshape([n, d]), w, b, target, weight, reduction, ignored)
-    replace loss
-    backward dy
-    row_factors = masked_fill(dy.expand([n]), target == ignored, 0).unsqueeze(1)
-    gradient x, w, b = [(dx * row_factors).reshape(x.shape).to(bfloat16), (dw * dy).to(bfloat16), (db * dy).to(bfloat16)]
-)";
+// What the form whose logits are also used elsewhere calls them.
+constexpr std::string_view kSharedLogits = "shared";
+
+enum class Logits : uint8_t { Private, WithoutLastToken, Shared };
+
+std::string projected_loss_rule(Logits logits, bool is_bf16, bool is_first) {
+  const bool is_sliced = logits == Logits::WithoutLastToken;
+  const std::string_view name = logits == Logits::Shared ? kSharedLogits : "logits";
+  const std::string_view slice = is_sliced ? "[:, :-1]" : "";
+  const std::string scores = fmt::format(
+      fmt::runtime(is_bf16
+                       ? "either(_log_softmax({0}.to(float32){1}.reshape([n, classes]).to(float32), -1, False), "
+                         "_log_softmax({0}{1}.reshape([n, classes]), -1, False).to(float32))"
+                       : "_log_softmax({0}{1}.reshape([n, classes]), -1, False)"),
+      name, slice);
+  return fmt::format(
+      kProjectedLoss, fmt::arg("also", is_first ? "" : "also "), fmt::arg("name", name),
+      fmt::arg("rows", is_sliced ? "batch, tokens" : "*rows"), fmt::arg("scores", scores),
+      fmt::arg("dtypes", is_bf16 ? "x.dtype == bfloat16 and y.dtype == float32"
+                                 : "(x.dtype == float32 or x.dtype == float64)"),
+      fmt::arg("slice", slice),
+      fmt::arg("logits", logits == Logits::Shared ? fmt::format("{}.reshape([n, classes])", name) : "None"),
+      fmt::arg("dx", is_sliced ? "pad((dx * row_factors).reshape([batch, tokens - 1, d]), [0, 0, 0, 1])"
+                               : "(dx * row_factors).reshape(x.shape)"));
+}
+
+std::string projected_loss_rules(const Families& present, bool is_for_gpu) {
+  std::string text;
+  for (const Logits logits : {Logits::Private, Logits::WithoutLastToken, Logits::Shared}) {
+    if ((logits == Logits::WithoutLastToken && !present.contains("aten.slice")) ||
+        (logits == Logits::Shared && is_for_gpu))
+      continue;
+    text += projected_loss_rule(logits, false, text.empty());
+    if (present.contains("aten._to_copy")) text += projected_loss_rule(logits, true, false);
+  }
+  return text;
+}
 
 // A tied embedding's gradient goes straight into that of its other use.
 constexpr std::string_view kEmbeddingGradient = R"(
@@ -213,6 +234,7 @@ bool has_plain_derivative(const Site& site, const GradientFlow& flow) {
       {"aten.addmm", "aten.sum"},
       {"aten.add", "aten.sum"},
       {"aten.expand", "aten.sum"},
+      {"aten.slice", "aten.slice_backward"},
       {"aten._scaled_dot_product_flash_attention_for_cpu",
        "aten._scaled_dot_product_flash_attention_for_cpu_backward"},
       {"aten.masked_fill", "aten.masked_fill"},
@@ -284,9 +306,8 @@ std::string fusion_rules(const Graph& graph, const FusionLimits& limits) {
       present.contains("aten._scaled_dot_product_flash_attention_for_cpu") &&
           present.contains("aten.expand"),
       kGroupedHeads);
-  add("projected_loss", present.contains("aten.nll_loss_forward"), kProjectedLoss);
-  add("projected_loss", present.contains("aten.nll_loss_forward") && is_for_gpu(limits),
-      kProjectedLossInBf16);
+  add("projected_loss", present.contains("aten.nll_loss_forward"),
+      projected_loss_rules(present, is_for_gpu(limits)));
   add("embedding_gradient", present.contains("aten.embedding_dense_backward"), kEmbeddingGradient);
   return text;
 }
@@ -297,7 +318,10 @@ std::string object_to_fusion(const Site& site, const GradientFlow* flow,
   if (site.rule->name == "projected_loss" && !saves_memory(site)) return "the logits are few";
   if (site.rule->name == "attention" && is_for_gpu(limits) && is_slower_on_gpu(site))
     return "with a mask, products on tensor cores are faster";
+  const bool shares_logits = std::ranges::count(site.rule->variables, kSharedLogits, &Variable::name) > 0;
   for (const Node* node : site.nodes) {
+    const std::string_view family = node->op().family();
+    if (shares_logits && (node->op().traits.matrix_product || family == "aten.add")) continue;
     if (!only_moves(*node) && std::ranges::any_of(node->results(), [&](const Value* result) {
           return result != nullptr && is_needed_outside(*result, site);
         })) {

@@ -14,8 +14,8 @@ class Attention final : public Routine {
   using Tiling = AttentionTiling<T, 4 * tile_height>;
 
  public:
-  Attention(const Routines::Attention& attention, int threads)
-      : tiling_(attention, threads),
+  Attention(const Routines::Attention& attention, int threads, bool was_bf16)
+      : tiling_(attention, threads, was_bf16),
         query_(attention.query),
         key_(attention.key),
         value_(attention.value),
@@ -27,6 +27,7 @@ class Attention final : public Routine {
         values_(reserve(packed_size(tiling_.matrices, tiling_.tile_keys, tiling_.value_depth))),
         scores_(reserve(tiling_.tile_size())),
         mask_tile_(reserve(tiling_.tile_size())),
+        spare_(reserve(tiling_.spare_size())),
         maxima_(reserve(task_queries_)),
         sums_(reserve(task_queries_)),
         factors_(reserve(task_queries_)) {}
@@ -73,6 +74,7 @@ class Attention final : public Routine {
     const Matrix<T> out = out_.of(data, head);
     const Dropout<T> dropout = t.dropout(data, head);
     T* tile = scores_.in(scratch, worker);
+    T* spare = spare_.in(scratch, worker);
     T* maxima = maxima_.in(scratch, worker);
     T* sums = sums_.in(scratch, worker);
     T* factors = factors_.in(scratch, worker);
@@ -83,9 +85,9 @@ class Attention final : public Routine {
     if (all_keys.empty()) fill_rows(out, mine, t.value_depth, T{0});
     for (int64_t first_key = 0; first_key < all_keys.end; first_key += t.tile_keys) {
       const Interval block = block_at(first_key, t.tile_keys, all_keys);
-      const Panels<T> keys = pack(t.matrices, key.from(first_key, 0).transposed(), t.depth,
+      const Panels<T> keys = t.pack(key.from(first_key, 0).transposed(), t.depth,
                                   block.size(), keys_.in(scratch, worker));
-      const Panels<T> values = pack(t.matrices, value.from(first_key, 0), block.size(),
+      const Panels<T> values = t.pack(value.from(first_key, 0), block.size(),
                                     t.value_depth, values_.in(scratch, worker));
       auto finite = lazily([&] {
         return t.is_finite(query, mine, t.depth) && t.is_finite(key, block, t.depth) &&
@@ -99,14 +101,14 @@ class Attention final : public Routine {
           if (first_key == 0) fill_rows(out, rows, t.value_depth, T{0});
           continue;
         }
-        t.multiply_by_keys(query, rows, t.depth, keys, first_key, visible, tile);
+        t.multiply_by_keys(query, rows, t.depth, keys, first_key, visible, tile, spare);
         t.kernels.advance_softmax(
             t.scores(tile, rows, visible, mask, mask_tile_.in(scratch, worker), dropout),
             {maxima + (first - mine.begin), sums + (first - mine.begin)}, factors);
         const Rows<T> results = out.from(first, 0).rows();
         if (first_key > 0) t.kernels.scale_rows(results, factors, rows.size(), t.value_depth);
         t.sum_over_keys(tile, rows, values, first_key, visible, t.value_depth,
-                        first_key > 0 ? results : Rows<T>{}, results);
+                        first_key > 0 ? results : Rows<T>{}, results, spare);
       }
     }
     normalize(out.from(mine.begin, 0), logsumexp_.of(data, head).from(mine.begin, 0), mine.size(),
@@ -132,18 +134,20 @@ class Attention final : public Routine {
   HeadMatrices<T> query_, key_, value_, mask_, out_, logsumexp_;
   int64_t task_queries_;
   ScratchLayout scratch_;
-  ScratchArray<T> keys_, values_, scores_, mask_tile_, maxima_, sums_, factors_;
+  ScratchArray<T> keys_, values_, scores_, mask_tile_, spare_, maxima_, sums_, factors_;
 };
 
-template <typename T>
+template <typename T, bool WasBf16 = false>
 RoutinePointer make_in(const Routines::Attention& attention, int threads) {
-  return std::make_unique<Attention<T>>(attention, threads);
+  return std::make_unique<Attention<T>>(attention, threads, WasBf16);
 }
 
 }  // namespace
 
 RoutinePointer make_attention(const RoutineSpec& spec) {
-  return make_widened(spec.read<Routines::Attention>(), spec.threads, make_in<float>,
+  const auto attention = spec.read<Routines::Attention>();
+  if (RoutinePointer routine = try_one_query(attention, spec.threads)) return routine;
+  return make_widened(attention, spec.threads, is_bf16(attention.query.dtype) ? &make_in<float, true> : &make_in<float>,
                       make_in<double>);
 }
 

@@ -25,9 +25,9 @@ class AttentionGradient final : public Routine {
   using Tiling = AttentionTiling<T, 8 * tile_height>;
 
  public:
-  AttentionGradient(const Routines::AttentionGradient& attention, int threads, bool is_out_rounded)
-      : tiling_(attention, threads),
-        corrects_mean_(is_out_rounded && tiling_.keys <= tiling_.tile_keys &&
+  AttentionGradient(const Routines::AttentionGradient& attention, int threads, Element original)
+      : tiling_(attention, threads, original == Element::Bf16),
+        corrects_mean_(original != Element::F32 && tiling_.keys <= tiling_.tile_keys &&
                        tiling_.dropout_probability == 0),
         tasks_(divide_key_head()),
         grad_out_(attention.grad_out),
@@ -49,7 +49,8 @@ class AttentionGradient final : public Routine {
         grad_out_rows_(reserve_panels(Tiling::tile_queries, tiling_.value_depth)),
         probabilities_(scratch_.reserve<T>(tiling_.tile_size(), tiling_.threads)),
         gradients_(scratch_.reserve<T>(tiling_.tile_size(), tiling_.threads)),
-        mask_tile_(scratch_.reserve<T>(tiling_.tile_size(), tiling_.threads)) {}
+        mask_tile_(scratch_.reserve<T>(tiling_.tile_size(), tiling_.threads)),
+        spare_(scratch_.reserve<T>(tiling_.spare_size(), tiling_.threads)) {}
 
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
 
@@ -150,9 +151,9 @@ class AttentionGradient final : public Routine {
     };
     return {
         keys,
-        pack(t.matrices, key.transposed(), t.depth, keys.size(), c.memory(key_columns_)),
-        pack(t.matrices, value.transposed(), t.value_depth, keys.size(), c.memory(value_columns_)),
-        c.task.for_queries ? pack(t.matrices, key, keys.size(), t.depth, c.memory(key_rows_))
+        t.pack(key.transposed(), t.depth, keys.size(), c.memory(key_columns_)),
+        t.pack(value.transposed(), t.value_depth, keys.size(), c.memory(value_columns_)),
+        c.task.for_queries ? t.pack(key, keys.size(), t.depth, c.memory(key_rows_))
                            : Panels<T>{},
         zeros(key_sums_, t.depth),
         zeros(value_sums_, t.value_depth)};
@@ -187,6 +188,7 @@ class AttentionGradient final : public Routine {
     const Matrix<const T> grad_out = grad_out_.of(c.data, head);
     T* probabilities = c.memory(probabilities_);
     T* gradients = c.memory(gradients_);
+    T* spare = c.memory(spare_);
 
     std::array<T, Tiling::tile_queries> maximum{};
     std::array<T, Tiling::tile_queries> log_sum{};
@@ -199,9 +201,9 @@ class AttentionGradient final : public Routine {
     t.matrices.dot_rows(out_.of(c.data, head).from(rows.begin, 0).rows(),
                         grad_out.from(rows.begin, 0).rows(), nullptr, out_dot_grad.data(),
                         rows.size(), t.value_depth);
-    t.multiply_by_keys(query, rows, t.depth, block.key_columns, first_key, visible, probabilities);
+    t.multiply_by_keys(query, rows, t.depth, block.key_columns, first_key, visible, probabilities, spare);
     t.multiply_by_keys(grad_out, rows, t.value_depth, block.value_columns, first_key, visible,
-                       gradients);
+                       gradients, spare);
     Scores<T> scores = t.scores(probabilities, rows, visible, mask_.of(c.data, head),
                                 c.memory(mask_tile_), t.dropout(c.data, head));
     scores.corrects_mean = corrects_mean_;
@@ -211,15 +213,15 @@ class AttentionGradient final : public Routine {
     if (c.task.for_queries) {
       const Rows<T> sums = grad_query_.of(c.data, head).from(rows.begin, 0).rows();
       t.sum_over_keys(gradients, rows, block.key_rows, first_key, visible, t.depth,
-                      first_key > 0 ? sums : Rows<T>{}, sums);
+                      first_key > 0 ? sums : Rows<T>{}, sums, spare);
     }
     if (c.task.for_keys) {
       const auto sum_over_queries = [&](const T* tile, Matrix<const T> factor, int64_t columns,
                                         T* memory, Matrix<T> block_sums) {
         const Rows<T> sums = block_sums.from(visible.begin - first_key, 0).rows();
-        multiply<T>(t.matrices, {visible.size(), columns, rows.size()}, {tile, 1, t.tile_stride()},
-                    pack(t.matrices, factor.from(rows.begin, 0), rows.size(), columns, memory),
-                    sums, sums);
+        t.multiply({visible.size(), columns, rows.size()}, {tile, 1, t.tile_stride()},
+                    t.pack(factor.from(rows.begin, 0), rows.size(), columns, memory),
+                    sums, sums, spare);
       };
       sum_over_queries(gradients, query, t.depth, c.memory(query_rows_), block.key_sums);
       sum_over_queries(probabilities, grad_out, t.value_depth, c.memory(grad_out_rows_),
@@ -234,20 +236,22 @@ class AttentionGradient final : public Routine {
   HeadMatrices<T> grad_query_, grad_key_, grad_value_;
   ScratchLayout scratch_;
   ScratchArray<T> key_columns_, value_columns_, key_rows_, key_sums_, value_sums_;
-  ScratchArray<T> query_rows_, grad_out_rows_, probabilities_, gradients_, mask_tile_;
+  ScratchArray<T> query_rows_, grad_out_rows_, probabilities_, gradients_, mask_tile_, spare_;
 };
 
-template <typename T, bool IsOutRounded = false>
+template <typename T, Element Original = Element::F32>
 RoutinePointer make_in(const Routines::AttentionGradient& attention, int threads) {
-  return std::make_unique<AttentionGradient<T>>(attention, threads, IsOutRounded);
+  return std::make_unique<AttentionGradient<T>>(attention, threads, Original);
 }
 
 }  // namespace
 
 RoutinePointer make_attention_gradient(const RoutineSpec& spec) {
   const auto attention = spec.read<Routines::AttentionGradient>();
-  const bool is_half = attention.out.dtype.bits == 16;
-  return make_widened(attention, spec.threads, is_half ? &make_in<float, true> : &make_in<float>,
+  auto* make_f32 = make_in<float>;
+  if (is_bf16(attention.out.dtype)) make_f32 = make_in<float, Element::Bf16>;
+  if (is_f16(attention.out.dtype)) make_f32 = make_in<float, Element::F16>;
+  return make_widened(attention, spec.threads, make_f32,
                       make_in<double>);
 }
 

@@ -10,7 +10,7 @@
 
 #include "runtime/kernels/kernels.h"
 #include "runtime/routine.h"
-#include "runtime/support/matrix.h"
+#include "runtime/support/words.h"
 #include "runtime/work.h"
 
 namespace graphopt::runtime {
@@ -54,8 +54,9 @@ struct AttentionTiling {
 
   // `Description` is Routines::Attention or Routines::AttentionGradient.
   template <class Description>
-  AttentionTiling(const Description& attention, int most_threads)
-      : batch(attention.query.sizes.at(0)),
+  AttentionTiling(const Description& attention, int most_threads, bool was_bf16)
+      : in_bf16(was_bf16 && words.kernels.multiply_bf16 != nullptr),
+        batch(attention.query.sizes.at(0)),
         heads(attention.query.sizes.at(1)),
         key_heads(attention.key.sizes.at(1)),
         queries(attention.query.sizes.at(2)),
@@ -116,20 +117,47 @@ struct AttentionTiling {
     return visible;
   }
 
+  // For the left factor of any product here.
+  [[nodiscard]] int64_t spare_size() const {
+    const int64_t longest = std::max({tile_keys, depth, value_depth});
+    return in_bf16 ? WordPacker::padded(longest) * WordPacker::padded(tile_queries) : 0;
+  }
+
+  Panels<T> pack(Matrix<const T> from, int64_t rows, int64_t columns, T* memory) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (in_bf16) return words.pack_right(AnyMatrix::of(from), Element::Bf16, rows, columns, memory);
+    }
+    return runtime::pack(matrices, from, rows, columns, memory);
+  }
+
+  // `b` is from `pack`.
+  void multiply(ProductSizes sizes, Matrix<const T> a, Panels<T> b, Rows<const T> addend,
+                Rows<T> out, T* spare) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (in_bf16) {
+        return words.multiply(
+            Element::Bf16, {sizes.rows, sizes.columns, ceil_div(sizes.depth, 2)},
+            words.pack_left(AnyMatrix::of(a), Element::Bf16, sizes.rows, sizes.depth, spare), b,
+            addend, out);
+      }
+    }
+    runtime::multiply<T>(matrices, sizes, a, b, addend, out);
+  }
+
   // tile = a b, where b is the `visible` columns of a packed block that starts at `first_key`.
   void multiply_by_keys(Matrix<const T> a, Interval rows, int64_t length, Panels<T> b,
-                        int64_t first_key, Interval visible, T* tile) const {
+                        int64_t first_key, Interval visible, T* tile, T* spare) const {
     b.data += (visible.begin - first_key) / matrices.panel_width * b.panel_stride;
-    multiply<T>(matrices, {rows.size(), visible.size(), length}, a.from(rows.begin, 0), b, {},
-                {tile, tile_stride()});
+    multiply({rows.size(), visible.size(), length}, a.from(rows.begin, 0), b, {},
+                {tile, tile_stride()}, spare);
   }
 
   // out = tile b + addend, where b is the `visible` rows of such a block.
   void sum_over_keys(const T* tile, Interval rows, Panels<T> b, int64_t first_key, Interval visible,
-                     int64_t columns, Rows<const T> addend, Rows<T> out) const {
-    b.data += (visible.begin - first_key) * b.row_stride;
-    multiply<T>(matrices, {rows.size(), columns, visible.size()}, {tile, tile_stride()}, b, addend,
-                out);
+                     int64_t columns, Rows<const T> addend, Rows<T> out, T* spare) const {
+    b.data += (visible.begin - first_key) / (in_bf16 ? 2 : 1) * b.row_stride;
+    multiply({rows.size(), columns, visible.size()}, {tile, tile_stride()}, b, addend,
+                out, spare);
   }
 
   // For a tile at the head's first query and key.
@@ -164,6 +192,8 @@ struct AttentionTiling {
 
   MatrixKernels<T> matrices = best_kernels<MatrixKernels<T>>();
   AttentionKernels<T> kernels = best_kernels<AttentionKernels<T>>();
+  WordPacker words;
+  bool in_bf16;  // Products then round their factors to bf16, as those of eager's fused kernel do.
   int64_t batch;
   int64_t heads;
   int64_t key_heads;
@@ -181,6 +211,9 @@ struct AttentionTiling {
   int64_t tile_keys;
   int threads;
 };
+
+// Null unless there is one query for each head, without dropout.
+RoutinePointer try_one_query(const Routines::Attention& attention, int threads);
 
 // Evaluates a condition at most once, and only if asked.
 template <typename Condition>

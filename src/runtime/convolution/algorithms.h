@@ -58,6 +58,10 @@ RoutinePointer make_depthwise_convolution(const Geometry& geometry, Direction di
 template <typename T>
 RoutinePointer make_depthwise_weight_gradient(const Geometry& geometry, int threads);
 
+// Null unless it is depthwise, in f32 or bf16, with a usual window.
+RoutinePointer try_depthwise_lines(Convolving problem, int threads);
+RoutinePointer try_depthwise_lines(Correlating problem, int threads);
+
 // For float only.
 bool suits_winograd(const Geometry& geometry, Direction direction);
 RoutinePointer make_winograd_convolution(const Geometry& geometry, Direction direction,

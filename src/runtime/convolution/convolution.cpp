@@ -40,8 +40,9 @@ class Bound final : public Routine {
   void prepack(void* const* data, std::byte* scratch, std::byte* packed) const override {
     algorithm_->prepack(bind(data).data(), scratch, packed);
   }
-  void run_packed(void* const* data, std::byte* scratch, const std::byte* packed) const override {
-    algorithm_->run_packed(bind(data).data(), scratch, packed);
+  [[nodiscard]] bool takes_epilogue() const override { return algorithm_->takes_epilogue(); }
+  void run_with(void* const* data, std::byte* scratch, const Extras& extras) const override {
+    algorithm_->run_with(bind(data).data(), scratch, extras);
   }
 
  private:
@@ -114,6 +115,7 @@ RoutinePointer correlate_in(const Correlating& problem, int threads) {
 RoutinePointer choose_algorithm(const Convolving& problem, int threads) {
   const Geometry geometry = problem.geometry();
   if (geometry.is_pointwise()) return make_matmul(as_product(problem, geometry), threads);
+  if (RoutinePointer routine = try_depthwise_lines(problem, threads)) return routine;
   const auto make_own = [=] {
     return make_widened(problem, threads, convolve_in<float>, convolve_in<double>);
   };
@@ -135,10 +137,12 @@ RoutinePointer choose_algorithm(const Correlating& problem, int threads) {
       (geometry.image_channels.weight_step == 1 || geometry.feature_channels.weight_step == 1)) {
     return make_matmul(as_product(problem, geometry), threads);
   }
+  if (RoutinePointer routine = try_depthwise_lines(problem, threads)) return routine;
   const auto make_own = [=] {
     return make_widened(problem, threads, correlate_in<float>, correlate_in<double>);
   };
-  if (prefers_onednn(problem.features.dtype, geometry, geometry.feature_channels)) {
+  // oneDNN has a fast depthwise weight gradient only for the windows that were taken above.
+  if (!geometry.is_depthwise() && prefers_onednn(problem.features.dtype, geometry, geometry.feature_channels)) {
     if (RoutinePointer routine = try_onednn_weight_gradient(problem, threads))
       return with_full_team(std::move(routine), make_own);
   }

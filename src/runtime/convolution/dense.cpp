@@ -5,6 +5,7 @@
 
 #include "runtime/convolution/algorithms.h"
 #include "runtime/convolution/weight_panel.h"
+#include "runtime/epilogue.h"
 
 namespace graphopt::runtime {
 namespace {
@@ -65,15 +66,17 @@ class DenseConvolution final : public Routine {
   }
 
   void run(void* const* data, std::byte* scratch) const override {
-    run_packed(data, scratch, nullptr);
+    run_with(data, scratch, {});
   }
 
-  void run_packed(void* const* data, std::byte* scratch, const std::byte* packed) const override {
+  [[nodiscard]] bool takes_epilogue() const override { return true; }
+
+  void run_with(void* const* data, std::byte* scratch, const Extras& extras) const override {
     for_each_task(threads_, parts_ * groups_ * panels_, [&](int64_t task, int worker) {
       const int64_t first_column = task % panels_ * panel_.width();
       convolve(data, task / panels_ % groups_,
                block_at(first_column, panel_.width(), {0, targets_.count}),
-               task / panels_ / groups_, reinterpret_cast<const T*>(packed),
+               task / panels_ / groups_, extras,
                panel_memory_.in(scratch, worker), run_memory_.in(scratch, worker));
     });
   }
@@ -110,8 +113,9 @@ class DenseConvolution final : public Routine {
                            block_at(columns.end, panel_.width(), {0, targets_.count}));
   }
 
-  void convolve(void* const* data, int64_t group, Interval columns, int64_t part, const T* packed,
+  void convolve(void* const* data, int64_t group, Interval columns, int64_t part, const Extras& extras,
                 T* memory, Run* runs) const {
+    const auto* packed = reinterpret_cast<const T*>(extras.packed);
     const int64_t first_target = (group * targets_.count) + columns.begin;
     const T* source = static_cast<const T*>(data[convolving::Source]) + (group * sources_.count);
     const T* weight =
@@ -149,6 +153,8 @@ class DenseConvolution final : public Routine {
                                                        .out = out,
                                                        .prefetches = &prefetch,
                                                        .prefetch_count = 1});
+                                    if (extras.epilogue != nullptr && channels.end == sources_.count)
+                                      extras.epilogue->at_pixels(to, count, groups_ * targets_.count, columns + (group * targets_.count));
                                   });
       }
     }

@@ -49,6 +49,18 @@ class Windows {
     }
   }
 
+  // Calls body(pixels) for each stretch of a line that some of the target's windows cover.
+  template <typename Body>
+  void for_each_stretch(Interval windows, const Body& body) const {
+    for (int64_t window = windows.begin; window < windows.end;) {
+      const auto [image, top, left] = corner(window);
+      const int64_t in_line = std::min(windows.end - window, tiles_[1] - (window % tiles_[1]));
+      for (int64_t y = top; y < std::min(top + side_, sizes_[0]); ++y)
+        body(block_at(left, 2 * in_line, {0, sizes_[1]}) + (((image * sizes_[0]) + y) * sizes_[1]));
+      window += in_line;
+    }
+  }
+
   // Some channels of the lines that the windows touch. Without a pace yet.
   [[nodiscard]] Prefetch prefetch(const float* tensor, Interval windows, int64_t channels) const {
     if (windows.empty()) return {};

@@ -1,15 +1,17 @@
 // 3x3 convolutions by Winograd's F(2x2, 3x3), which takes 16 multiplications for a tile of 2x2
 // results instead of 36. Its coefficients are 1 and 1/2, so unlike larger tiles it is about as
-// accurate as the direct sum. Tasks are divided as in the dense algorithms.
+// accurate as the direct sum.
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "runtime/convolution/algorithms.h"
 #include "runtime/convolution/weight_panel.h"
 #include "runtime/convolution/windows.h"
+#include "runtime/epilogue.h"
 
 namespace graphopt::runtime {
 namespace {
@@ -28,8 +30,12 @@ class Winograd : public Routine {
     return std::max(scratch_.bytes(), dense_->scratch_bytes());
   }
 
-  void run(void* const* data, std::byte* scratch) const final {
-    if (!run_if_finite(data, scratch)) dense_->run(data, scratch);
+  void run(void* const* data, std::byte* scratch) const final { run_with(data, scratch, {}); }
+
+  // An epilogue overwrites none of its own operands but this result, so it too can run again.
+  void run_with(void* const* data, std::byte* scratch, const Extras& extras) const final {
+    if (!run_if_finite(data, scratch, extras))
+      dense_->run_with(data, scratch, {.epilogue = extras.epilogue});
   }
 
  protected:
@@ -46,10 +52,9 @@ class Winograd : public Routine {
         threads_(useful_threads(geometry.work() / 2, threads)),
         source_planes_(reserve_planes(max_tiles)),
         target_planes_(reserve_planes(max_tiles)),
-        weight_planes_(reserve_planes(depth_)),
         dense_(std::move(dense)) {}
 
-  virtual bool run_if_finite(void* const* data, std::byte* scratch) const = 0;
+  virtual bool run_if_finite(void* const* data, std::byte* scratch, const Extras& extras) const = 0;
 
   // A spare cache line keeps the planes out of a single cache set.
   static constexpr int64_t plane_stride(int64_t tiles) {
@@ -64,21 +69,6 @@ class Winograd : public Routine {
     return {tiles.data + (plane * tiles.plane_stride), tiles.tile_stride};
   }
 
-  // out = a b, or out += a b, in each plane
-  void multiply_planes(WinogradTiles a, bool transposes_a, WinogradTiles b, WinogradTiles out,
-                       bool accumulates, std::array<Prefetch, 2> prefetches) const {
-    for (Prefetch& prefetch : prefetches) {
-      prefetch = paced(matrices_, prefetch, out.count, out.channels, planes);
-    }
-    for (int64_t plane = 0; plane < planes; ++plane) {
-      const Rows<float> sums = plane_of(out, plane).rows();
-      multiply<float>(matrices_, {out.count, out.channels, b.count},
-                      transposes_a ? plane_of(a, plane).transposed() : plane_of(a, plane),
-                      {plane_of(b, plane).data, b.tile_stride, matrices_.panel_width},
-                      accumulates ? sums : Rows<float>{}, sums, prefetches);
-    }
-  }
-
   // The address of each tap of each row of a weight panel.
   [[nodiscard]] std::array<float*, taps * max_channels> locate_taps(float* panel,
                                                                     bool flipped) const {
@@ -89,15 +79,6 @@ class Winograd : public Routine {
       }
     }
     return found;
-  }
-
-  WinogradTiles encode(WinogradKernels::Encode transform, const Windows& side, const float* tensor,
-                       Interval windows, int64_t channels, float* memory) const {
-    std::array<const float*, planes * max_tiles> pixels;
-    side.locate(tensor, windows, zeros.data(), pixels.data());
-    const WinogradTiles tiles = tiles_in(memory, windows.size(), channels);
-    transform(pixels.data(), tiles);
-    return tiles;
   }
 
   [[nodiscard]] Interval row_block(int64_t index) const {
@@ -125,86 +106,131 @@ class Winograd : public Routine {
   ScratchLayout scratch_;
   ScratchArray<float> source_planes_;
   ScratchArray<float> target_planes_;
-  ScratchArray<float> weight_planes_;
 
  private:
   RoutinePointer dense_;
 };
 
+// The weights are encoded first, unless they are frozen. A task then encodes a block of windows
+// once, and multiplies it by all of its columns of weights.
 class WinogradConvolution final : public Winograd {
  public:
   WinogradConvolution(const Geometry& geometry, Direction direction, int threads)
       : Winograd(geometry, direction, threads,
                  make_dense_convolution<float>(geometry, direction, threads)),
         flips_taps_(direction == Direction::ToImage),
-        parts_(parts_to_balance(column_blocks_, threads_)) {}
+        column_parts_(choose_column_parts()),
+        // Fewer windows would read the weights faster than the last-level cache supplies them.
+        step_(std::clamp(core_cache_bytes() / 3 / 4 / planes / rows_.count, max_tiles / 2, max_tiles)),
+        outside_(rows_.count),
+        encoded_(scratch_.reserve<float>(planes * source_plane_stride(), threads_)),
+        weights_(scratch_.reserve<float>(column_blocks_ * planes * weight_plane_stride())) {}
+
+  [[nodiscard]] bool takes_epilogue() const override { return true; }
+
+  [[nodiscard]] PackedForm packed_form() const override {
+    std::vector<int64_t> layout = panel_.tap_offsets();
+    layout.insert(layout.end(), {flips_taps_ ? 1 : 0, rows_.count, rows_.weight_step,
+                                 columns_.count, columns_.weight_step});
+    return {weights_.copy_bytes, convolving::Weight, "Winograd", std::move(layout)};
+  }
+
+  void prepack(void* const* data, std::byte* scratch, std::byte* packed) const override {
+    static_assert(planes * max_tiles >= taps * (max_channels + 1));
+    for_each_task(threads_, column_blocks_ * row_blocks_, [&](int64_t task, int worker) {
+      const Interval rows = row_block(task % row_blocks_);
+      const Interval columns = column_block(task / row_blocks_);
+      float* panel = source_planes_.in(scratch, worker);
+      panel_.pack(matrices_, static_cast<const float*>(data[convolving::Weight]), rows, columns,
+                  panel);
+      float* first = reinterpret_cast<float*>(packed) +
+                     (task / row_blocks_ * planes * weight_plane_stride()) +
+                     (rows.begin * panel_.width());
+      kernels_.encode_weights(
+          locate_taps(panel, flips_taps_).data(),
+          {first, rows.size(), columns.size(), panel_.width(), weight_plane_stride()});
+    });
+  }
 
  private:
-  bool run_if_finite(void* const* data, std::byte* scratch) const override {
+  // Threads that share windows encode them twice, and threads that share columns read the weights
+  // twice. The first is cheaper only while there are few windows.
+  [[nodiscard]] int64_t choose_column_parts() const {
+    return targets_.count() >= max_tiles * threads_ ? 1 : std::gcd(column_blocks_, threads_);
+  }
+
+  [[nodiscard]] int64_t tile_stride() const { return rows_.count + (cache_line / 4); }
+  [[nodiscard]] int64_t source_plane_stride() const {
+    return (round_up(step_, tile_height) * tile_stride()) + (cache_line / 4);
+  }
+  [[nodiscard]] int64_t weight_plane_stride() const {
+    return (rows_.count * panel_.width()) + (cache_line / 4);
+  }
+
+  bool run_if_finite(void* const* data, std::byte* scratch, const Extras& extras) const override {
+    const auto* weights = reinterpret_cast<const float*>(extras.packed);
+    if (weights == nullptr) {
+      prepack(data, scratch, reinterpret_cast<std::byte*>(weights_.in(scratch)));
+      weights = weights_.in(scratch);
+    }
     std::atomic<bool> is_finite = true;
-    for_each_task(threads_, parts_ * column_blocks_, [&](int64_t task, int worker) {
-      const Interval windows = share(targets_.count(), task / column_blocks_, parts_);
-      for (int64_t block = 0; block < row_blocks_; ++block) {
-        if (!convolve(data, windows, block, task % column_blocks_, scratch, worker)) {
+    for_each_task(threads_, threads_, [&](int64_t task, int worker) {
+      const Interval windows =
+          share(targets_.count(), task / column_parts_, threads_ / column_parts_);
+      const Interval columns = share(column_blocks_, task % column_parts_, column_parts_);
+      const int64_t step = even_block(windows.size(), step_, tile_height);
+      for (int64_t first = windows.begin; first < windows.end; first += step) {
+        if (!convolve(data, weights, extras, block_at(first, step, windows),
+                      block_at(first + step, step, windows), columns, scratch, worker))
           is_finite = false;
-        }
       }
     });
     return is_finite;
   }
 
-  WinogradTiles encode_weights(const float* weight, Interval rows, Interval columns,
-                               std::byte* scratch, int worker) const {
-    static_assert(planes * max_tiles >= taps * (max_channels + 1));
-    float* panel = source_planes_.in(scratch, worker);
-    panel_.pack(matrices_, weight, rows, columns, panel);
-    const WinogradTiles weights =
-        tiles_in(weight_planes_.in(scratch, worker), rows.size(), columns.size());
-    kernels_.encode_weights(locate_taps(panel, flips_taps_).data(), weights);
-    return weights;
-  }
-
-  [[nodiscard]] Prefetch next_weights(const float* weight, int64_t row, int64_t column) const {
-    if (row + 1 < row_blocks_)
-      return panel_.prefetch(weight, row_block(row + 1), column_block(column));
-    if (column + 1 == column_blocks_) return {};
-    return panel_.prefetch(weight, row_block(0), column_block(column + 1));
-  }
-
-  bool convolve(void* const* data, Interval windows, int64_t row, int64_t column,
-                std::byte* scratch, int worker) const {
-    const Interval rows = row_block(row);
-    const Interval columns = column_block(column);
-    const float* source = static_cast<const float*>(data[convolving::Source]) + rows.begin;
-    const auto* weight = static_cast<const float*>(data[convolving::Weight]);
+  bool convolve(void* const* data, const float* weights, const Extras& extras, Interval block,
+                Interval next, Interval column_blocks, std::byte* scratch, int worker) const {
+    const auto* source = static_cast<const float*>(data[convolving::Source]);
     const auto* bias = static_cast<const float*>(data[convolving::Bias]);
-    float* target = static_cast<float*>(data[convolving::Target]) + columns.begin;
-    const WinogradTiles weights = encode_weights(weight, rows, columns, scratch, worker);
+    std::array<const float*, planes * max_tiles> window_pixels;
+    sources_.locate(source, block, outside_.data(), window_pixels.data());
+    const WinogradTiles encoded{encoded_.in(scratch, worker), block.size(), rows_.count,
+                                tile_stride(), source_plane_stride()};
+    kernels_.encode_source(window_pixels.data(), encoded);
 
     bool is_finite = true;
-    // Unlike the gradient, this does not sum over the windows, so small blocks cost nothing.
-    const int64_t step = even_block(windows.size(), max_tiles / 2, tile_height);
-    for (int64_t first = windows.begin; first < windows.end; first += step) {
-      const Interval block = block_at(first, step, windows);
-      const Interval next = block_at(block.end, step, windows);
-      const WinogradTiles encoded = encode(kernels_.encode_source, sources_, source, block,
-                                           rows.size(), source_planes_.in(scratch, worker));
+    std::array<Prefetch, 2> prefetches;
+    prefetches[0] = paced(matrices_, sources_.prefetch(source, next, rows_.count), block.size(),
+                          column_blocks.size() * panel_.width(), planes);
+    for (int64_t index = column_blocks.begin; index < column_blocks.end; ++index) {
+      const Interval columns = column_block(index);
       const WinogradTiles products =
           tiles_in(target_planes_.in(scratch, worker), block.size(), columns.size());
-      multiply_planes(encoded, false, weights, products, false,
-                      {targets_.prefetch(target, block, columns.size()),
-                       next.empty() ? next_weights(weight, row, column)
-                                    : sources_.prefetch(source, next, rows.size())});
+      for (int64_t plane = 0; plane < planes; ++plane) {
+        const float* factor = weights + (((index * planes) + plane) * weight_plane_stride());
+        prefetches[1] =
+            paced(matrices_, prefetch_of<float>({factor + weight_plane_stride()}, 1, weight_plane_stride()),
+                  block.size(), columns.size(), std::min<int64_t>(ceil_div(rows_.count, prefetch_interval), 8));
+        multiply<float>(matrices_, {block.size(), columns.size(), rows_.count},
+                        plane_of(encoded, plane), {factor, panel_.width(), matrices_.panel_width},
+                        {}, plane_of(products, plane).rows(), prefetches);
+      }
       std::array<float*, 4 * max_tiles> pixels;
-      targets_.locate<float>(target, block, nullptr, pixels.data());
-      is_finite &= kernels_.decode_target(
-          products, bias != nullptr ? bias + columns.begin : nullptr, row > 0, pixels.data());
+      targets_.locate<float>(static_cast<float*>(data[convolving::Target]) + columns.begin, block,
+                             nullptr, pixels.data());
+      is_finite &= kernels_.decode_target(products, bias != nullptr ? bias + columns.begin : nullptr,
+                                          pixels.data());
+      if (extras.epilogue != nullptr)
+        targets_.for_each_stretch(block, [&](Interval some) { (*extras.epilogue)(some, columns); });
     }
     return is_finite;
   }
 
   bool flips_taps_;
-  int64_t parts_;  // of the windows
+  int64_t column_parts_;
+  int64_t step_;                // windows in a block
+  std::vector<float> outside_;  // zeros, for a pixel in the padding
+  ScratchArray<float> encoded_, weights_;
 };
 
 class WinogradWeightGradient final : public Winograd {
@@ -214,10 +240,11 @@ class WinogradWeightGradient final : public Winograd {
                  make_dense_weight_gradient<float>(geometry, threads)),
         blocks_(row_blocks_ * column_blocks_),
         parts_(std::min(parts_to_balance(blocks_, threads_), targets_.count())),
+        weight_planes_(reserve_planes(depth_)),
         panels_(scratch_.reserve<float>(panel_.size(), parts_ > 1 ? blocks_ * parts_ : threads_)) {}
 
  private:
-  bool run_if_finite(void* const* data, std::byte* scratch) const override {
+  bool run_if_finite(void* const* data, std::byte* scratch, const Extras& /*extras*/) const override {
     std::atomic<bool> is_finite = true;
     const auto write = [&](int64_t block, const float* panel) {
       panel_.unpack(matrices_, panel, row_block(block % row_blocks_),
@@ -242,6 +269,30 @@ class WinogradWeightGradient final : public Winograd {
     return is_finite;
   }
 
+  // out = a^T b, or out += a^T b, in each plane
+  void multiply_planes(WinogradTiles a, WinogradTiles b, WinogradTiles out,
+                       bool accumulates, std::array<Prefetch, 2> prefetches) const {
+    for (Prefetch& prefetch : prefetches) {
+      prefetch = paced(matrices_, prefetch, out.count, out.channels, planes);
+    }
+    for (int64_t plane = 0; plane < planes; ++plane) {
+      const Rows<float> sums = plane_of(out, plane).rows();
+      multiply<float>(matrices_, {out.count, out.channels, b.count},
+                      plane_of(a, plane).transposed(),
+                      {plane_of(b, plane).data, b.tile_stride, matrices_.panel_width},
+                      accumulates ? sums : Rows<float>{}, sums, prefetches);
+    }
+  }
+
+  WinogradTiles encode(WinogradKernels::Encode transform, const Windows& side, const float* tensor,
+                       Interval windows, int64_t channels, float* memory) const {
+    std::array<const float*, planes * max_tiles> pixels;
+    side.locate(tensor, windows, zeros.data(), pixels.data());
+    const WinogradTiles tiles = tiles_in(memory, windows.size(), channels);
+    transform(pixels.data(), tiles);
+    return tiles;
+  }
+
   bool sum_windows(void* const* data, Interval windows, int64_t index, float* panel,
                    std::byte* scratch, int worker) const {
     const Interval rows = row_block(index % row_blocks_);
@@ -258,7 +309,6 @@ class WinogradWeightGradient final : public Winograd {
       const Interval next = block_at(block.end, step, windows);
       multiply_planes(encode(kernels_.encode_source, sources_, image, block, rows.size(),
                              source_planes_.in(scratch, worker)),
-                      true,
                       encode(kernels_.encode_target_gradient, targets_, features, block,
                              columns.size(), target_planes_.in(scratch, worker)),
                       sums, first > windows.begin,
@@ -266,12 +316,12 @@ class WinogradWeightGradient final : public Winograd {
                        next.empty() ? panel_.prefetch(gradient, rows, columns)
                                     : sources_.prefetch(image, next, rows.size())});
     }
-    return kernels_.decode_weight_gradient(sums, nullptr, false, locate_taps(panel, false).data());
+    return kernels_.decode_weight_gradient(sums, nullptr, locate_taps(panel, false).data());
   }
 
   int64_t blocks_;
   int64_t parts_;  // of the windows
-  ScratchArray<float> panels_;
+  ScratchArray<float> weight_planes_, panels_;
 };
 
 }  // namespace

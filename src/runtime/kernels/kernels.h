@@ -134,10 +134,9 @@ struct WinogradTiles {
 // `pixels` has the address of each pixel or tap of each tile, in row-major order.
 struct WinogradKernels {
   using Encode = void (*)(const float* const* pixels, WinogradTiles tiles);
-  // Adds the optional bias or the pixels' old values, and skips null pixels. Returns whether all
+  // Adds the optional bias, and skips null pixels. Returns whether all
   // that it decoded is finite.
-  using Decode = bool (*)(WinogradTiles tiles, const float* bias, bool accumulates,
-                          float* const* pixels);
+  using Decode = bool (*)(WinogradTiles tiles, const float* bias, float* const* pixels);
   Encode encode_source;           // from 4x4
   Encode encode_weights;          // from 3x3
   Encode encode_target_gradient;  // from 2x2
@@ -204,6 +203,7 @@ struct ConversionKernels {
   Convert f16_to_f32;
   Convert f32_to_f16;
   Convert f32_to_f64;
+  Convert round_to_bf16;  // from f32 to f32
 };
 
 }  // namespace graphopt::runtime

@@ -1,133 +1,16 @@
-// The register-tiled product, and the copies that feed it.
+// The product in f32 and f64, and the copies that feed it.
 #include "runtime/kernels/kernels.h"
-#include "runtime/kernels/simd.h"
+#include "runtime/kernels/tiles.h"
 
 namespace graphopt::runtime {
 namespace {
 
-constexpr int panel_vectors = vector_registers / 8;
-
 template <typename T>
-constexpr int64_t panel_width = int64_t{panel_vectors} * lanes<T>;
-
-// Sums take three quarters of the vector registers. Each row also needs an address register.
-constexpr int tile_rows(int vectors) {
-  return static_cast<int>(smaller(8, vector_registers * 3 / 4 / vectors));
-}
-static_assert(tile_rows(panel_vectors) == tile_height);
-
-template <typename T, int Height>
-[[gnu::always_inline]] inline void find_rows(const Rows<T>& rows, int64_t first,
-                                             T* (&found)[Height]) {
-  if (rows.offsets != nullptr) {
-    GRAPHOPT_UNROLL
-    for (int r = 0; r < Height; ++r) found[r] = rows.data + rows.offsets[first + r];
-  } else {
-    GRAPHOPT_UNROLL
-    for (int r = 0; r < Height; ++r) found[r] = rows.data + ((first + r) * rows.stride);
-  }
-}
-
-template <typename T, int Height, int Vectors>
-[[gnu::always_inline]] inline void sum_runs(const Product<T>& product, const T* (&a)[Height],
-                                            const T* panel, Vector<T> (&sums)[Height][Vectors]) {
-  for (const Run* run = product.runs; run != product.runs + product.run_count; ++run) {
-    for (int64_t i = 0; i < product.prefetch_count; ++i) product.prefetches[i].advance();
-    const int64_t a_step = product.a_step;
-    const int64_t b_step = product.b_step;
-    const T* b = panel + run->b;
-    int64_t at = run->a;
-    for (int64_t left = run->length; left > 0; --left, at += a_step, b += b_step) {
-      keep_in_register(at);
-      Vector<T> b_row[Vectors];
-      GRAPHOPT_UNROLL
-      for (int v = 0; v < Vectors; ++v) b_row[v] = load(b + (v * lanes<T>));
-      GRAPHOPT_UNROLL
-      for (int r = 0; r < Height; ++r) {
-        const Vector<T> factor = broadcast(a[r][at]);
-        GRAPHOPT_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * b_row[v];
-      }
-    }
-  }
-}
-
-struct Range {
-  int64_t begin;
-  int64_t end;
+struct MultiplyAdd {
+  static Vector<T> spread(const T* a) { return broadcast(*a); }
+  static Vector<T> add(Vector<T> sum, Vector<T> a, Vector<T> b) { return sum + (a * b); }
+  static Vector<T> add(Vector<T> sum, Vector<T> addend) { return sum + addend; }
 };
-
-// A strip of `a` stays in the first-level cache while `b` streams from the second.
-template <typename T, int Height, int Vectors>
-[[gnu::noinline]] void multiply_tiles(const Product<T>& product, Range rows, Range panels) {
-  constexpr int last = Vectors - 1;
-  for (int64_t row = rows.begin; row < rows.end; row += Height) {
-    const T* a[Height];
-    T* out[Height];
-    find_rows(product.a, row, a);
-    find_rows(product.out, row, out);
-    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-      const int64_t column = panel * panel_width<T>;
-      Vector<T> sums[Height][Vectors];
-      GRAPHOPT_UNROLL
-      for (int r = 0; r < Height; ++r) {
-        GRAPHOPT_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          if (v * vector_bytes % cache_line == 0) {
-            __builtin_prefetch(out[r] + column + (v * lanes<T>), 1);
-          }
-          sums[r][v] = Vector<T>{};
-        }
-      }
-      sum_runs(product, a, product.b + (panel * product.b_panel_stride), sums);
-
-      const FirstLanes<T> tail(product.columns - column - (last * lanes<T>));
-      if (product.addend.data != nullptr) {
-        const T* addend[Height];
-        find_rows(product.addend, row, addend);
-        GRAPHOPT_UNROLL
-        for (int r = 0; r < Height; ++r) {
-          GRAPHOPT_UNROLL
-          for (int v = 0; v < last; ++v) sums[r][v] += load(addend[r] + column + (v * lanes<T>));
-          sums[r][last] += tail.load(addend[r] + column + (last * lanes<T>));
-        }
-      }
-      GRAPHOPT_UNROLL
-      for (int r = 0; r < Height; ++r) {
-        GRAPHOPT_UNROLL
-        for (int v = 0; v < last; ++v) store(out[r] + column + (v * lanes<T>), sums[r][v]);
-        tail.store(out[r] + column + (last * lanes<T>), sums[r][last]);
-      }
-    }
-  }
-}
-
-template <typename T, int Vectors>
-void multiply_panels(const Product<T>& product, Range panels) {
-  constexpr int full = tile_rows(Vectors);
-  int64_t row = product.rows / full * full;
-  // The last two strips share their rows, as a very low tile cannot keep the multipliers busy.
-  if (row < product.rows && row > 0) row -= full;
-  if (row > 0) multiply_tiles<T, full, Vectors>(product, {0, row}, panels);
-  while (row < product.rows) {
-    const int64_t left = product.rows - row;
-    with_constant<full>(left <= full ? left : (left + 1) / 2, [&]<int Height>() {
-      multiply_tiles<T, Height, Vectors>(product, {row, row + Height}, panels);
-      row += Height;
-    });
-  }
-}
-
-template <typename T>
-void multiply(const Product<T>& product) {
-  const int64_t vectors = (product.columns + lanes<T> - 1) / lanes<T>;
-  const int64_t wide = vectors / panel_vectors;
-  if (wide > 0) multiply_panels<T, panel_vectors>(product, {0, wide});
-  if (vectors % panel_vectors == 0) return;
-  with_constant<panel_vectors - 1>(vectors % panel_vectors, [&]<int Vectors>() {
-    multiply_panels<T, Vectors>(product, {wide, wide + 1});
-  });
-}
 
 template <typename T>
 void copy(Rows<const T> from, Rows<T> to, int64_t rows, int64_t columns, Padding padding) {
@@ -241,7 +124,7 @@ void dot_rows(Rows<const T> a, Rows<const T> b, const T* addend, T* dots, int64_
 }
 
 template <typename T>
-constexpr MatrixKernels<T> kernels{lanes<T>,     panel_width<T>, multiply<T>, copy<T>,
+constexpr MatrixKernels<T> kernels{lanes<T>,     panel_width<T>, multiply<MultiplyAdd<T>>, copy<T>,
                                    transpose<T>, accumulate<T>,  dot_rows<T>};
 
 }  // namespace

@@ -73,8 +73,7 @@ template <int Size, Line<4> (*Transform)(const Line<Size>&)>
 }
 
 template <int Size, Line<Size> (*Transform)(const Line<4>&)>
-[[gnu::flatten]] bool decode(WinogradTiles tiles, const float* bias, bool accumulates,
-                             float* const* pixels) {
+[[gnu::flatten]] bool decode(WinogradTiles tiles, const float* bias, float* const* pixels) {
   Floats poison{};  // stays zero while all is finite
   for (int64_t tile = 0; tile < tiles.count; ++tile, pixels += Size * Size) {
     for (int64_t channel = 0; channel < tiles.channels; channel += lanes<float>) {
@@ -84,8 +83,7 @@ template <int Size, Line<Size> (*Transform)(const Line<4>&)>
           [&](int plane) { return load(first + (plane * tiles.plane_stride)); },
           [&](int pixel, Floats value) {
             if (pixels[pixel] == nullptr) return;
-            float* target = pixels[pixel] + channel;
-            store(target, value + (accumulates ? load(target) : start));
+            store(pixels[pixel] + channel, value + start);
             poison += value * 0;
           });
     }

@@ -54,13 +54,15 @@ class BlockedProduct {
     if (packs_b_) b_memory_ = scratch.reserve<T>(block_.depth * block_.columns, threads);
   }
 
-  void run(const ProductBox<T>& box, std::byte* scratch, int worker) const {
+  // Calls finish(rows, columns) on each part of the result once that is complete.
+  template <typename Finish>
+  void run(const ProductBox<T>& box, std::byte* scratch, int worker, const Finish& finish) const {
     // A single row would use each packed element only once.
-    if (box.sizes.rows == 1 && box.a.column_stride == 1 && box.b.row_stride == 1 &&
+    if (box.sizes.rows == 1 && box.packed_b.data == nullptr && box.a.column_stride == 1 && box.b.row_stride == 1 &&
         box.sizes.depth >= kernels_.lanes) {
       kernels_.dot_rows({box.a.data}, box.b.transposed().rows(), box.addend.data, box.out.data,
                         box.sizes.columns, box.sizes.depth);
-      return;
+      return finish({0, 1}, {0, box.sizes.columns});
     }
     std::array<Prefetch, 2> prefetches;
     auto& [a_prefetch, b_prefetch] = prefetches;
@@ -91,6 +93,8 @@ class BlockedProduct {
                  box.out.from(at.row, column).rows(),
                  std::span(prefetches).first(prefetches_ ? prefetches.size() : 0));
       }
+      if (at.depth + block_.depth >= box.sizes.depth)
+        finish({at.row, at.row + sizes.rows}, {at.column, at.column + sizes.columns});
     }
   }
 

@@ -8,14 +8,17 @@
 #include "runtime/kernels/kernels.h"
 #include "runtime/routine.h"
 #include "runtime/support/precision.h"
-#include "runtime/work.h"
+#include "runtime/support/words.h"
 
 namespace graphopt::runtime {
 namespace {
 
 // Each block of rows makes a pass over the projection and its gradient. This many rows keep that
-// pass small beside the products, while the block's logits stay a fraction of the whole.
-constexpr int64_t most_rows = 256;
+// pass small beside the products, while the block's logits stay a fraction of the whole. Products in
+// bf16 take half the time. A block also forks four times, so each thread needs a few rows of it.
+int64_t most_rows(DLDataType dtype, int threads) {
+  return std::clamp<int64_t>(int64_t{16} * threads, is_bf16(dtype) ? 512 : 256, 1024);
+}
 
 Operand transposed(Operand matrix) {
   std::ranges::reverse(matrix.sizes);
@@ -34,11 +37,10 @@ class ProjectedLoss final : public Routine {
         depth_(loss.input.sizes[1]),
         // An odd number of cache lines, so that a column spreads over all cache sets.
         logit_stride_((ceil_div(classes_, line) | 1) * line),
-        block_rows_(even_block(rows_, most_rows)),
+        block_rows_(even_block(rows_, most_rows(loss.input.dtype, threads))),
         threads_(
             useful_threads(static_cast<double>(block_rows_ * classes_ * 4 * move_cost), threads)),
         logits_(scratch_.reserve<T>(block_rows_ * logit_stride_)),
-        column_sums_(scratch_.reserve<T>(classes_, threads_)),
         first_(make_block(rows_ - ((std::max<int64_t>(rows_, 1) - 1) / block_rows_ * block_rows_),
                           /*accumulates=*/false, threads)),
         later_(make_block(block_rows_, /*accumulates=*/true, threads)) {}
@@ -70,7 +72,7 @@ class ProjectedLoss final : public Routine {
  private:
   static constexpr int64_t line = cache_line / sizeof(T);
 
-  // The three products for one block of rows. That of an unwanted gradient is null.
+  // The three products for one block of rows. One that is not needed is null.
   struct Block {
     int64_t rows;
     RoutinePointer logits, grad_input, grad_projection;
@@ -89,12 +91,12 @@ class ProjectedLoss final : public Routine {
       return make_matmul(matmul, threads);
     };
     const Operand input = matrix(loss_.input, {rows, depth_}, loss_.input.strides);
-    const Operand logits = matrix(loss_.input, {rows, classes_}, {logit_stride_, 1});
+    const Operand logits = matrix(loss_.losses, {rows, classes_}, {logit_stride_, 1});
     return {.rows = rows,
             .logits = product({.a = input,
                                .b = loss_.projection,
                                .addend = matrix(loss_.bias, {rows, classes_}, {0, 1}),
-                               .out = logits}),
+                               .out = loss_.logits.present ? Operand{} : logits}),
             .grad_input = product({.a = logits,
                                    .b = transposed(loss_.projection),
                                    .out = matrix(loss_.grad_input, {rows, depth_}, {depth_, 1})}),
@@ -102,6 +104,16 @@ class ProjectedLoss final : public Routine {
                                         .b = logits,
                                         .addend = accumulates ? loss_.grad_projection : Operand{},
                                         .out = loss_.grad_projection})};
+  }
+
+  void copy_logits(void* const* data, int64_t row, T* values) const {
+    const Operand& given = loss_.logits;
+    char* const first = given.in<char>(data) + (row * given.strides[0] * given.dtype.bits / 8);
+    if (!is_bf16(given.dtype)) {
+      std::copy_n(reinterpret_cast<const T*>(first), classes_, values);
+    } else {
+      words_.convert({first, 0, Element::Bf16}, {}, {reinterpret_cast<char*>(values)}, 1, classes_);
+    }
   }
 
   void run_block(const Block& block, int64_t first, void* const* data, std::byte* scratch) const {
@@ -114,32 +126,34 @@ class ProjectedLoss final : public Routine {
       T* const start = operand.in<T>(data);
       return start != nullptr ? start + offset : nullptr;
     };
-    T* const input = at(loss_.input, first * input_stride_);
-    T* const projection = loss_.projection.in<T>(data);
+    void* const input = loss_.input.in<char>(data) + (first * input_stride_ * loss_.input.dtype.bits / 8);
+    void* const projection = loss_.projection.in(data);
     T* const logits = logits_.in(scratch);
     T* const grad_projection = loss_.grad_projection.in<T>(data);
     T* const grad_bias = loss_.grad_bias.in<T>(data);
     multiply(block.logits, input, projection, loss_.bias.in(data), logits);
     for_each_task(threads_, threads_, [&](int64_t part, int) {
-      T* const sums = column_sums_.in(scratch, part);
-      if (grad_bias != nullptr) std::fill_n(sums, classes_, T{0});
       const Interval mine = share(block.rows, part, threads_);
       for (int64_t row = mine.begin; row < mine.end; ++row) {
         T* const values = logits + (row * logit_stride_);
+        if (loss_.logits.present) copy_logits(data, first + row, values);
         const int64_t target = loss_.target.in<const int64_t>(data)[first + row];
         *at(loss_.losses, first + row) =
             kernels_.cross_entropy(values, classes_, target, *at(loss_.row_weights, first + row));
-        if (grad_bias != nullptr) matrices_.accumulate(values, sums, classes_);
       }
     });
-    for (int part = 0; grad_bias != nullptr && part < threads_; ++part)
-      matrices_.accumulate(column_sums_.in(scratch, part), grad_bias, classes_);
+    for_each_task(threads_, grad_bias != nullptr ? threads_ : 0, [&](int64_t part, int) {
+      const auto [begin, end] = share(classes_, part, threads_, line);
+      for (int64_t row = 0; row < block.rows; ++row)
+        matrices_.accumulate(logits + (row * logit_stride_) + begin, grad_bias + begin, end - begin);
+    });
     multiply(block.grad_input, logits, projection, nullptr, at(loss_.grad_input, first * depth_));
     multiply(block.grad_projection, input, logits, grad_projection, grad_projection);
   }
 
   LossKernels<T> kernels_ = best_kernels<LossKernels<T>>();
   MatrixKernels<T> matrices_ = best_kernels<MatrixKernels<T>>();
+  WordKernels words_ = best_kernels<WordKernels>();
   Routines::ProjectedLoss loss_;
   int64_t rows_;
   int64_t classes_;
@@ -150,7 +164,6 @@ class ProjectedLoss final : public Routine {
   int threads_;
   ScratchLayout scratch_;
   ScratchArray<T> logits_;
-  ScratchArray<T> column_sums_;
   Block first_;  // It has the rows that are left over, so that all later blocks are full.
   Block later_;
 };

@@ -23,9 +23,7 @@ bool is_bias(const Operand& addend) {
          std::ranges::count(addend.strides, 0) == std::ssize(addend.strides) - 1;
 }
 
-}  // namespace
-
-RoutinePointer try_onednn_matmul(const Routines::Matmul& matmul) {
+RoutinePointer try_in_one_type(const Routines::Matmul& matmul) {
   const auto buffer = [](const Operand& operand) {
     return Primitives::Buffer{describe(operand.dtype, operand.sizes, operand.strides),
                               operand.slot};
@@ -37,9 +35,16 @@ RoutinePointer try_onednn_matmul(const Routines::Matmul& matmul) {
                                   {DNNL_ARG_WEIGHTS, buffer(matmul.b)},
                                   {DNNL_ARG_DST, buffer(matmul.out)}};
 
+  auto routine = std::make_unique<Primitives>();
+  dnnl::primitive_attr attributes = Primitives::attributes();
   dnnl::memory::desc bias;
-  if (const Operand& addend = matmul.addend; addend.present) {
-    if (!is_bias(addend)) return nullptr;
+  if (const Operand& addend = matmul.addend; addend.present && !is_bias(addend)) {
+    if (!is_plain(addend) || addend.dtype.bits != matmul.out.dtype.bits) return nullptr;
+    routine->append_reorder(buffer(addend), buffer(matmul.out));
+    dnnl::post_ops accumulation;
+    accumulation.append_sum();
+    attributes.set_post_ops(accumulation);
+  } else if (addend.present) {
     dnnl::memory::dims sizes(addend.sizes.size(), 1);
     sizes.back() = addend.sizes.back();
     bias = describe(addend.dtype, sizes, addend.strides);
@@ -48,11 +53,20 @@ RoutinePointer try_onednn_matmul(const Routines::Matmul& matmul) {
 
   const dnnl::matmul::primitive_desc product(
       Primitives::engine(), buffer(matmul.a).layout, buffer(matmul.b).layout, bias,
-      buffer(matmul.out).layout, Primitives::attributes(), /*allow_empty=*/true);
+      buffer(matmul.out).layout, attributes, /*allow_empty=*/true);
   if (!Primitives::is_optimized(product)) return nullptr;
-  auto routine = std::make_unique<Primitives>();
   routine->append(product, std::move(arguments));
   return routine;
+}
+
+}  // namespace
+
+RoutinePointer try_onednn_matmul(const Routines::Matmul& matmul, int threads) {
+  if (!multiplies_bf16(matmul)) return try_in_one_type(matmul);
+  Routines::Matmul narrow = matmul;
+  return convert_operands(
+      {.reads = {&narrow.a, &narrow.b}, .type = kBf16, .untouched = {&narrow.addend, &narrow.out}},
+      threads, [&] { return try_in_one_type(narrow); });
 }
 
 }  // namespace graphopt::runtime

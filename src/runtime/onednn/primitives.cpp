@@ -9,17 +9,24 @@
 
 namespace graphopt::runtime {
 
-bool has_half_instructions(DLDataType dtype) {
-  if (dtype.bits != 16) return false;
-#ifdef __x86_64__
-  if (best_isa() != Isa::Avx512) return false;
+namespace {
+
+bool has_instructions(DLDataType dtype, dnnl::cpu_isa for_bf16) {
+  if (dtype.bits != 16 || best_isa() != Isa::Avx512Bf16) return false;
   // An instruction set's value includes the bits of all that it extends.
-  const auto wanted = static_cast<unsigned>(is_bf16(dtype) ? dnnl::cpu_isa::avx512_core_bf16
-                                                           : dnnl::cpu_isa::avx512_core_amx_fp16);
+  const auto wanted =
+      static_cast<unsigned>(is_bf16(dtype) ? for_bf16 : dnnl::cpu_isa::avx512_core_amx_fp16);
   return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
-#else
-  return false;
-#endif
+}
+
+}  // namespace
+
+bool has_half_instructions(DLDataType dtype) {
+  return has_instructions(dtype, dnnl::cpu_isa::avx512_core_bf16);
+}
+
+bool has_matrix_instructions(DLDataType dtype) {
+  return has_instructions(dtype, dnnl::cpu_isa::avx512_core_amx);
 }
 
 dnnl::memory::data_type onednn_type(DLDataType dtype) {

@@ -70,10 +70,11 @@ struct Panels {
   int64_t row_stride = 0;
   int64_t panel_stride = 0;
 
-  // `column` starts a panel.
+  // Unless `column` starts a panel, the result serves only as far as that panel's end.
   [[nodiscard]] Panels from(const MatrixKernels<T>& kernels, int64_t row, int64_t column) const {
-    return {data + (row * row_stride) + (column / kernels.panel_width * panel_stride), row_stride,
-            panel_stride};
+    return {data + (row * row_stride) + (column / kernels.panel_width * panel_stride) +
+                (column % kernels.panel_width),
+            row_stride, panel_stride};
   }
 };
 

@@ -21,6 +21,7 @@ ConversionKernels::Convert find_conversion(DLDataType from, DLDataType to) {
   if (is_f16(from) && is_f32(to)) return kernels.f16_to_f32;
   if (is_f32(from) && is_f16(to)) return kernels.f32_to_f16;
   if (is_f32(from) && is_f64(to)) return kernels.f32_to_f64;
+  if (is_f32(from) && is_f32(to)) return kernels.round_to_bf16;
   throw std::invalid_argument(
       "products, convolutions and attention need operands of one type: f32, f64, bf16 or f16");
 }
@@ -106,10 +107,10 @@ bool needs_conversion(const Operand& operand, DLDataType wide_type) {
 class Widened final : public Routine {
  public:
   // Gives the operand the type of its wide copy, if it needs one.
-  void add(Operand& operand, DLDataType wide_type, bool is_result, int threads) {
+  void add(Operand& operand, DLDataType wide_type, bool is_result, bool is_rounded, int threads) {
     operand_count_ = std::max(operand_count_, operand.slot + 1);
     if (operand_count_ > max_operands) throw std::invalid_argument("too many operands");
-    if (!needs_conversion(operand, wide_type)) return;
+    if (!is_rounded && !needs_conversion(operand, wide_type)) return;
     Conversion conversion(operand, wide_type, is_result, threads);
     operand = conversion.wide();
     const auto memory = layout_.reserve<std::byte>(conversion.bytes());
@@ -118,12 +119,25 @@ class Widened final : public Routine {
 
   [[nodiscard]] bool has_copies() const { return !copies_.empty(); }
   void wrap(RoutinePointer inner) { inner_ = std::move(inner); }
+  // For the operands that get no copy, whatever their type.
+  void pass_on(const Operand& operand) {
+    operand_count_ = std::max(operand_count_, operand.slot + 1);
+  }
 
   [[nodiscard]] size_t scratch_bytes() const override {
     return layout_.bytes() + inner_->scratch_bytes();
   }
 
-  void run(void* const* data, std::byte* scratch) const override {
+  // An epilogue reads the result itself, and so cannot run while that is still a copy.
+  [[nodiscard]] bool takes_epilogue() const override {
+    return inner_->takes_epilogue() && std::ranges::none_of(copies_, [](const Copy& copy) {
+             return copy.conversion.is_result();
+           });
+  }
+
+  void run(void* const* data, std::byte* scratch) const override { run_with(data, scratch, {}); }
+
+  void run_with(void* const* data, std::byte* scratch, const Extras& extras) const override {
     const auto convert = [&](bool results) {
       for (const Copy& copy : copies_) {
         if (copy.conversion.is_result() != results) continue;
@@ -135,7 +149,7 @@ class Widened final : public Routine {
     for (const Copy& copy : copies_) wide[copy.slot] = copy.memory.in(scratch);
 
     convert(false);
-    inner_->run(wide.data(), scratch + layout_.bytes());
+    inner_->run_with(wide.data(), scratch + layout_.bytes(), extras);
     convert(true);
   }
 
@@ -154,16 +168,17 @@ class Widened final : public Routine {
 
 }  // namespace
 
-RoutinePointer widen_operands(const std::vector<Operand*>& reads,
-                              const std::vector<Operand*>& writes, int threads,
-                              const std::function<RoutinePointer(bool in_f64)>& make) {
-  const bool in_f64 = is_f64(reads.at(0)->dtype);
-  const DLDataType wide_type{kDLFloat, static_cast<uint8_t>(in_f64 ? 64 : 32), 1};
+RoutinePointer convert_operands(const Conversions& conversions, int threads,
+                                const std::function<RoutinePointer()>& make) {
+  const auto& [reads, writes, type, rounded, untouched] = conversions;
   auto widened = std::make_unique<Widened>();
-  for (Operand* operand : reads) widened->add(*operand, wide_type, /*is_result=*/false, threads);
-  for (Operand* operand : writes) widened->add(*operand, wide_type, /*is_result=*/true, threads);
-  if (!widened->has_copies()) return make(in_f64);
-  widened->wrap(make(in_f64));
+  for (const Operand* operand : untouched) widened->pass_on(*operand);
+  for (size_t i = 0; i < reads.size(); ++i)
+    widened->add(*reads[i], type, /*is_result=*/false, i < rounded, threads);
+  for (Operand* operand : writes) widened->add(*operand, type, /*is_result=*/true, false, threads);
+  RoutinePointer inner = make();
+  if (!inner || !widened->has_copies()) return inner;
+  widened->wrap(std::move(inner));
   return widened;
 }
 

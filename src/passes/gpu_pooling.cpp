@@ -1,4 +1,4 @@
-#include "passes/gpu_gradients.h"
+#include "passes/gpu_pooling.h"
 
 #include <algorithm>
 #include <limits>
@@ -57,34 +57,6 @@ void gather_gradient(Graph& graph, Node& backward, int dims) {
                      conform(builder, builder.add(op, args)->result(), *backward.result(), 0));
 }
 
-bool is_only_a_gradient(const Value& value) {
-  return value.phase() == Phase::Backward && value.users().empty() &&
-         std::ranges::all_of(value.exits(), [&](int exit) {
-           return value.producer()->call().graph().exits()[exit].kind == Exit::Kind::Gradient;
-         });
-}
-
-void widen_product(Graph& graph, Node& widening) {
-  std::vector<Node*> views;
-  Node* source = widening.operands()[0]->producer();
-  while (source != nullptr && source->results().size() == 1 &&
-         source->result()->users().size() == 1 && source->result()->exits().empty()) {
-    if (source->op().family() == "graphopt.matmul") {
-      if (source->call().has("addend") || source->is_opaque || source->phase != Phase::Backward)
-        return;
-      Value* wide =
-          Builder(*source).call("graphopt.matmul_in_f32", {source->args()[0], source->args()[1]});
-      Builder builder(widening);
-      for (const Node* view : std::views::reverse(views))
-        wide = builder.add(view->op(), ops::replaced<Arg>(view->args(), 0, wide))->result();
-      return graph.replace_uses(widening.result(), conform(builder, wide, *widening.result(), 0));
-    }
-    if (!source->op().traits.permutation && !source->op().traits.reshape) return;
-    views.push_back(source);
-    source = source->operands()[0]->producer();
-  }
-}
-
 }  // namespace
 
 void gather_pooling_gradients(Graph& graph, const Target& target) {
@@ -96,15 +68,6 @@ void gather_pooling_gradients(Graph& graph, const Target& target) {
         graph.keep, [&](const std::string& name) { return targets::names(name, node->op()); });
     if (!is_kept && !node->is_opaque && targets::generates(target, node->op()))
       gather_gradient(graph, *node, family.starts_with("aten.max_pool2d") ? 2 : 3);
-  }
-  eliminate_dead_code(graph);
-}
-
-void widen_weight_gradients(Graph& graph) {
-  for (Node* node : graph.nodes()) {
-    if (node->op().traits.copy && !node->is_opaque && node->result()->type().dtype == DType::F32 &&
-        is_half(node->call().type("self").dtype) && is_only_a_gradient(*node->result()))
-      widen_product(graph, *node);
   }
   eliminate_dead_code(graph);
 }

@@ -1,0 +1,181 @@
+// Multiplies f32 rows by weights that are read at their own width, and widened in registers.
+#include "runtime/kernels/elements.h"
+
+namespace graphopt::runtime {
+namespace {
+
+constexpr int64_t width = lanes<float>;
+
+// Code number `place` of each word.
+template <Code Type>
+[[gnu::always_inline]] inline Floats decode(Words words, int place) {
+  if constexpr (Type == Code::F32) return Floats(words);
+  if constexpr (Type == Code::Bf16) return Floats(place == 0 ? words << 16 : words & 0xffff'0000);
+  if constexpr (Type == Code::F16)
+    return widen_f16(__builtin_convertvector(words >> (16 * place), Halves));
+#ifdef __AVX512F__
+  if constexpr (Type == Code::I4) {
+    // A permutation looks at the low four bits of each lane, so it does the masking too.
+    constexpr Floats values = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+    return _mm512_maskz_permutexvar_ps(all_lanes, __m512i(words >> (4 * place)), values);
+  }
+#endif
+  constexpr int bits = 32 / codes_in_word(Type);
+  return __builtin_convertvector(Integers(words << (32 - (bits * (place + 1)))) >> (32 - bits),
+                                 Floats);
+}
+
+// The sums of one group, for `Height` rows and `Strips` strips.
+template <Code Type, int Height, int Strips>
+struct Tile {
+  static constexpr int in_word = codes_in_word(Type);
+  // A low tile keeps several sums for each result, to hide the latency of a multiply-add.
+  static constexpr int chains = Height * Strips > 4 ? 1 : smaller(in_word, 8 / (Height * Strips));
+
+  Floats sums[Height][Strips][chains] = {};
+
+  [[gnu::always_inline]] void add(const float* const (&a)[Height], int64_t at, const char* words,
+                                  int64_t strip_bytes) {
+    Words loaded[Strips];
+    GRAPHOPT_UNROLL
+    for (int s = 0; s < Strips; ++s) loaded[s] = load_bytes<Words>(words + (s * strip_bytes));
+    GRAPHOPT_UNROLL
+    for (int place = 0; place < in_word; ++place) {
+      // A high tile has no registers to spare for the words, and so loads them again.
+      if constexpr (Height * Strips > 8) asm("" : "+r"(words));
+      Floats weights[Strips];
+      GRAPHOPT_UNROLL
+      for (int s = 0; s < Strips; ++s) {
+        weights[s] = decode<Type>(
+            Height * Strips > 8 ? load_bytes<Words>(words + (s * strip_bytes)) : loaded[s], place);
+      }
+      GRAPHOPT_UNROLL
+      for (int r = 0; r < Height; ++r) {
+        const Floats factor = broadcast(a[r][at + place]);
+        GRAPHOPT_UNROLL
+        for (int s = 0; s < Strips; ++s) sums[r][s][place % chains] += factor * weights[s];
+      }
+    }
+  }
+
+  [[nodiscard, gnu::always_inline]] Floats total(int row, int strip) const {
+    Floats sum = sums[row][strip][0];
+    GRAPHOPT_UNROLL
+    for (int chain = 1; chain < chains; ++chain) sum += sums[row][strip][chain];
+    return sum;
+  }
+};
+
+template <Code Type, int Height, int Strips>
+[[gnu::noinline]] void multiply_tile(const StripProduct& product, int64_t row, int64_t strip) {
+  constexpr bool is_integer = Type == Code::I8 || Type == Code::I4;
+  const StripFormat format = *product.format;
+  const char* const b = product.b + (strip * format.bytes);
+  const float* a[Height];
+  GRAPHOPT_UNROLL
+  for (int r = 0; r < Height; ++r) a[r] = product.a.data + ((row + r) * product.a.stride);
+  float* const out = product.out.data + (row * product.out.stride) + (strip * width);
+  const int64_t out_stride = product.out.stride;
+  const bool uses_sums = format.has_offsets || format.bias != 0;
+
+  // Only the first rows meet these strips in memory. They fetch the next ones meanwhile, in order.
+  Prefetch* const prefetch = row == 0 ? product.prefetch : nullptr;
+  const bool looks_ahead = row == 0 && prefetch == nullptr;
+  const char* ahead = looks_ahead ? b + (Strips * format.bytes) : b;
+  const int64_t pace = looks_ahead ? Strips * vector_bytes : 0;
+  for (int64_t left = looks_ahead ? Strips * format.words_start : 0; left > 0; left -= cache_line) {
+    __builtin_prefetch(ahead, 0, 2);
+    ahead += cache_line;
+  }
+
+  const char* words = b + format.words_start;
+  int64_t at = 0;
+  for (int64_t group = 0; group < format.groups; ++group) {
+    Tile<Type, Height, Strips> tile;
+    for (int64_t left = format.group_words; left > 0; --left) {
+      if (prefetch != nullptr) prefetch->advance();
+      GRAPHOPT_UNROLL
+      for (int line = 0; line < Strips * vector_bytes; line += cache_line)
+        __builtin_prefetch(ahead + line, 0, 2);
+      ahead += pace;
+      tile.add(a, at, words, format.bytes);
+      at += codes_in_word(Type);
+      words += vector_bytes;
+    }
+    GRAPHOPT_UNROLL
+    for (int s = 0; s < Strips; ++s) {
+      const char* const head = b + (s * format.bytes);
+      Floats scale = broadcast(1.0F);
+      Floats offset{};
+      if (is_integer && format.has_scales) {
+        scale = format.has_half_scales ? load_as_floats<Element::F16>(head + (group * width * 2))
+                                       : load_as_floats<Element::F32>(head + (group * width * 4));
+      }
+      if (is_integer && uses_sums) {
+        offset = scale * format.bias;
+        if (format.has_offsets)
+          offset += load_as_floats<Element::F32>(head + format.offsets_start + (group * width * 4));
+      }
+      GRAPHOPT_UNROLL
+      for (int r = 0; r < Height; ++r) {
+        float* const result = out + (r * out_stride) + (s * width);
+        Floats total = tile.total(r, s);
+        if constexpr (is_integer) {
+          total = (total * scale) + (group > 0 ? load(result) : Floats{});
+          if (uses_sums)
+            total += offset * product.a_sums.data[((row + r) * product.a_sums.stride) + group];
+        }
+        store(result, total);
+      }
+    }
+  }
+}
+
+template <Code Type>
+void multiply_as(const StripProduct& product) {
+  constexpr int most_strips = vector_registers / 8;
+  for (int64_t strip = 0; strip < product.strips;) {
+    const bool is_wide = strip + most_strips <= product.strips;
+    for (int64_t row = 0; row < product.rows; row += tile_height) {
+      with_constant<tile_height>(product.rows - row, [&]<int Height>() {
+        if (is_wide) return multiply_tile<Type, Height, most_strips>(product, row, strip);
+        multiply_tile<Type, Height, 1>(product, row, strip);
+      });
+    }
+    strip += is_wide ? most_strips : 1;
+  }
+}
+
+void multiply(const StripProduct& product) {
+  switch (product.format->code) {
+    case Code::F32:
+      return multiply_as<Code::F32>(product);
+    case Code::Bf16:
+      return multiply_as<Code::Bf16>(product);
+    case Code::F16:
+      return multiply_as<Code::F16>(product);
+    case Code::I8:
+      return multiply_as<Code::I8>(product);
+    case Code::I4:
+      return multiply_as<Code::I4>(product);
+  }
+}
+
+[[gnu::flatten]] void sum_groups(const float* row, int64_t groups, int64_t length, float* sums) {
+  for (int64_t group = 0; group < groups; ++group, row += length) {
+    Floats sum{};
+    in_steps<width>(length, [&](int64_t at, int64_t count) {
+      sum += load_as_floats<Element::F32>(reinterpret_cast<const char*>(row + at), count);
+    });
+    sums[group] = sum_lanes<float>(sum);
+  }
+}
+
+}  // namespace
+
+template <>
+StripKernels kernels_for<StripKernels, compiled_isa>() {
+  return {multiply, sum_groups};
+}
+
+}  // namespace graphopt::runtime
