@@ -44,6 +44,7 @@ def whisper(batch: int) -> Workload:
     model = hf.WhisperForAudioClassification(
         hf.WhisperConfig(d_model=384, encoder_layers=4, encoder_attention_heads=6, num_labels=100)
     )
+    model.encoder.training = False  # or it would draw whether to skip each layer, at a chance of 0
     return Loss(model), (torch.randn(batch, 80, 3000), torch.randint(100, (batch,)))
 
 

@@ -10,7 +10,12 @@ from torch import Tensor
 
 from measure import Answer, Step
 
-_FILE_TYPES = {"f32": "ALL_F32", "bf16": "MOSTLY_BF16", "int8": "MOSTLY_Q8_0", "int4": "MOSTLY_Q4_0"}
+_FILE_TYPES = {
+    "f32": "ALL_F32",
+    "bf16": "MOSTLY_BF16",
+    "int8": "MOSTLY_Q8_0",
+    "int4": "MOSTLY_Q4_0",
+}
 
 
 def _write_gguf(model: Any, path: Path) -> None:
@@ -33,7 +38,9 @@ def _write_gguf(model: Any, path: Path) -> None:
         weight = parameter.detach()
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbouring features, and transformers the halves of a head.
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            weight = (
+                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            )
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -69,7 +76,9 @@ def make_step(model: Any, width: str, tokens: Tensor, cache_length: int) -> Step
 
     context = _load(model, width, cache_length)
     memory = llama_cpp.llama_get_memory(context)
-    prompt, last = ((llama_cpp.llama_token * len(x))(*x.tolist()) for x in (tokens[:-1], tokens[-1:]))
+    prompt, last = (
+        (llama_cpp.llama_token * len(x))(*x.tolist()) for x in (tokens[:-1], tokens[-1:])
+    )
     logits_type = ctypes.c_float * model.config.vocab_size
 
     def decode(some: Any) -> None:
@@ -79,7 +88,9 @@ def make_step(model: Any, width: str, tokens: Tensor, cache_length: int) -> Step
     def step() -> Answer:
         llama_cpp.llama_memory_seq_rm(memory, 0, len(prompt), -1)
         decode(last)
-        logits = ctypes.cast(llama_cpp.llama_get_logits_ith(context, -1), ctypes.POINTER(logits_type))
+        logits = ctypes.cast(
+            llama_cpp.llama_get_logits_ith(context, -1), ctypes.POINTER(logits_type)
+        )
         return {"logits": [torch.frombuffer(logits.contents, dtype=torch.float32)]}
 
     decode(prompt)

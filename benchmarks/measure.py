@@ -93,7 +93,9 @@ def median_seconds(
             for system in (*systems[first:], *systems[:first]):
                 if have_own_threads:
                     deadline += seconds_for(_wait_until_idle) + seconds_for(steps[system])
-                end_of_turn = time.perf_counter() + SECONDS_PER_TURN * (4 if have_own_threads else 1)
+                end_of_turn = time.perf_counter() + SECONDS_PER_TURN * (
+                    4 if have_own_threads else 1
+                )
                 while time.perf_counter() < end_of_turn:
                     samples[system].append(seconds_for(steps[system]))
             turns += 1

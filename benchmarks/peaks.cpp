@@ -62,9 +62,10 @@ double bandwidth() {
   });
 }
 
-// Each thread reads its part as this many streams, side by side.
+// Each thread reads its part as this many streams, side by side, and prefetches so many vectors
+// `ahead`.
 template <size_t kStreams>
-double read_rate(const float* data, size_t count) {
+double read_rate(const float* data, size_t count, size_t ahead) {
   return best_rate(static_cast<double>(count * sizeof(float)), [&] {
 #pragma omp parallel
     {
@@ -74,15 +75,17 @@ double read_rate(const float* data, size_t count) {
       Vector sums[kStreams] = {};
       for (size_t i = 0; i < length; ++i) {
 #pragma GCC unroll 8
-        for (size_t stream = 0; stream < kStreams; ++stream)
+        for (size_t stream = 0; stream < kStreams; ++stream) {
+          if (ahead > 0) __builtin_prefetch(vectors + (stream * length) + i + ahead, 0, 2);
           sums[stream] += vectors[(stream * length) + i];
+        }
       }
       for (const Vector& sum : sums) unknown = sum[0] + sum[kLanes - 1];
     }
   });
 }
 
-// On huge pages, and with the number of streams that suits the hardware's prefetcher best.
+// On huge pages, and in the way that suits this machine best.
 double read_bandwidth() {
   constexpr size_t kHugePage = size_t{2} << 20;
   constexpr size_t kBytes = 250 * kHugePage;
@@ -90,8 +93,9 @@ double read_bandwidth() {
   auto* data = static_cast<float*>(std::aligned_alloc(kHugePage, kBytes));
   madvise(data, kBytes, MADV_HUGEPAGE);
   std::fill_n(data, kCount, 1.0F);
-  const double best = std::max({read_rate<1>(data, kCount), read_rate<2>(data, kCount),
-                                read_rate<4>(data, kCount), read_rate<8>(data, kCount)});
+  double best = 0;
+  for (const size_t ahead : {0, 256})
+    best = std::max({best, read_rate<1>(data, kCount, ahead), read_rate<4>(data, kCount, ahead)});
   std::free(data);
   return best;
 }

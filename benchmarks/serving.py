@@ -112,7 +112,9 @@ def _int8_program(model: nn.Module, inputs: Tensor) -> torch.export.ExportedProg
 
     quantized = copy.deepcopy(model)
     quantize_(quantized, Int8DynamicActivationInt8WeightConfig())
-    return torch.export.export(quantized, (inputs,)).run_decompositions({})
+    table = torch.export.default_decompositions().items()
+    own_ops = {op: formula for op, formula in table if op.namespace == "torchao"}
+    return torch.export.export(quantized, (inputs,)).run_decompositions(own_ops)
 
 
 def _int8_in_onnx_runtime(model: Path) -> Run:
@@ -145,7 +147,9 @@ def int8_times(case: str, settings: Settings) -> Figures:
             "graphopt": library_of(_int8_program(model, inputs), Path(folder)),
         }
     steps, expected = _steps_of(runs, inputs), {"logits": [model(inputs)]}
-    errors = {s: measure.distance(step()["logits"], expected["logits"]) for s, step in steps.items()}
+    errors = {
+        s: measure.distance(step()["logits"], expected["logits"]) for s, step in steps.items()
+    }
     print(f"<!-- errors: {', '.join(f'{s} {error:.2%}' for s, error in errors.items())} -->")
     figures = measure.median_seconds(steps, settings.seconds, have_own_threads=True)
     faster = min(SYSTEMS[:2], key=lambda system: figures.get(system, 0))

@@ -46,7 +46,9 @@ SUITES = {
         "Whole fp32 step at full width", training.whole_step_times, tuple(full_width.TRAINING)
     ),
     "full-size-bf16": Suite(
-        "Whole bf16 autocast step at full width", training.whole_bf16_step_times, tuple(full_width.TRAINING)
+        "Whole bf16 autocast step at full width",
+        training.whole_bf16_step_times,
+        tuple(full_width.TRAINING),
     ),
     "serving": Suite("fp32 inference at full width", serving.times, serving.CASES, serving.SYSTEMS),
     "int8": Suite("int8 inference", serving.int8_times, serving.INT8_CASES, serving.SYSTEMS),

@@ -44,7 +44,9 @@ def mean_rows(suite: Suite, results: Mapping[str, Figures]) -> list[str]:
     if len(ratios) < max(len(results), 2):
         return []
     mean = suite.ratio_format.format(statistics.geometric_mean(ratios))
-    return [row(["geometric mean", *[""] * (len(suite.columns) + len(suite.shares)), f"**{mean}**"])]
+    return [
+        row(["geometric mean", *[""] * (len(suite.columns) + len(suite.shares)), f"**{mean}**"])
+    ]
 
 
 def mean_and_range(suite: Suite, results: Mapping[str, Figures]) -> list[str]:

@@ -35,8 +35,7 @@ AVX2_ENVIRONMENT = {
 def build(name: str) -> Workload:
     torch.manual_seed(0)
     torch.compiler.reset()
-    model, args = (WORKLOADS | full_width.TRAINING)[name]()
-    return model.train(), args
+    return (WORKLOADS | full_width.TRAINING)[name]()
 
 
 def make_step(workload: Workload, system: str, bf16: bool = False, **options: Any) -> Step:

@@ -46,6 +46,7 @@ class Library:
     def synchronize(self) -> None:
         """Waits for the work that calls have queued on a GPU, and raises if any of it failed."""
 
+    def reads_in_place(self, input: int) -> bool: ...
     def stored_weight(self, input: int) -> Tensor | None:
         """A copy of the value that the library holds for this input."""
 

@@ -23,6 +23,7 @@ extern "C" {
 #define GRAPHOPT_ABI_HOLDS_TENSORS 4
 #define GRAPHOPT_ABI_TELLS_DETERMINISM 5
 #define GRAPHOPT_ABI_TAKES_ABSENT_TANGENTS 5
+#define GRAPHOPT_ABI_TELLS_VIEWS 5
 #define GRAPHOPT_ENTRY_NAME "graphopt_entry"
 #define GRAPHOPT_ARENA_ALIGNMENT 64
 
@@ -64,7 +65,9 @@ typedef struct {
   const int64_t* example_shape; /* the sizes and strides at capture */
   const int64_t* example_strides;
   uint32_t flags;
-  int32_t of; /* a tangent's output, or a gradient's input; otherwise -1 */
+  /* A tangent's output, a gradient's input, or from version 5 the input that an output is a view
+   * of. Otherwise -1. */
+  int32_t of;
 } graphopt_port;
 
 typedef enum {
@@ -107,8 +110,8 @@ typedef struct {
 typedef struct {
   const DLTensor* inputs;
   const DLTensor* outputs;
-  /* From version 5, on the CPU, a DLTensor of all zeros stands for the tangent of an output that got
-   * no gradient. Products with it are skipped. */
+  /* From version 5, on the CPU, a DLTensor of all zeros stands for the tangent of an output that
+   * got no gradient. Products with it are skipped. */
   const DLTensor* tangents;
   const DLTensor* gradients;
   /* arena_bytes of aligned memory. Forward leaves in it what backward needs, and backward

@@ -278,7 +278,10 @@ ForwardResult run_forward(const Library& library, const Tensors& inputs) {
   const Tensors moved =
       library.is_for_gpu() ? with_scalars_in_place(library, inputs, device) : Tensors();
   const Tensors& operands = library.is_for_gpu() ? moved : inputs;
-  const DLTensors described_inputs = describe_all(library, operands, library.inputs());
+  DLTensors described_inputs = describe_all(library, operands, library.inputs());
+  for (size_t i = 0; library.abi().weights != nullptr && i < operands.size(); ++i) {
+    if (!operands[i].defined()) described_inputs[i] = library.stored(i);
+  }
   Plan plan = library.prepare(described_inputs.data());
   library.lender().before_forward();
   ForwardResult result{.outputs = make_outputs(library, plan, inputs, device),
@@ -379,7 +382,8 @@ Tensors run_backward(const Library& library, SavedValues& saved, Tensors ports,
   Tensors dense_tangents;
   for (int32_t i = 0; i < library.abi().tangent_count; ++i) {
     const bool stays_absent = !tangents.at(i).defined() && library.takes_absent_tangents();
-    dense_tangents.push_back(stays_absent ? at::Tensor() : coerce_tangent(tangents[i], plan->tangents[i], device));
+    dense_tangents.push_back(stays_absent ? at::Tensor()
+                                          : coerce_tangent(tangents[i], plan->tangents[i], device));
   }
   Tensors gradients;
   gradients.reserve(library.gradients().size());

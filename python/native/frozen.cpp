@@ -11,7 +11,8 @@ c10::Storage FrozenWeights::current(const Library& library, const Plan& plan,
   bool is_current = plan.get() == plan_.get();
   for (size_t i = 0, next = 0; is_current && i < ports.size(); ++i) {
     if (!(ports[i].flags & GRAPHOPT_FROZEN)) continue;
-    is_current = watches_[next++].is_unchanged(inputs[i]);
+    std::optional<Watch>& watch = watches_[next++];
+    is_current = inputs[i].defined() ? watch && watch->is_unchanged(inputs[i]) : !watch;
   }
   if (is_current) return memory_;
 
@@ -21,7 +22,9 @@ c10::Storage FrozenWeights::current(const Library& library, const Plan& plan,
   memory_ = new_storage(plan->frozen_bytes, device);
   call.frozen = memory_.mutable_data();
   for (size_t i = 0; i < ports.size(); ++i) {
-    if (ports[i].flags & GRAPHOPT_FROZEN) watches_.emplace_back(inputs[i]);
+    if (!(ports[i].flags & GRAPHOPT_FROZEN)) continue;
+    watches_.emplace_back();
+    if (inputs[i].defined()) watches_.back().emplace(inputs[i]);
   }
   library.freeze(plan, call);
   plan_ = library.prepare(call.inputs);  // held, so that no later plan has its address

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "library.h"
@@ -22,7 +23,7 @@ class FrozenWeights {
  private:
   std::mutex mutex_;
   std::shared_ptr<const graphopt_plan> plan_;
-  std::vector<Watch> watches_;
+  std::vector<std::optional<Watch>> watches_;  // none for a weight that is read in the library
   c10::Storage memory_;
 };
 

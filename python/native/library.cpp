@@ -82,6 +82,23 @@ void Library::map_image(const std::string& path) {
   image_bytes_ = bytes;
 }
 
+bool Library::reads_in_place(size_t input) const {
+  return abi_->weights != nullptr && abi_->weights[input] != nullptr &&
+         abi_->abi_version >= GRAPHOPT_ABI_TELLS_VIEWS && !is_for_gpu() && !calls_torch() &&
+         tangents().empty() && !(inputs()[input].flags & GRAPHOPT_MUTATED) &&
+         std::ranges::count(outputs(), static_cast<int32_t>(input), &graphopt_port::of) == 0;
+}
+
+DLTensor Library::stored(size_t input) const {
+  const graphopt_port& port = inputs()[input];
+  return {.data = const_cast<void*>(abi_->weights[input]),
+          .device = {kDLCPU, 0},
+          .ndim = port.rank,
+          .dtype = port.dtype,
+          .shape = const_cast<int64_t*>(port.example_shape),
+          .strides = const_cast<int64_t*>(port.example_strides)};
+}
+
 void Library::check_determinism() const {
   if (!is_for_gpu()) return;
   const uint32_t varying =

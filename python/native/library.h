@@ -44,12 +44,18 @@ class Library {
   [[nodiscard]] bool calls_torch() const { return lend_ != nullptr; }
   // libtorch's ops get views of real tensors, which they may keep.
   [[nodiscard]] bool takes_absent_tangents() const {
-    return abi_->abi_version >= GRAPHOPT_ABI_TAKES_ABSENT_TANGENTS && !is_for_gpu() && !calls_torch();
+    return abi_->abi_version >= GRAPHOPT_ABI_TAKES_ABSENT_TANGENTS && !is_for_gpu() &&
+           !calls_torch();
   }
   [[nodiscard]] Ports inputs() const { return ports(abi_->inputs, abi_->input_count); }
   [[nodiscard]] Ports outputs() const { return ports(abi_->outputs, abi_->output_count); }
   [[nodiscard]] Ports tangents() const { return ports(abi_->tangents, abi_->tangent_count); }
   [[nodiscard]] Ports gradients() const { return ports(abi_->gradients, abi_->gradient_count); }
+
+  // Whether a call may leave that input undefined, and so read its stored value where it lies. No
+  // one can change such a weight, so it needs no copy and no watch.
+  [[nodiscard]] bool reads_in_place(size_t input) const;
+  [[nodiscard]] DLTensor stored(size_t input) const;
 
   // Throws, or warns, if PyTorch's settings ask for repeatable results that it may not give.
   void check_determinism() const;

@@ -38,7 +38,11 @@ Tensors to_inputs(const Library& library, const py::tuple& values) {
                    values.size());
   Tensors inputs;
   inputs.reserve(ports.size());
-  for (size_t i = 0; i < ports.size(); ++i) inputs.push_back(to_input(values[i], ports[i]));
+  for (size_t i = 0; i < ports.size(); ++i) {
+    const py::handle value = PyTuple_GET_ITEM(values.ptr(), i);
+    inputs.push_back(value.is_none() && library.reads_in_place(i) ? at::Tensor()
+                                                                  : to_input(value, ports[i]));
+  }
   return inputs;
 }
 
@@ -198,6 +202,10 @@ PYBIND11_MODULE(_graphopt, module) {
       .def("image", [](const Library& l) { return py::bytes(l.image().data(), l.image().size()); })
       .def("synchronize", &synchronize)
       .def("stored_weight", &stored_weight)
+      .def("reads_in_place",
+           [](const Library& l, size_t input) {
+             return input < l.inputs().size() && l.reads_in_place(input);
+           })
       .def("call", &call_with_autograd)
       .def("infer", &infer)
       .def("forward", &forward)

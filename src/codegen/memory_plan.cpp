@@ -77,7 +77,8 @@ MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Lau
       for (const Member& member : kernel->members) {
         const int result = member.buffer();
         const auto fits = [&](int buffer) {
-          return (!is_epilogue || (buffer == touched[now - 1].writes.front() && first_use[buffer] == now - 1)) &&
+          return (!is_epilogue ||
+                  (buffer == touched[now - 1].writes.front() && first_use[buffer] == now - 1)) &&
                  buffers[buffer].elements == buffers[result].elements &&
                  buffers[buffer].bytes() == buffers[result].bytes() &&
                  can_overwrite(*kernel, member, buffer);
@@ -106,7 +107,8 @@ MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Lau
       for (const int buffer : *list) {
         if (!is_unplaced(buffer)) continue;
         plan.allocation_of[buffer] = static_cast<int>(plan.allocations.size());
-        plan.allocations.push_back({buffers[buffer].bytes(), is_epilogue ? now - 1 : now, last_use[buffer]});
+        plan.allocations.push_back(
+            {buffers[buffer].bytes(), is_epilogue ? now - 1 : now, last_use[buffer]});
       }
     }
   }

@@ -269,7 +269,8 @@ class TableWriter {
       const bool is_owner =
           storage.kind == Buffer::Kind::Output && storage.index == std::ssize(outputs_.entries);
       outputs_.entries.push_back(port(fmt::format("output {}", outputs_.entries.size()), output,
-                                      is_owner ? flags_[output.buffer] : 0, -1));
+                                      is_owner ? flags_[output.buffer] : 0,
+                                      storage.kind == Buffer::Kind::Input ? storage.index : -1));
     }
     for (const auto& [value, output] : graph_.tangents()) {
       tangents_.entries.push_back(port(fmt::format("tangent of output {}", output),

@@ -374,8 +374,8 @@ Strided Lowering::matrix_of(const Expr& element, const Shape& sizes, Layout layo
   if (loaded && satisfies(loaded->type, loaded->type, layout)) return *loaded;
   const DimOrder order =
       layout == Layout::Matrix ? preferred_order(element, sizes, row_major(2)) : row_major(2);
-  const Strided matrix =
-      new_temporary(dense_type(element->dtype, sizes, order), node_->result()->name() + "'s weights");
+  const Strided matrix = new_temporary(dense_type(element->dtype, sizes, order),
+                                       node_->result()->name() + "'s weights");
   store(matrix, [&](const Index& index) { return substitute_axes(element, index); });
   return matrix;
 }

@@ -20,7 +20,8 @@ bool is_bit_field(const Expr& e) {
   if (e->kind != Kind::Apply || e->primitive != Primitive::And) return false;
   return std::ranges::any_of(e->operands, [](Expr mask) {
     while (mask->kind == Kind::Cast) mask = mask->operands[0];
-    return mask->kind == Kind::Integer && always(less_equal(0, mask->index) && less(mask->index, 256));
+    return mask->kind == Kind::Integer &&
+           always(less_equal(0, mask->index) && less(mask->index, 256));
   });
 }
 

@@ -31,11 +31,12 @@ struct BindSize {
 };
 
 struct RoutineCall {
-  std::variant<Routines::Matmul, Routines::QuantizedMatmul, Routines::Convolution, Routines::ConvolutionInputGradient,
+  std::variant<Routines::Matmul, Routines::QuantizedMatmul, Routines::GroupedMatmul,
+               Routines::Convolution, Routines::ConvolutionInputGradient,
                Routines::ConvolutionWeightGradient, Routines::Attention,
-               Routines::AttentionGradient, Routines::ProjectedLoss, Routines::Copy,
-               Routines::Combine, Routines::Cond, Routines::WhileLoop, Routines::TorchCall,
-               Routines::NativeCall, BindSize>
+               Routines::AttentionGradient, Routines::ProjectedLoss, Routines::EmbeddingBag,
+               Routines::TopK, Routines::Copy, Routines::Combine, Routines::Cond,
+               Routines::WhileLoop, Routines::TorchCall, Routines::NativeCall, BindSize>
       description;
   Sym flops;
   std::vector<int> updates;  // the buffers of those read tensors that it also writes

@@ -1,6 +1,6 @@
 #include "ops/attention_formula.h"
 #include "ops/expansion.h"
-#include "ops/registry.h"
+#include "ops/formula.h"
 
 namespace graphopt::ops {
 namespace {
@@ -81,6 +81,26 @@ Types infer_attention_backward(const Call& call) {
   return types;
 }
 
+Types infer_biased_attention_backward(const Call& call) {
+  Types types = infer_attention_backward(call);
+  const TensorType& query = call.type("query");
+  types.emplace_back(
+      contiguous_type(query.dtype, replaced(query.sizes, 3, call.type("key").sizes[2])));
+  return types;
+}
+
+// The gradient of a tensor that was broadcast to `self`.
+Var sum_to(const Operands& x) {
+  const Shape sizes = x.syms("size");
+  const int rank = x["self"].type().rank();
+  const int added = rank - static_cast<int>(sizes.size());
+  std::vector<int> dims;
+  for (int dim = 0; dim < rank; ++dim) {
+    if (dim < added || sizes[dim - added] == 1) dims.push_back(dim);
+  }
+  return x.wide("self").sum(dims).reshape(sizes).to(x["self"].dtype());
+}
+
 std::optional<Strided> broadcast_mask(Lowering& lowering, const Call& call) {
   if (!call.has("attn_mask")) return std::nullopt;
   Strided mask = lowering.operand(call.value("attn_mask"), Layout::Any);
@@ -138,6 +158,12 @@ void lower_attention_backward(Lowering& lowering, const Node& node) {
   gradient.grad_query = lowering.allocate(node.results()[0], by_position());
   gradient.grad_key = lowering.allocate(node.results()[1], by_position());
   gradient.grad_value = lowering.allocate(node.results()[2], by_position());
+  if (node.results().size() > 3) {
+    if (lowering.is_for_gpu())
+      fail<UnsupportedError>(
+          "it was lowered for the CPU\n  help: compile the graph as it was captured");
+    gradient.grad_products = lowering.allocate(node.results()[3], row_major(4));
+  }
   lowering.call({.description = std::move(gradient), .flops = 5 * product_flops(call)});
 }
 
@@ -178,6 +204,16 @@ void define_attention(OpTable& table) {
                    "Tensor value, Tensor out, Tensor logsumexp, {}) -> (Tensor, Tensor, Tensor)",
                    kSettings)},
       {.infer = infer_attention_backward, .covers = is_plain, .lower = lower_attention_backward});
+  // For a bias that is trained. The last result is the gradient by the unscaled scores.
+  define(table,
+         {fmt::format(
+             "graphopt::biased_attention_backward(Tensor grad_out, Tensor query, Tensor key, "
+             "Tensor value, Tensor out, Tensor logsumexp, {}) -> (Tensor, Tensor, Tensor, Tensor)",
+             kSettings)},
+         {.infer = infer_biased_attention_backward,
+          .covers = is_plain,
+          .lower = lower_attention_backward});
+  define(table, {"graphopt::sum_to(Tensor self, SymInt[] size)"}, formula(sum_to));
 
   // What PyTorch's attention for GPUs becomes in a library without libtorch.
   constexpr std::string_view kFlashSettings =

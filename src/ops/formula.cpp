@@ -6,7 +6,7 @@ Op formula(const std::function<Var(const Operands&)>& result) {
   return formulas([=](const Operands& x) { return std::vector<Value*>{result(x)}; });
 }
 
-Op formulas(const std::function<std::vector<Value*>(const Operands&)>& results) {
+Op formulas(const std::function<std::vector<Value*>(const Operands&)>& results, Strides strides) {
   const auto infer = [=](const Call& call) {
     Graph trial({std::shared_ptr<OpTable>(), &call.graph().ops()});
     trial.default_dtype = call.graph().default_dtype;
@@ -23,8 +23,10 @@ Op formulas(const std::function<std::vector<Value*>(const Operands&)>& results) 
     try {
       for (const Value* value : results({builder, {trial, call.op(), args}})) {
         types.emplace_back();
-        if (value != nullptr)
-          types.back() = contiguous_type(value->type().dtype, value->type().sizes);
+        if (value == nullptr) continue;
+        const TensorType& type = value->type();
+        types.back() =
+            strides == Strides::OfFormula ? type : contiguous_type(type.dtype, type.sizes);
       }
     } catch (const InputError& error) {
       fail<UnsupportedError>("{}", error.what());

@@ -28,9 +28,12 @@ class Operands : public Call {
   Builder* builder_;
 };
 
-// The results are contiguous. A call on which the formula fails is left to libtorch, which knows
-// whether it is valid.
+enum class Strides : uint8_t { Contiguous, OfFormula };
+
+// The results are contiguous by default. A call on which the formula fails is left to libtorch,
+// which knows whether it is valid.
 Op formula(const std::function<Var(const Operands&)>& result);
-Op formulas(const std::function<std::vector<Value*>(const Operands&)>& results);
+Op formulas(const std::function<std::vector<Value*>(const Operands&)>& results,
+            Strides strides = Strides::Contiguous);
 
 }  // namespace graphopt::ops

@@ -1,4 +1,5 @@
 // The types of ops that are a library's job. libtorch runs them, but rules may change their sizes.
+// The usual calls of topk have a routine.
 #include "ops/gathered.h"
 
 namespace graphopt::ops {
@@ -23,6 +24,22 @@ Types infer_topk(const Call& call) {
   return {contiguous_type(self.dtype, sizes), contiguous_type(DType::I64, sizes)};
 }
 
+bool has_topk_routine(const Call& call) {
+  const TensorType& self = call.type("self");
+  return (self.dtype == DType::F32 || is_half(self.dtype)) && self.rank() > 0 &&
+         call.dim("dim", self.rank()) == self.rank() - 1;
+}
+
+void lower_topk(Lowering& lowering, const Node& node) {
+  const Call call = node.call();
+  const DimOrder order = row_major(call.type("self").rank());
+  lowering.call({Routines::TopK{.input = lowering.operand(call.value("self"), Layout::Contiguous),
+                                .values = lowering.allocate(node.results()[0], order),
+                                .indices = lowering.allocate(node.results()[1], order),
+                                .takes_largest = call.flag("largest"),
+                                .is_sorted = call.flag("sorted")}});
+}
+
 Types infer_fourier_transform(const Call& call) {
   const TensorType& self = call.type("self");
   const std::vector<int> dims = call.dims("dim", self.rank());
@@ -38,42 +55,6 @@ Types infer_fourier_transform(const Call& call) {
   fail<UnsupportedError>("a transform of {}", self.dtype);
 }
 
-bool is_plain_sum(const Call& call) {
-  return call.integer("mode") == 0 && call.integer("padding_idx") < 0;
-}
-
-// After the sums come each index's bag, which a plain sum does without, and two numbers for each
-// bag.
-Types infer_embedding_bag(const Call& call) {
-  constexpr int64_t kMax = 2;
-  const TensorType& weight = call.type("weight");
-  require_rank(weight, 2, 2);
-  const Sym bags = call.type("offsets").numel() - (call.flag("include_last_offset") ? 1 : 0);
-  const Shape sizes = {bags, weight.sizes[1]};
-  const bool is_plain =
-      is_plain_sum(call) && (weight.dtype == DType::F32 || weight.dtype == DType::F16);
-  const DType index = call.type("indices").dtype;
-  return {contiguous_type(weight.dtype, sizes),
-          contiguous_type(index, {is_plain ? 0 : call.type("indices").numel()}),
-          contiguous_type(index, {bags}),
-          contiguous_type(index, call.integer("mode") == kMax ? sizes : Shape{bags})};
-}
-
-// Tracing expects each index's bag in bf16 too. A padding index that none equals brings them back.
-Op embedding_bag() {
-  return {.infer = infer_embedding_bag,
-          .covers =
-              [](const Call& call) {
-                return is_plain_sum(call) && call.type("weight").dtype == DType::BF16;
-              },
-          .decompose =
-              [](Builder& builder, const Call& call) {
-                std::vector<Arg> args(call.args().begin(), call.args().end());
-                args.back() = INT64_MAX;
-                return builder.add(call.op(), std::move(args))->results();
-              }};
-}
-
 }  // namespace
 
 void define_library_calls(OpTable& table) {
@@ -85,7 +66,7 @@ void define_library_calls(OpTable& table) {
   define(table,
          {"topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor "
           "values, Tensor indices)"},
-         typed(infer_topk));
+         {.infer = infer_topk, .covers = has_topk_routine, .lower = lower_topk});
   define(table,
          {"_fft_r2c(Tensor self, int[] dim, int normalization, bool onesided)",
           "_fft_c2r(Tensor self, int[] dim, int normalization, SymInt last_dim_size)",
@@ -99,12 +80,6 @@ void define_library_calls(OpTable& table) {
                return Types{contiguous_type(dtype_or(call, DType::I64), {call.sym("n")})};
              },
              {.random = true}));
-  define(
-      table,
-      {"_embedding_bag(Tensor weight, Tensor indices, Tensor offsets, bool "
-       "scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, "
-       "bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)"},
-      embedding_bag());
 }
 
 }  // namespace graphopt::ops

@@ -135,10 +135,11 @@ bool lower_as_quantized(Lowering& lowering, const Node& node) {
     return lowering.matrix_of(substitute_axes(element, {at[0] * weights->group, at[1]}), groups,
                               Layout::Contiguous);
   };
-  Routines::QuantizedMatmul matmul{.codes = lowering.matrix_of(weights->codes, sizes, Layout::Matrix),
-                                   .zeros = by_group(weights->zero),
-                                   .scales = by_group(weights->scale),
-                                   .offsets = by_group(weights->offset)};
+  Routines::QuantizedMatmul matmul{
+      .codes = lowering.matrix_of(weights->codes, sizes, Layout::Matrix),
+      .zeros = by_group(weights->zero),
+      .scales = by_group(weights->scale),
+      .offsets = by_group(weights->offset)};
   matmul.a = lowering.operand(call.value("a"), Layout::InnerUnit);
   if (call.has("addend")) matmul.addend = lowering.operand(call.value("addend"), Layout::InnerUnit);
   matmul.out = lowering.allocate(node.result(), row_major(2));
@@ -181,18 +182,45 @@ Types infer_integer_product(const Call& call) {
 void lower_integer_product(Lowering& lowering, const Node& node) {
   const Call call = node.call();
   const TensorType& a = call.type("self");
-  if (lowering.is_for_gpu()) {
-    const Shape sizes = joined(node.result()->type().sizes, {a.sizes[1]});
-    for (Value* factor : node.operands()) lowering.materialize(factor);
-    return lowering.reduce(node.result(), sizes, {2}, Combiner::Sum, [&](const Index& at) {
-      return cast(lowering.read(call.value("self"), {at[0], at[2]}), DType::I32) *
-             cast(lowering.read(call.value("mat2"), {at[2], at[1]}), DType::I32);
-    });
-  }
   const Routines::Matmul matmul{.a = lowering.operand(call.value("self"), Layout::Matrix),
                                 .b = lowering.operand(call.value("mat2"), Layout::Matrix),
                                 .out = lowering.allocate(node.result(), row_major(2))};
   lowering.call({.description = matmul, .flops = flops_of(node, a)});
+}
+
+Types infer_grouped_product(const Call& call) {
+  // Eager pads the result's rows to this many bytes.
+  constexpr int64_t kRowAlignment = 16;
+  const TensorType& a = call.type("self");
+  const TensorType& b = call.type("mat2");
+  require_rank(a, 2, 3);
+  require_rank(b, 2, 3);
+  if (!call.has("offs") || call.has("bias") || a.rank() + b.rank() == 6 ||
+      (call.has("out_dtype") && call.arg("out_dtype").as<DType>() != a.dtype) ||
+      mod(b.sizes.back() * byte_size(a.dtype), kRowAlignment) != 0)
+    fail<UnsupportedError>("this form of a grouped product");
+  require_same_dtype(a, b);
+  const TensorType& ends = call.type("offs");
+  require_rank(ends, 1, 1);
+  if (ends.dtype != DType::I32) fail("{} is not i32", ends);
+  require_same_sizes(call, {a.sizes.back()}, {b.sizes.rbegin()[1]});
+  const Shape matrix = {a.sizes.rbegin()[1], b.sizes.back()};
+  if (a.rank() == b.rank()) return {contiguous_type(a.dtype, joined(ends.sizes, matrix))};
+  require_same_sizes(call, ends.sizes, {(a.rank() == 3 ? a : b).sizes[0]});
+  return {contiguous_type(a.dtype, matrix)};
+}
+
+void lower_grouped_product(Lowering& lowering, const Node& node) {
+  const Call call = node.call();
+  const TensorType& a = call.type("self");
+  lowering.call(
+      {.description =
+           Routines::GroupedMatmul{
+               .a = lowering.operand(call.value("self"), Layout::Matrix),
+               .b = lowering.operand(call.value("mat2"), Layout::Matrix),
+               .ends = lowering.operand(call.value("offs"), Layout::Contiguous),
+               .out = lowering.allocate(node.result(), row_major(node.result()->type().rank()))},
+       .flops = 2 * a.sizes.rbegin()[1] * a.sizes.back() * call.type("mat2").sizes.back()});
 }
 
 // The weights are [out, in], with a scale for each row.
@@ -203,7 +231,8 @@ Op weight_only_product() {
             require_same_dtype(call.type("self"), call.type("scales"));
             require_same_sizes(call, {weights.sizes[0]}, call.type("scales").sizes);
             if (weights.dtype != DType::I8) fail("{} is not i8", weights);
-            weights = contiguous_type(call.type("self").dtype, {weights.sizes[1], weights.sizes[0]});
+            weights =
+                contiguous_type(call.type("self").dtype, {weights.sizes[1], weights.sizes[0]});
             return {product_type(call, call.type("self"), weights, 2)};
           },
           .covers = first_is_float,
@@ -238,11 +267,13 @@ void define_products(OpTable& table) {
           .expand = expand_matmul});
   define(table, {"graphopt::mixed_matmul(Tensor a, Tensor b, Tensor? addend, ScalarType dtype)"},
          {.infer = infer_mixed_matmul, .lower = lower_matmul});
-  // On a GPU, libtorch's is faster than a generated kernel.
   define(table, {"_int_mm(Tensor self, Tensor mat2)"},
-         {.infer = infer_integer_product,
-          .covers = [](const Call& call) { return call.type("self").device == "cpu"; },
-          .lower = lower_integer_product});
+         {.infer = infer_integer_product, .lower = lower_integer_product});
+  define(
+      table,
+      {"_grouped_mm(Tensor self, Tensor mat2, Tensor? offs=None, Tensor? bias=None, ScalarType? "
+       "out_dtype=None)"},
+      {.infer = infer_grouped_product, .covers = first_is_float, .lower = lower_grouped_product});
   define(table, {"_weight_int8pack_mm(Tensor self, Tensor mat2, Tensor scales)"},
          weight_only_product());
   define(table, {"mm(Tensor self, Tensor mat2)"}, product("self", "mat2", 2));

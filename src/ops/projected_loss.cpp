@@ -70,17 +70,19 @@ void lower_row_losses(Lowering& lowering, const Node& node) {
   const auto gradient = [&](const Value* result) {
     return result->is_used() ? std::optional(lowering.allocate(result)) : std::nullopt;
   };
-  const Routines::ProjectedLoss loss{.input = operand("input", Layout::Matrix),
-                                     .projection = operand("projection", Layout::Matrix),
-                                     .bias = operand("bias", Layout::Contiguous),
-                                     .target = operand("target", Layout::Contiguous),
-                                     .row_weights = operand("row_weights", Layout::Contiguous),
-                                     .logits = lowering.is_for_gpu() ? std::nullopt : operand("logits", Layout::InnerUnit),
-                                     .losses = lowering.allocate(node.results()[0]),
-                                     .grad_input = gradient(node.results()[1]),
-                                     .grad_projection = gradient(node.results()[2]),
-                                     .grad_bias = gradient(node.results()[3])};
-  const int products = (loss.logits ? 0 : 1) + (loss.grad_input ? 1 : 0) + (loss.grad_projection ? 1 : 0);
+  const Routines::ProjectedLoss loss{
+      .input = operand("input", Layout::Matrix),
+      .projection = operand("projection", Layout::Matrix),
+      .bias = operand("bias", Layout::Contiguous),
+      .target = operand("target", Layout::Contiguous),
+      .row_weights = operand("row_weights", Layout::Contiguous),
+      .logits = lowering.is_for_gpu() ? std::nullopt : operand("logits", Layout::InnerUnit),
+      .losses = lowering.allocate(node.results()[0]),
+      .grad_input = gradient(node.results()[1]),
+      .grad_projection = gradient(node.results()[2]),
+      .grad_bias = gradient(node.results()[3])};
+  const int products =
+      (loss.logits ? 0 : 1) + (loss.grad_input ? 1 : 0) + (loss.grad_projection ? 1 : 0);
   lowering.call(
       {.description = loss,
        .flops = 2 * products * call.type("input").numel() * call.type("projection").sizes[1]});
@@ -95,7 +97,9 @@ void define_projected_loss(OpTable& table) {
         "(Tensor, Tensor, Tensor, Tensor)",
         name, rest);
   };
-  define(table, {schema("projected_loss", "Tensor? weight, int reduction, SymInt ignore_index, Tensor? logits=None")},
+  define(table,
+         {schema("projected_loss",
+                 "Tensor? weight, int reduction, SymInt ignore_index, Tensor? logits=None")},
          {.infer = [](const Call& call) { return types_with(call, {}); },
           .decompose = decompose_loss});
   // A loss for each row, and the gradients of their weighted sum.

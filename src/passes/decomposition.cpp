@@ -10,6 +10,7 @@
 #include "graphopt/builder.h"
 #include "graphopt/passes.h"
 #include "graphopt/target.h"
+#include "ops/cpu_routines.h"
 #include "support/format.h"
 #include "targets/descent.h"
 #include "targets/kernels.h"
@@ -101,7 +102,8 @@ class Decomposer {
   void take_down(Node& node) {
     const Op& op = node.op();
     const Policy& policy = policy_for(op);
-    const bool covered = is_covered(node);
+    const bool covered = is_covered(node) && !(ops::has_only_a_cpu_routine(op) &&
+                                               targets::backend_of(target_) == "cuda");
     first_new_value_ = graph_.value_count();
     if (policy.is_forbidden) descent_.note_refusal(node, "it is forbidden");
     for (const NativeOp* native : policy.natives) {

@@ -41,8 +41,9 @@ struct Rearranged {
   }
 
   [[nodiscard]] bool is_only_use() const {
-    return has_one_use(*source) &&
-           std::ranges::all_of(views, [](const Node* view) { return has_one_use(*view->result()); });
+    return has_one_use(*source) && std::ranges::all_of(views, [](const Node* view) {
+             return has_one_use(*view->result());
+           });
   }
 
   // The same views of a tensor with the source's sizes and strides.

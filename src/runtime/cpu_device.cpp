@@ -84,7 +84,8 @@ class CpuKernel final : public Routine {
         run_tile(data, {0, settings_.rows, columns.begin, columns.end});
       });
     }
-    const KernelCall call{data, integers_.data(), reals_.data(), running_seed, 0, settings_.columns};
+    const KernelCall call{data, integers_.data(), reals_.data(), running_seed,
+                          0,    settings_.columns};
     const i64 rows = settings_.rows;
     const i64 rows_per_part = settings_.rows_per_part;
     const i64 parts =

@@ -25,7 +25,8 @@ struct RoutineDescriptions {
   // The two half types accumulate in f32.
 
   // out = a b + addend, for matrices or for batches of them. Those read may have any strides,
-  // including 0. On the CPU, an f32 factor beside a bf16 one is rounded to bf16; and `a` may be i8 or u8, with `b` i8, `out` i32 and no addend.
+  // including 0. On the CPU, an f32 factor beside a bf16 one is rounded to bf16; and `a` may be i8
+  // or u8, with `b` i8, `out` i32 and no addend.
   struct Matmul {
     static constexpr std::string_view kName = "matmul";
     static constexpr bool kCanFail = false;
@@ -59,6 +60,21 @@ struct RoutineDescriptions {
     static auto reads(auto& d) {
       return std::tie(d.a, d.codes, d.zeros, d.scales, d.offsets, d.addend);
     }
+    static auto writes(auto& d) { return std::tie(d.out); }
+  };
+
+  // As aten._grouped_mm with offsets. One of the three tensors has a first dim for the groups,
+  // which divide the dim that the other two share. What no group covers is zero. Only the CPU has
+  // it.
+  struct GroupedMatmul {
+    static constexpr std::string_view kName = "grouped_matmul";
+    static constexpr bool kCanFail = true;
+
+    Tensor a, b;
+    Tensor ends;  // of the groups: contiguous, i32
+    Tensor out;   // contiguous
+
+    static auto reads(auto& d) { return std::tie(d.a, d.b, d.ends); }
     static auto writes(auto& d) { return std::tie(d.out); }
   };
 
@@ -163,12 +179,17 @@ struct RoutineDescriptions {
     Tensor grad_out;
     Tensor query, key, value, mask, seed, out, logsumexp;  // those of the Attention
     Tensor grad_query, grad_key, grad_value;
+    // By the products of queries and keys, before their scale: contiguous, optional, only on the
+    // CPU.
+    Tensor grad_products;
     Scoring scoring;
 
     static auto reads(auto& d) {
       return std::tie(d.grad_out, d.query, d.key, d.value, d.mask, d.seed, d.out, d.logsumexp);
     }
-    static auto writes(auto& d) { return std::tie(d.grad_query, d.grad_key, d.grad_value); }
+    static auto writes(auto& d) {
+      return std::tie(d.grad_query, d.grad_key, d.grad_value, d.grad_products);
+    }
     static auto settings(auto& d) { return std::tie(d.scoring); }
   };
 
@@ -179,12 +200,13 @@ struct RoutineDescriptions {
     static constexpr std::string_view kName = "projected_loss";
     static constexpr bool kCanFail = true;
 
-    Tensor input;                                   // [n, d]
-    Tensor projection;                              // [d, c]
-    Tensor bias;                                    // [c], optional
-    Tensor target;                                  // [n], of i64
-    Tensor row_weights;                             // [n]
-    Tensor logits;  // [n, c] with contiguous rows, if the program has them anyway. A GPU ignores them.
+    Tensor input;        // [n, d]
+    Tensor projection;   // [d, c]
+    Tensor bias;         // [c], optional
+    Tensor target;       // [n], of i64
+    Tensor row_weights;  // [n]
+    Tensor
+        logits;  // [n, c] with contiguous rows, if the program has them anyway. A GPU ignores them.
     Tensor losses;                                  // [n]
     Tensor grad_input, grad_projection, grad_bias;  // dense, and each optional
     bool allows_tf32 = false;                       // only a GPU uses it
@@ -196,6 +218,42 @@ struct RoutineDescriptions {
       return std::tie(d.losses, d.grad_input, d.grad_projection, d.grad_bias);
     }
     static auto settings(auto& d) { return std::tie(d.allows_tf32); }
+  };
+
+  // As aten._embedding_bag, in f32 and i64. All but `weight` are contiguous. Only the CPU has it.
+  struct EmbeddingBag {
+    static constexpr std::string_view kName = "embedding_bag";
+    static constexpr bool kCanFail = true;
+
+    Tensor weight;  // with contiguous rows
+    Tensor indices, offsets;
+    Tensor factors;  // for each index, optional
+    Tensor out;
+    Tensor bag_of_index;  // may be empty
+    Tensor bag_sizes;
+    Tensor largest;  // the index of each maximum; otherwise a zero for each bag
+    bool takes_mean = false, takes_maximum = false;
+    Integer padding_index{};
+
+    static auto reads(auto& d) { return std::tie(d.weight, d.indices, d.offsets, d.factors); }
+    static auto writes(auto& d) { return std::tie(d.out, d.bag_of_index, d.bag_sizes, d.largest); }
+    static auto settings(auto& d) {
+      return std::tie(d.takes_mean, d.takes_maximum, d.padding_index);
+    }
+  };
+
+  // Along the last dim of contiguous tensors, in f32, bf16 or f16. Only the CPU has it.
+  struct TopK {
+    static constexpr std::string_view kName = "top_k";
+    static constexpr bool kCanFail = false;
+
+    Tensor input;
+    Tensor values, indices;
+    bool takes_largest = true, is_sorted = true;
+
+    static auto reads(auto& d) { return std::tie(d.input); }
+    static auto writes(auto& d) { return std::tie(d.values, d.indices); }
+    static auto settings(auto& d) { return std::tie(d.takes_largest, d.is_sorted); }
   };
 
   // For the dtypes that generated kernels do not know.

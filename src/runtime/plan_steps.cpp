@@ -91,8 +91,13 @@ int Plan::run_stage(int first_step, int end_step, const graphopt_call& call) con
     const std::unique_ptr<Holder> holder(program_.open_holder != nullptr
                                              ? program_.open_holder(program_.held_count, context_)
                                              : nullptr);
-    Run run{call, zeros, holder.get(), reinterpret_cast<std::byte*>(own_scratch.get()),
-            std::vector<void*>(most_tensors_), std::vector<int>(holder ? most_tensors_ : 0), std::vector<void*>(most_tensors_)};
+    Run run{call,
+            zeros,
+            holder.get(),
+            reinterpret_cast<std::byte*>(own_scratch.get()),
+            std::vector<void*>(most_tensors_),
+            std::vector<int>(holder ? most_tensors_ : 0),
+            std::vector<void*>(most_tensors_)};
     while (next < end_step && program_.steps[next].make_routine != nullptr) {
       if (const int end = trace.is_on() ? next : end_of_replay(next, end_step);
           end - next >= kShortestReplay) {

@@ -67,7 +67,7 @@ struct PackedForm {
   size_t bytes = 0;    // 0 if the routine packs nothing
   size_t operand = 0;  // the slot of the operand that it packs
   std::string_view algorithm;
-  std::vector<int64_t> layout;  // every number on which those bytes depend
+  std::vector<int64_t> layout;       // every number on which those bytes depend
   bool uses_other_operands = false;  // such as scales. Its copy is then not shared.
 };
 
@@ -129,12 +129,15 @@ class RoutinePointer : public std::unique_ptr<Routine> {
 RoutinePointer make_cpu_kernel(const RoutineSpec& spec);
 RoutinePointer make_matmul(const RoutineSpec& spec);
 RoutinePointer make_quantized_matmul(const RoutineSpec& spec);
+RoutinePointer make_grouped_matmul(const RoutineSpec& spec);
 RoutinePointer make_convolution(const RoutineSpec& spec);
 RoutinePointer make_convolution_input_gradient(const RoutineSpec& spec);
 RoutinePointer make_convolution_weight_gradient(const RoutineSpec& spec);
 RoutinePointer make_attention(const RoutineSpec& spec);
 RoutinePointer make_attention_gradient(const RoutineSpec& spec);
 RoutinePointer make_projected_loss(const RoutineSpec& spec);
+RoutinePointer make_embedding_bag(const RoutineSpec& spec);
+RoutinePointer make_top_k(const RoutineSpec& spec);
 RoutinePointer make_copy(const RoutineSpec& spec);
 RoutinePointer make_combine(const RoutineSpec& spec);
 RoutinePointer make_cond(const RoutineSpec& spec);

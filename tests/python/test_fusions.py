@@ -58,6 +58,67 @@ def test_attention_without_heads_and_with_symbolic_sizes():
     assert "attention_gradient" in routines_of(attend, *heads(4), dynamic=True)
 
 
+@pytest.mark.parametrize("sizes", [(37, 70), (1, 3, 37, 70), (2, 1, 1, 70), (2, 3, 37, 70)])
+def test_a_bias_may_be_learned(sizes):
+    def attend(q, k, v, bias, mask):
+        both = bias + torch.where(mask, -math.inf, 0)
+        return (q @ k.mT * 0.3 + both).softmax(-1) @ v
+
+    far = torch.arange(70) > torch.arange(37)[:, None] + 5
+    found = routines_of(attend, *heads(2, 3), leaf(*sizes), far)
+    assert (found["attention_gradient"], found.get("matmul")) == (1, None)
+
+
+UNDER_AUTOCAST = {
+    "sdpa": lambda q, k, v, m: F.scaled_dot_product_attention(q, k, v, m == 0, dropout_p=1e-9),
+    "in bf16": lambda q, k, v, m: (q @ k.mT * 0.3).softmax(-1) @ v,
+    "an f32 mask": lambda q, k, v, m: (q @ k.mT * 0.3 + m).softmax(-1) @ v,
+    "an f32 softmax": lambda q, k, v, m: (
+        F.dropout((q @ k.mT * 0.3 + m).softmax(-1, torch.float32).to(q.dtype), 1e-9) @ v
+    ),
+}
+
+
+def assert_fused_under_autocast(function, args, routine):
+    """It must be about as close to f32 as eager is."""
+    reports, narrow = [], torch.autocast("cpu", torch.bfloat16)
+    options = {"fallback": False, "on_report": reports.append}
+    compiled = narrow(torch.compile(function, backend="graphopt", options=options))
+    results = (
+        torch.utils._pytree.tree_leaves(observe(lambda *x, f=f: f(*x).float(), args)[0])
+        for f in (compiled, narrow(function), function)
+    )
+    for found, eager, exact in zip(*results, strict=True):
+        if exact is not None and exact.is_floating_point():
+            assert (found - exact).norm() <= 1.5 * (eager - exact).norm() + 1e-4 * exact.norm()
+    assert routine in reports[-1]["routines"]
+
+
+@pytest.mark.parametrize("form", UNDER_AUTOCAST)
+def test_attention_under_autocast(form):
+    def attend(q, k, v, mask):
+        return UNDER_AUTOCAST[form](*(x @ torch.eye(x.size(-1)) for x in (q, k, v)), mask)
+
+    mask = (torch.arange(70) > torch.arange(37)[:, None] + 5) * -1e4
+    assert_fused_under_autocast(attend, (*heads(2, 3), mask), "attention_gradient")
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_decoding_reads_only_the_filled_part_of_a_cache(dtype):
+    def attend(q, k, v, visible):
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+
+    q, k, v = (torch.randn(2, *sizes, 24).to(dtype) for sizes in ((6, 1), (3, 900), (3, 900)))
+    at = torch.arange(900)
+    visible = torch.stack([at < 301, (at >= 40) & (at < 42)])[:, None, None]
+    expected = attend(q.float(), k.float(), v.float(), visible).to(dtype)
+    k, v = (x.masked_fill(~visible.mT, math.nan) for x in (k, v))
+    torch.testing.assert_close(
+        torch.compile(attend, backend="graphopt")(q, k, v, visible), expected
+    )
+
+
 def test_a_fill_hides_a_nan_that_a_bias_would_spread():
     q, k, v = heads(1, 2)
     k.data[..., -1, :] = math.nan
@@ -84,7 +145,6 @@ class HalvedGradient(torch.autograd.Function):
 
 NEAR_MISSES = {
     "another axis": lambda q, k, v, bias: (q @ k.mT).softmax(-2) @ v,
-    "a learned bias": lambda q, k, v, bias: (q @ k.mT + bias).softmax(-1) @ v,
     "a subtracted bias": lambda q, k, v, bias: (
         (q @ k.mT).add(bias.detach(), alpha=-1).softmax(-1) @ v
     ),
@@ -200,12 +260,62 @@ def test_a_projected_loss_at_other_sizes_and_at_the_edges(compiled):
         run(x, w, b, torch.full_like(target, 1030))
 
 
-def test_logits_that_are_needed_anyway_stay():
+def test_logits_that_are_needed_anyway_are_computed_once():
     def loss_and_guesses(x, w, _, target):
         logits = x @ w.T
         return F.cross_entropy(logits, target), logits.argmax(-1)
 
-    assert "projected_loss" not in routines_of(loss_and_guesses, *head((600,)))
+    assert routines_of(loss_and_guesses, *head((600,))) == {"matmul": 1, "projected_loss": 1}
+
+
+def loss_and_logits(x, w, b, target):
+    logits = F.linear(x, w, b)
+    return F.cross_entropy(logits.float().view(-1, 1030), target.view(-1)), logits
+
+
+def test_returned_logits_may_get_a_gradient_or_be_overwritten():
+    args = head()
+    assert "projected_loss" in routines_of(loss_and_logits, *args)
+    loss, logits = torch.compile(loss_and_logits, backend="graphopt")(*args)
+    logits.detach().zero_()
+    expected = torch.autograd.grad(loss_and_logits(*args)[0], args[:3])
+    torch.testing.assert_close(torch.autograd.grad(loss, args[:3]), expected)
+
+
+def test_an_output_without_a_gradient_is_left_out_of_backward():
+    """Multiplying its zeros by the infinite weight would give NaN."""
+
+    def two_heads(x, first, second):
+        return (x @ first).sum(), x @ second
+
+    x, first, second = leaf(40, 30), leaf(30, 20), torch.full((30, 50), math.inf)
+    gradients = [
+        torch.autograd.grad(f(x, first, second)[0], (x, first))
+        for f in (torch.compile(two_heads, backend="graphopt"), two_heads)
+    ]
+    torch.testing.assert_close(*gradients)
+
+
+def shifted_loss(x, w, b, target):
+    logits = F.linear(x, w, b)[..., :-1, :].contiguous()
+    return F.cross_entropy(logits.view(-1, 1030), target[..., 1:].reshape(-1))
+
+
+def test_a_loss_that_drops_the_last_token():
+    assert routines_of(shifted_loss, *head()) == {"projected_loss": 1}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        shifted_loss,
+        lambda *args: loss_and_logits(*args)[0],
+        lambda *args: sum(y.mean() for y in loss_and_logits(*args)),
+    ],
+    ids=["shifted", "upcast", "with logits"],
+)
+def test_a_projected_loss_under_autocast(function):
+    assert_fused_under_autocast(function, head(), "projected_loss")
 
 
 def test_a_kept_op_is_not_fused():

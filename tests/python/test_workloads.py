@@ -58,6 +58,22 @@ def test_a_step_through_the_backend(name):
     assert_as_accurate_as_eager(model.train(), strictly(model), args)
 
 
+@pytest.mark.parametrize("name", ["llama", "bert", "resnet18", "mobilenet"])
+def test_a_step_on_64_threads(name):
+    model, args = workloads.bert(dropout=0) if name == "bert" else workloads.WORKLOADS[name]()
+    fast = strictly(model)
+
+    def run(*args):
+        usual = torch.get_num_threads()
+        torch.set_num_threads(64)  # Backward keeps the count that forward had.
+        try:
+            return fast(*args)
+        finally:
+            torch.set_num_threads(usual)
+
+    assert_as_accurate_as_eager(model.train(), run, args)
+
+
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet"])
 def test_a_step_with_a_smooth_activation_needs_no_allowance(name):
     model, args = workloads.WORKLOADS[name]()

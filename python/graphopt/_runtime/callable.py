@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -55,11 +55,16 @@ class Loaded:
 
     def __init__(self, file: LibraryFile, model: nn.Module | None) -> None:
         ports, convention = file.library.inputs, _convention_of(file.library)
-        copies = {port.name: file.library.stored_weight(n) for n, port in enumerate(ports)}
-        self.weights = {name: copy for name, copy in copies.items() if copy is not None}
-        for name in self.weights.keys() & {ports[x.of].name for x in file.library.gradients}:
-            self.weights[name] = nn.Parameter(self.weights[name])
         self._file, self._binding = file, None
+        # None stands for a weight that is read inside the library, until `weights` is asked for.
+        self._stored: dict[str, Tensor | None] = {}
+        for n, port in enumerate(ports):
+            if file.library.reads_in_place(n):
+                self._stored[port.name] = None
+            elif (copy := file.library.stored_weight(n)) is not None:
+                self._stored[port.name] = copy
+        for name in self._stored.keys() & {ports[x.of].name for x in file.library.gradients}:
+            self._stored[name] = nn.Parameter(self._stored[name])
         state = [port.name for port in ports if port.is_state]
         if model is not None and (folded := convention.get("folded")):
             raise Error(
@@ -68,9 +73,22 @@ class Loaded:
             )
         if model is not None:
             self._binding = Binding(model, state, self.weights, _exported_model(convention, model))
-        elif self.weights and (missing := [name for name in state if name not in self.weights]):
+        elif self._stored and (missing := [name for name in state if name not in self._stored]):
             raise Error(f"the library needs '{missing[0]}', so it must be loaded with the model")
         self._prepare_calls(convention)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """Tensors of the stored weights, which later calls read."""
+        for n, port in enumerate(self._file.library.inputs):
+            if port.name in self._stored and self._stored[port.name] is None:
+                with torch.inference_mode(False):
+                    self._stored[port.name] = self._file.library.stored_weight(n)
+        return cast(dict[str, Tensor], self._stored)
+
+    @weights.setter
+    def weights(self, weights: dict[str, Tensor]) -> None:
+        self._stored = cast(dict[str, Tensor | None], weights)
 
     def parameters(self) -> list[Tensor]:
         """The stored weights that get gradients, for an optimizer."""
@@ -101,23 +119,27 @@ class Loaded:
 
         ports = enumerate(library.inputs)
         state: list[Description] = [{"name": p.name, "tensor": n} for n, p in ports if p.is_state]
-        bound = state if self._binding or self.weights else []
+        bound = state if self._binding or self._stored else []
         self._bound_names = [entry["name"] for entry in bound]
         self._bound_indices = [entry["tensor"] for entry in bound]
         self._parameters: list[Description] = state[len(bound) :] + convention["arguments"]
         indices = self._bound_indices + [entry.get("tensor") for entry in self._parameters]
+        self._open = sorted({*range(len(self._names))} - {*self._bound_indices})
+        gathered = self._bound_indices + self._open
+        # For each input, its place among the state and then the other inputs.
+        self._order = sorted(range(len(gathered)), key=gathered.__getitem__)
         is_flat = None not in indices and len(indices) == len(self._names)
         # For each input, its place among the state and the arguments, unless those are nested.
         self._places = sorted(range(len(indices)), key=indices.__getitem__) if is_flat else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         binding = self._binding
-        state = binding.state() if binding else map(self.weights.__getitem__, self._bound_names)
+        state = binding.state() if binding else map(self._stored.__getitem__, self._bound_names)
         if self._places is not None and not kwargs and len(args) == len(self._parameters):
             inputs = [*map([*state, *args].__getitem__, self._places)]
         else:
-            found = dict(zip(self._bound_indices, state, strict=True)) | self._bind(args, kwargs)
-            inputs = [found[index] for index in range(len(self._names))]
+            found = self._bind(args, kwargs)
+            inputs = [*map([*state, *map(found.__getitem__, self._open)].__getitem__, self._order)]
         if binding is None or not (self._assignments or self._replaced):
             return structure.build(self._result, self._run(inputs))
         return self._run_and_assign(binding.model, inputs)

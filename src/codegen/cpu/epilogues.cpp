@@ -84,7 +84,8 @@ void attach_epilogues(std::vector<Launch>& launches, const std::vector<Buffer>& 
     for (size_t place = at; place > 0 && at - place <= kFurthestMove; --place) {
       const Launch& before = launches[place - 1];
       const auto* call = std::get_if<RoutineCall>(&before.work);
-      const Accesses other = std::visit([](const auto& work) { return accesses(work); }, before.work);
+      const Accesses other =
+          std::visit([](const auto& work) { return accesses(work); }, before.work);
       if (before.phase != launches[at].phase || before.is_frozen != launches[at].is_frozen ||
           (call != nullptr && call->can_fail()) || intersect(own.writes, other.reads) ||
           intersect(own.writes, other.writes))

@@ -36,6 +36,30 @@ void tile_last_axis(Kernel& kernel, int64_t tile, size_t position) {
   kernel.split = extents.size() - 1;
 }
 
+// Interleaving a few planes, as of an image's colours, would leave most lanes of a vector idle. The
+// planes are then walked instead, and the stores are strided.
+void walk_along_planes(Kernel& kernel) {
+  constexpr int64_t kMostPlanes = 4;
+  const size_t rank = kernel.extents.size();
+  if (kernel.split || rank < 2 || !always(less_equal(kernel.extents.back(), kMostPlanes)) ||
+      kernel.extents[rank - 2].example() < 4 * kMostLanes)
+    return;
+  const Sym along = axes(kernel.extents)[rank - 2];
+  bool reads_planes = false;
+  kernel.for_each_node([&](const ExprNode& node) {
+    if (node.kind != ExprNode::Kind::Load) return;
+    const auto linear = as_linear(node.index, *along.atom());
+    reads_planes = reads_planes || (linear && linear->slope == 1 &&
+                                    node.index.contains(*axes(kernel.extents).back().atom()));
+  });
+  if (!reads_planes) return;
+  Shape extents = kernel.extents;
+  std::swap(extents[rank - 2], extents.back());
+  std::vector<Sym> old_axes = axes(extents);
+  std::swap(old_axes[rank - 2], old_axes.back());
+  kernel.reindex(extents, old_axes);
+}
+
 void choose_rows(Kernel& kernel, bool transposes) {
   kernel.split = std::max<size_t>(kernel.extents.size(), 1) - 1;
   if (kernel.extents.empty()) return;
@@ -46,7 +70,8 @@ void choose_rows(Kernel& kernel, bool transposes) {
   }
   if (kernel.rows().example() < kGoodRowCount && !always(less_equal(length, 2 * kTile)))
     return tile_last_axis(kernel, kTile, *kernel.split);
-  const int64_t fewest = std::clamp(product(kernel.extents).example() / kTile / 2, kFewestMergedRows, kGoodRowCount);
+  const int64_t fewest =
+      std::clamp(product(kernel.extents).example() / kTile / 2, kFewestMergedRows, kGoodRowCount);
   while (*kernel.split > 1 && kernel.row_length().example() < kGoodRowLength &&
          kernel.rows().example() >= fewest * kernel.extents[*kernel.split - 1].example()) {
     --*kernel.split;
@@ -76,6 +101,8 @@ std::vector<Launch> schedule(std::vector<Launch> launches, std::vector<Buffer>& 
     std::vector<Launch> combinations;
     if (Kernel* kernel = std::get_if<Kernel>(&launch.work)) {
       const bool transposes = !kernel->is_epilogue && turn_towards_transposes(*kernel);
+      if (!transposes && kernel->extents.size() > 1 && kernel->extents.back() != 1)
+        walk_along_planes(*kernel);
       if (!kernel->split) choose_rows(*kernel, transposes);
       if (kernel->split == kernel->extents.size()) kernel->extents.emplace_back(1);
       for (Member& member : kernel->members) {

@@ -25,6 +25,7 @@ constexpr std::string_view kAttention = R"(
     where   y.shape == [{batch}, l, e] and q.is_floating_point() and v.dtype == q.dtype
     where   {mask_condition}
     where   {dropout_condition}
+    where   {scale_condition}
     q4, k4, v4 = [q{widen}, kt.mT{widen}, v{widen}]
     bias = {bias}
     seed = {seed}
@@ -32,9 +33,9 @@ constexpr std::string_view kAttention = R"(
     out, logsumexp = graphopt::attention(q4, k4, v4, bias, seed, scale, {p}, {flags})
     replace out{narrow}.contiguous()
     backward dy
-    dq, dk, dv = graphopt::attention_backward(
+    dq, dk, dv{ds} = graphopt::{biased}attention_backward(
         dy{widen}, q4, k4, v4, out, logsumexp, bias, seed, scale, {p}, {flags})
-    gradient q, kt, v = [dq{narrow}, dk{narrow}.mT, dv{narrow}]
+    gradient q, kt, v{and_mask} = [dq{narrow}, dk{narrow}.mT, dv{narrow}{dmask}]
 )";
 
 struct AttentionForm {
@@ -42,24 +43,48 @@ struct AttentionForm {
   bool is_safe;
   bool fills;
   bool drops;
+  bool trains_bias;
 };
 
-std::string attention_rule(AttentionForm form, bool is_first) {
-  const char* masked = form.fills ? "masked_fill(scores, mask, fill)" : "scores + mask";
+// `half` is the type of the graph's half-precision batched products, if it has any. Autocast or the
+// model may then compute the softmax in f32, and round its result before or after the dropout.
+std::string attention_rule(AttentionForm form, std::string_view half, bool is_first) {
+  const auto maybe_cast = [&](const std::string& value, std::string_view dtype) {
+    return half.empty() ? value : fmt::format("either({0}, ({0}).to({1}))", value, dtype);
+  };
+  const std::string masked =
+      maybe_cast(form.fills ? "masked_fill(scores, mask, fill)" : "scores + mask", "float32");
+  const std::string weights = maybe_cast("weights", half);
   const auto spelled = [](bool flag) { return flag ? "True" : "False"; };
   return fmt::format(
       kAttention, fmt::arg("also", is_first ? "" : "also "),
       fmt::arg("batch", form.has_heads ? "b, h" : "b"),
       fmt::arg("softmax", form.is_safe ? fmt::format("_safe_softmax({}, -1)", masked)
-                                       : fmt::format("_softmax({}, -1, False)", masked)),
-      fmt::arg("dropped", form.drops ? "native_dropout(weights, p, True)[0]" : "weights"),
+                                       : fmt::format("_softmax({}, -1, _)", masked)),
+      fmt::arg("dropped",
+               form.drops ? maybe_cast(fmt::format("native_dropout({}, p, True)[0]", weights), half)
+                          : weights),
       fmt::arg("mask_condition",
-               form.fills ? "fill <= -1" : "mask == None or mask.dtype == q.dtype"),
-      fmt::arg("bias",
-               form.fills ? "masked_fill(zeros_like(mask, dtype=q.dtype), mask, fill)" : "mask"),
+               form.fills
+                   ? "fill <= -1"
+                   : "mask == None or mask.dtype == q.dtype or (mask.is_floating_point() and "
+                     "promote_types(promote_types(mask.dtype, q.dtype), float32) == float32)"),
+      fmt::arg("bias", form.fills
+                           ? "masked_fill(zeros_like(mask, dtype=q.dtype), mask, fill)"
+                           : "mask if mask == None or mask.dtype == q.dtype else mask.to(float32)"),
       fmt::arg("more_parameters",
-               fmt::format("{}{}", form.fills ? "mask, fill: Scalar" : "mask: Tensor?",
+               fmt::format("{}{}",
+                           form.fills ? "mask, fill: Scalar"
+                                      : (form.trains_bias ? "mask" : "mask: Tensor?"),
                            form.drops ? ", p: Scalar" : "")),
+      fmt::arg("scale_condition",
+               form.trains_bias ? "not 1.0 * q_scale * k_scale * factor == 0" : "True"),
+      fmt::arg("biased", form.trains_bias ? "biased_" : ""),
+      fmt::arg("ds", form.trains_bias ? ", ds" : ""),
+      fmt::arg("and_mask", form.trains_bias ? ", mask" : ""),
+      fmt::arg("dmask", form.trains_bias
+                            ? ", (graphopt::sum_to(ds, mask.shape) / scale).to(mask.dtype)"
+                            : ""),
       fmt::arg("dropout_condition", form.drops ? "p > 0 and p < 1" : "True"),
       fmt::arg("p", form.drops ? "p" : "0.0"),
       fmt::arg("seed", form.drops ? "graphopt::random_key()" : "None"),
@@ -68,15 +93,22 @@ std::string attention_rule(AttentionForm form, bool is_first) {
       fmt::arg("flags", fmt::format("{}, {}", spelled(form.is_safe), spelled(form.fills))));
 }
 
-std::string attention_rules(const Families& present) {
+std::string attention_rules(const Graph& graph, const Families& present, bool is_for_gpu) {
+  std::string_view half;
+  for (const Node* node : graph.nodes()) {
+    if (node->op().family() == "aten.bmm" && is_half(node->result()->type().dtype))
+      half = node->result()->type().dtype == DType::BF16 ? "bfloat16" : "float16";
+  }
   std::string text;
-  for (int number = 0; number < 16 && present.contains("aten.bmm"); ++number) {
+  for (int number = 0;
+       number < (graph.has_backward && !is_for_gpu ? 32 : 16) && present.contains("aten.bmm");
+       ++number) {
     const auto bit = [&](int position) { return ((number >> position) & 1) != 0; };
-    const AttentionForm form{bit(0), bit(1), bit(2), bit(3)};
+    const AttentionForm form{bit(0), bit(1), bit(2), bit(3), bit(4)};
     if (present.contains(form.is_safe ? "aten._safe_softmax" : "aten._softmax") &&
-        (!form.fills || present.contains("aten.masked_fill")) &&
+        (!form.fills || (present.contains("aten.masked_fill") && !form.trains_bias)) &&
         (!form.drops || present.contains("aten.native_dropout"))) {
-      text += attention_rule(form, text.empty());
+      text += attention_rule(form, half, text.empty());
     }
   }
   return text;
@@ -125,10 +157,10 @@ std::string projected_loss_rule(Logits logits, bool is_bf16, bool is_first) {
   const std::string_view name = logits == Logits::Shared ? kSharedLogits : "logits";
   const std::string_view slice = is_sliced ? "[:, :-1]" : "";
   const std::string scores = fmt::format(
-      fmt::runtime(is_bf16
-                       ? "either(_log_softmax({0}.to(float32){1}.reshape([n, classes]).to(float32), -1, False), "
-                         "_log_softmax({0}{1}.reshape([n, classes]), -1, False).to(float32))"
-                       : "_log_softmax({0}{1}.reshape([n, classes]), -1, False)"),
+      fmt::runtime(is_bf16 ? "either(_log_softmax({0}.to(float32){1}.reshape([n, "
+                             "classes]).to(float32), -1, False), "
+                             "_log_softmax({0}{1}.reshape([n, classes]), -1, False).to(float32))"
+                           : "_log_softmax({0}{1}.reshape([n, classes]), -1, False)"),
       name, slice);
   return fmt::format(
       kProjectedLoss, fmt::arg("also", is_first ? "" : "also "), fmt::arg("name", name),
@@ -136,9 +168,11 @@ std::string projected_loss_rule(Logits logits, bool is_bf16, bool is_first) {
       fmt::arg("dtypes", is_bf16 ? "x.dtype == bfloat16 and y.dtype == float32"
                                  : "(x.dtype == float32 or x.dtype == float64)"),
       fmt::arg("slice", slice),
-      fmt::arg("logits", logits == Logits::Shared ? fmt::format("{}.reshape([n, classes])", name) : "None"),
-      fmt::arg("dx", is_sliced ? "pad((dx * row_factors).reshape([batch, tokens - 1, d]), [0, 0, 0, 1])"
-                               : "(dx * row_factors).reshape(x.shape)"));
+      fmt::arg("logits",
+               logits == Logits::Shared ? fmt::format("{}.reshape([n, classes])", name) : "None"),
+      fmt::arg("dx", is_sliced
+                         ? "pad((dx * row_factors).reshape([batch, tokens - 1, d]), [0, 0, 0, 1])"
+                         : "(dx * row_factors).reshape(x.shape)"));
 }
 
 std::string projected_loss_rules(const Families& present, bool is_for_gpu) {
@@ -246,6 +280,13 @@ bool has_plain_derivative(const Site& site, const GradientFlow& flow) {
   std::map<std::string_view, int> allowed;
   for (const Node* node : site.nodes) {
     if (node->op().traits.copy && only_moves(*node)) continue;
+    // An operand that was promoted gets its gradient cast back.
+    for (const Value* operand : node->operands()) {
+      const bool promotes =
+          node->op().family() == "aten.add" || node->op().family() == "aten._softmax";
+      if (promotes && operand->type().dtype != node->result()->type().dtype)
+        ++allowed["aten._to_copy"];
+    }
     const auto [first, last] = steps.equal_range(node->op().family());
     for (auto step = first; step != last; ++step) ++allowed[step->second];
   }
@@ -301,7 +342,7 @@ std::string fusion_rules(const Graph& graph, const FusionLimits& limits) {
   const auto add = [&](const char* name, bool may_match, std::string_view rules) {
     if (may_match && std::ranges::count(limits.disabled, name) == 0) text += rules;
   };
-  add("attention", true, attention_rules(present));
+  add("attention", true, attention_rules(graph, present, is_for_gpu(limits)));
   add("grouped_heads",
       present.contains("aten._scaled_dot_product_flash_attention_for_cpu") &&
           present.contains("aten.expand"),
@@ -318,7 +359,8 @@ std::string object_to_fusion(const Site& site, const GradientFlow* flow,
   if (site.rule->name == "projected_loss" && !saves_memory(site)) return "the logits are few";
   if (site.rule->name == "attention" && is_for_gpu(limits) && is_slower_on_gpu(site))
     return "with a mask, products on tensor cores are faster";
-  const bool shares_logits = std::ranges::count(site.rule->variables, kSharedLogits, &Variable::name) > 0;
+  const bool shares_logits =
+      std::ranges::count(site.rule->variables, kSharedLogits, &Variable::name) > 0;
   for (const Node* node : site.nodes) {
     const std::string_view family = node->op().family();
     if (shares_logits && (node->op().traits.matrix_product || family == "aten.add")) continue;

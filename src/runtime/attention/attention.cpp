@@ -74,7 +74,6 @@ class Attention final : public Routine {
     const Matrix<T> out = out_.of(data, head);
     const Dropout<T> dropout = t.dropout(data, head);
     T* tile = scores_.in(scratch, worker);
-    T* spare = spare_.in(scratch, worker);
     T* maxima = maxima_.in(scratch, worker);
     T* sums = sums_.in(scratch, worker);
     T* factors = factors_.in(scratch, worker);
@@ -82,12 +81,21 @@ class Attention final : public Routine {
     std::fill_n(sums, mine.size(), T{0});
 
     const Interval all_keys{0, t.is_causal ? std::min(t.keys, mine.end) : t.keys};
+    std::array<Prefetch, 4> prefetches;
+    if (const Head next{head.batch, head.index + 1};
+        next.index < t.heads && t.keys <= t.tile_keys) {
+      const Head next_keys{next.batch, next.index / t.heads_per_key()};
+      prefetches = {t.prefetch(query_.of(data, next), mine, t.depth, mine.size()),
+                    t.prefetch(key_.of(data, next_keys), all_keys, t.depth, mine.size()),
+                    t.prefetch(value_.of(data, next_keys), all_keys, t.value_depth, mine.size()),
+                    t.prefetch(out_.of(data, next), mine, t.value_depth, mine.size())};
+    }
     if (all_keys.empty()) fill_rows(out, mine, t.value_depth, T{0});
     for (int64_t first_key = 0; first_key < all_keys.end; first_key += t.tile_keys) {
       const Interval block = block_at(first_key, t.tile_keys, all_keys);
-      const Panels<T> keys = t.pack(key.from(first_key, 0).transposed(), t.depth,
-                                  block.size(), keys_.in(scratch, worker));
-      const Panels<T> values = t.pack(value.from(first_key, 0), block.size(),
+      const Panels<T> keys =
+          t.pack_keys(key.from(first_key, 0), block.size(), t.depth, keys_.in(scratch, worker));
+      const Panels<T> values = pack(t.matrices, value.from(first_key, 0), block.size(),
                                     t.value_depth, values_.in(scratch, worker));
       auto finite = lazily([&] {
         return t.is_finite(query, mine, t.depth) && t.is_finite(key, block, t.depth) &&
@@ -96,19 +104,21 @@ class Attention final : public Routine {
 
       for (int64_t first = mine.begin; first < mine.end; first += Tiling::tile_queries) {
         const Interval rows = block_at(first, Tiling::tile_queries, mine);
+        for (Prefetch& prefetch : prefetches) prefetch.advance();
         const Interval visible = t.visible_keys(rows, block, mask, finite);
         if (visible.empty()) {
           if (first_key == 0) fill_rows(out, rows, t.value_depth, T{0});
           continue;
         }
-        t.multiply_by_keys(query, rows, t.depth, keys, first_key, visible, tile, spare);
+        t.multiply_by_keys(query, rows, t.depth, keys, first_key, visible, tile,
+                           spare_.in(scratch, worker));
         t.kernels.advance_softmax(
             t.scores(tile, rows, visible, mask, mask_tile_.in(scratch, worker), dropout),
             {maxima + (first - mine.begin), sums + (first - mine.begin)}, factors);
         const Rows<T> results = out.from(first, 0).rows();
         if (first_key > 0) t.kernels.scale_rows(results, factors, rows.size(), t.value_depth);
         t.sum_over_keys(tile, rows, values, first_key, visible, t.value_depth,
-                        first_key > 0 ? results : Rows<T>{}, results, spare);
+                        first_key > 0 ? results : Rows<T>{}, results);
       }
     }
     normalize(out.from(mine.begin, 0), logsumexp_.of(data, head).from(mine.begin, 0), mine.size(),
@@ -147,7 +157,8 @@ RoutinePointer make_in(const Routines::Attention& attention, int threads) {
 RoutinePointer make_attention(const RoutineSpec& spec) {
   const auto attention = spec.read<Routines::Attention>();
   if (RoutinePointer routine = try_one_query(attention, spec.threads)) return routine;
-  return make_widened(attention, spec.threads, is_bf16(attention.query.dtype) ? &make_in<float, true> : &make_in<float>,
+  return make_widened(attention, spec.threads,
+                      is_bf16(attention.query.dtype) ? &make_in<float, true> : &make_in<float>,
                       make_in<double>);
 }
 

@@ -40,6 +40,7 @@ class AttentionGradient final : public Routine {
         grad_query_(attention.grad_query),
         grad_key_(attention.grad_key),
         grad_value_(attention.grad_value),
+        grad_products_(attention.grad_products),
         key_columns_(reserve_panels(tiling_.depth, tiling_.tile_keys)),
         value_columns_(reserve_panels(tiling_.value_depth, tiling_.tile_keys)),
         key_rows_(reserve_panels(tiling_.tile_keys, tiling_.depth)),
@@ -149,14 +150,13 @@ class AttentionGradient final : public Routine {
       if (c.task.for_keys) std::fill_n(sums.data, keys.size() * sums.row_stride, T{0});
       return sums;
     };
-    return {
-        keys,
-        t.pack(key.transposed(), t.depth, keys.size(), c.memory(key_columns_)),
-        t.pack(value.transposed(), t.value_depth, keys.size(), c.memory(value_columns_)),
-        c.task.for_queries ? t.pack(key, keys.size(), t.depth, c.memory(key_rows_))
-                           : Panels<T>{},
-        zeros(key_sums_, t.depth),
-        zeros(value_sums_, t.value_depth)};
+    return {keys,
+            t.pack_keys(key, keys.size(), t.depth, c.memory(key_columns_)),
+            t.pack_keys(value, keys.size(), t.value_depth, c.memory(value_columns_)),
+            c.task.for_queries ? pack(t.matrices, key, keys.size(), t.depth, c.memory(key_rows_))
+                               : Panels<T>{},
+            zeros(key_sums_, t.depth),
+            zeros(value_sums_, t.value_depth)};
   }
 
   void visit_head(const Context& c, const KeyBlock& block, Head head) const {
@@ -169,9 +169,28 @@ class AttentionGradient final : public Routine {
              t.is_finite(grad_out_.of(c.data, head), queries, t.value_depth) &&
              t.is_finite(out_.of(c.data, head), queries, t.value_depth);
     });
+    std::array<Prefetch, 8> prefetches;
+    if (const Head next{head.batch, head.index + 1};
+        next.index < t.heads && t.keys <= t.tile_keys) {
+      const Head next_keys{next.batch, next.index / t.heads_per_key()};
+      const auto of_queries = [&](const HeadMatrices<T>& operand, int64_t columns) {
+        return t.prefetch(operand.of(c.data, next), queries, columns, queries.size());
+      };
+      const auto of_keys = [&](const HeadMatrices<T>& operand, int64_t columns) {
+        return t.prefetch(operand.of(c.data, next_keys), block.keys, columns, queries.size());
+      };
+      prefetches = {of_queries(query_, t.depth),     of_queries(grad_out_, t.value_depth),
+                    of_queries(out_, t.value_depth), of_queries(grad_query_, t.depth),
+                    of_keys(key_, t.depth),          of_keys(value_, t.value_depth),
+                    of_keys(grad_key_, t.depth),     of_keys(grad_value_, t.value_depth)};
+    }
     for (int64_t first = queries.begin; first < queries.end; first += Tiling::tile_queries) {
+      for (Prefetch& prefetch : prefetches) prefetch.advance();
       const Interval rows = block_at(first, Tiling::tile_queries, queries);
       const Interval visible = t.visible_keys(rows, block.keys, mask_.of(c.data, head), finite);
+      if (const Matrix<T> all = grad_products_.of(c.data, head);
+          all.data != nullptr && c.task.for_queries && visible != block.keys)
+        fill_rows(all.from(0, block.keys.begin), rows, block.keys.size(), T{0});
       if (!visible.empty()) {
         visit_tile(c, block, head, rows, visible);
       } else if (c.task.for_queries && block.keys.begin == 0) {
@@ -188,7 +207,6 @@ class AttentionGradient final : public Routine {
     const Matrix<const T> grad_out = grad_out_.of(c.data, head);
     T* probabilities = c.memory(probabilities_);
     T* gradients = c.memory(gradients_);
-    T* spare = c.memory(spare_);
 
     std::array<T, Tiling::tile_queries> maximum{};
     std::array<T, Tiling::tile_queries> log_sum{};
@@ -201,9 +219,10 @@ class AttentionGradient final : public Routine {
     t.matrices.dot_rows(out_.of(c.data, head).from(rows.begin, 0).rows(),
                         grad_out.from(rows.begin, 0).rows(), nullptr, out_dot_grad.data(),
                         rows.size(), t.value_depth);
-    t.multiply_by_keys(query, rows, t.depth, block.key_columns, first_key, visible, probabilities, spare);
+    t.multiply_by_keys(query, rows, t.depth, block.key_columns, first_key, visible, probabilities,
+                       c.memory(spare_));
     t.multiply_by_keys(grad_out, rows, t.value_depth, block.value_columns, first_key, visible,
-                       gradients, spare);
+                       gradients, c.memory(spare_));
     Scores<T> scores = t.scores(probabilities, rows, visible, mask_.of(c.data, head),
                                 c.memory(mask_tile_), t.dropout(c.data, head));
     scores.corrects_mean = corrects_mean_;
@@ -211,17 +230,21 @@ class AttentionGradient final : public Routine {
                                {gradients, t.tile_stride()});
 
     if (c.task.for_queries) {
+      if (const Matrix<T> all = grad_products_.of(c.data, head); all.data != nullptr) {
+        t.matrices.copy({gradients, t.tile_stride()}, all.from(rows.begin, visible.begin).rows(),
+                        rows.size(), visible.size(), Padding::None);
+      }
       const Rows<T> sums = grad_query_.of(c.data, head).from(rows.begin, 0).rows();
       t.sum_over_keys(gradients, rows, block.key_rows, first_key, visible, t.depth,
-                      first_key > 0 ? sums : Rows<T>{}, sums, spare);
+                      first_key > 0 ? sums : Rows<T>{}, sums);
     }
     if (c.task.for_keys) {
       const auto sum_over_queries = [&](const T* tile, Matrix<const T> factor, int64_t columns,
                                         T* memory, Matrix<T> block_sums) {
         const Rows<T> sums = block_sums.from(visible.begin - first_key, 0).rows();
-        t.multiply({visible.size(), columns, rows.size()}, {tile, 1, t.tile_stride()},
-                    t.pack(factor.from(rows.begin, 0), rows.size(), columns, memory),
-                    sums, sums, spare);
+        multiply<T>(t.matrices, {visible.size(), columns, rows.size()}, {tile, 1, t.tile_stride()},
+                    pack(t.matrices, factor.from(rows.begin, 0), rows.size(), columns, memory),
+                    sums, sums);
       };
       sum_over_queries(gradients, query, t.depth, c.memory(query_rows_), block.key_sums);
       sum_over_queries(probabilities, grad_out, t.value_depth, c.memory(grad_out_rows_),
@@ -233,7 +256,7 @@ class AttentionGradient final : public Routine {
   bool corrects_mean_;
   std::vector<Task> tasks_;  // for each key head
   HeadMatrices<T> grad_out_, query_, key_, value_, mask_, out_, logsumexp_;
-  HeadMatrices<T> grad_query_, grad_key_, grad_value_;
+  HeadMatrices<T> grad_query_, grad_key_, grad_value_, grad_products_;
   ScratchLayout scratch_;
   ScratchArray<T> key_columns_, value_columns_, key_rows_, key_sums_, value_sums_;
   ScratchArray<T> query_rows_, grad_out_rows_, probabilities_, gradients_, mask_tile_, spare_;
@@ -251,8 +274,7 @@ RoutinePointer make_attention_gradient(const RoutineSpec& spec) {
   auto* make_f32 = make_in<float>;
   if (is_bf16(attention.out.dtype)) make_f32 = make_in<float, Element::Bf16>;
   if (is_f16(attention.out.dtype)) make_f32 = make_in<float, Element::F16>;
-  return make_widened(attention, spec.threads, make_f32,
-                      make_in<double>);
+  return make_widened(attention, spec.threads, make_f32, make_in<double>);
 }
 
 }  // namespace graphopt::runtime

@@ -119,13 +119,14 @@ class OneQuery final : public Routine {
                       pack<float>(matrices_, {staged.data, 1, stride_}, depth_, count,
                                   panels_.in(scratch, worker)),
                       {}, scores);
-      kernels_.advance_softmax({.queries = rows_,
-                                .keys = count,
-                                .values = scores,
-                                .scale = static_cast<float>(attention_.scoring.scale),
-                                .mask = {mask.data != nullptr ? mask.data + first : nullptr, mask.stride},
-                                .first_query_sees = count},
-                               softmax, factors);
+      kernels_.advance_softmax(
+          {.queries = rows_,
+           .keys = count,
+           .values = scores,
+           .scale = static_cast<float>(attention_.scoring.scale),
+           .mask = {mask.data != nullptr ? mask.data + first : nullptr, mask.stride},
+           .first_query_sees = count},
+          softmax, factors);
       kernels_.scale_rows(values, factors, rows_, value_depth_);
       widen(value, staged, count, value_depth_);
       multiply<float>(matrices_, {rows_, value_depth_, count}, {scores.data, block_keys},
@@ -141,7 +142,8 @@ class OneQuery final : public Routine {
     for (int64_t row = 0; row < rows_; ++row) {
       float maximum = -infinity;
       for (int64_t part = 0; part < parts_; ++part)
-        maximum = std::max(maximum, partial(scratch, (key_head * parts_) + part).softmax.maximum[row]);
+        maximum =
+            std::max(maximum, partial(scratch, (key_head * parts_) + part).softmax.maximum[row]);
       float sum = 0;
       for (int64_t part = 0; part < parts_; ++part) {
         const auto [values, softmax] = partial(scratch, (key_head * parts_) + part);

@@ -55,7 +55,8 @@ struct AttentionTiling {
   // `Description` is Routines::Attention or Routines::AttentionGradient.
   template <class Description>
   AttentionTiling(const Description& attention, int most_threads, bool was_bf16)
-      : in_bf16(was_bf16 && words.kernels.multiply_bf16 != nullptr),
+      : in_bf16(was_bf16 && words.kernels.multiply_bf16 != nullptr &&
+                attention.key.sizes.at(3) > 0 && attention.value.sizes.at(3) > 0),
         batch(attention.query.sizes.at(0)),
         heads(attention.query.sizes.at(1)),
         key_heads(attention.key.sizes.at(1)),
@@ -117,47 +118,53 @@ struct AttentionTiling {
     return visible;
   }
 
-  // For the left factor of any product here.
+  // Rows of a head are short and far apart, which the hardware does not prefetch. The result
+  // advances once for each tile of `rows` queries.
+  [[nodiscard]] static Prefetch prefetch(Matrix<const T> matrix, Interval some, int64_t columns,
+                                         int64_t rows) {
+    Prefetch prefetch = prefetch_of(matrix.from(some.begin, 0), some.size(), columns);
+    prefetch.pace = ceil_div(prefetch.rows_left * ceil_div(prefetch.row_bytes, cache_line),
+                             std::max<int64_t>(ceil_div(rows, tile_queries), 1));
+    return prefetch;
+  }
+
+  // For `multiply_by_keys`.
   [[nodiscard]] int64_t spare_size() const {
-    const int64_t longest = std::max({tile_keys, depth, value_depth});
-    return in_bf16 ? WordPacker::padded(longest) * WordPacker::padded(tile_queries) : 0;
+    return in_bf16 ? WordPacker::left_size(tile_queries, std::max(depth, value_depth)) : 0;
   }
 
-  Panels<T> pack(Matrix<const T> from, int64_t rows, int64_t columns, T* memory) const {
+  // Packs some keys or values, `length` elements each, for `multiply_by_keys`.
+  Panels<T> pack_keys(Matrix<const T> from, int64_t count, int64_t length, T* memory) const {
     if constexpr (std::is_same_v<T, float>) {
-      if (in_bf16) return words.pack_right(AnyMatrix::of(from), Element::Bf16, rows, columns, memory);
+      if (in_bf16)
+        return words.pack_right(AnyMatrix::of(from.transposed()), Element::Bf16, length, count,
+                                memory);
     }
-    return runtime::pack(matrices, from, rows, columns, memory);
-  }
-
-  // `b` is from `pack`.
-  void multiply(ProductSizes sizes, Matrix<const T> a, Panels<T> b, Rows<const T> addend,
-                Rows<T> out, T* spare) const {
-    if constexpr (std::is_same_v<T, float>) {
-      if (in_bf16) {
-        return words.multiply(
-            Element::Bf16, {sizes.rows, sizes.columns, ceil_div(sizes.depth, 2)},
-            words.pack_left(AnyMatrix::of(a), Element::Bf16, sizes.rows, sizes.depth, spare), b,
-            addend, out);
-      }
-    }
-    runtime::multiply<T>(matrices, sizes, a, b, addend, out);
+    return pack(matrices, from.transposed(), length, count, memory);
   }
 
   // tile = a b, where b is the `visible` columns of a packed block that starts at `first_key`.
   void multiply_by_keys(Matrix<const T> a, Interval rows, int64_t length, Panels<T> b,
                         int64_t first_key, Interval visible, T* tile, T* spare) const {
     b.data += (visible.begin - first_key) / matrices.panel_width * b.panel_stride;
-    multiply({rows.size(), visible.size(), length}, a.from(rows.begin, 0), b, {},
-                {tile, tile_stride()}, spare);
+    if constexpr (std::is_same_v<T, float>) {
+      if (in_bf16) {
+        return words.multiply(Element::Bf16, {rows.size(), visible.size(), ceil_div(length, 2)},
+                              words.pack_left(AnyMatrix::of(a.from(rows.begin, 0)), Element::Bf16,
+                                              rows.size(), length, spare),
+                              b, {}, {tile, tile_stride()});
+      }
+    }
+    multiply<T>(matrices, {rows.size(), visible.size(), length}, a.from(rows.begin, 0), b, {},
+                {tile, tile_stride()});
   }
 
   // out = tile b + addend, where b is the `visible` rows of such a block.
   void sum_over_keys(const T* tile, Interval rows, Panels<T> b, int64_t first_key, Interval visible,
-                     int64_t columns, Rows<const T> addend, Rows<T> out, T* spare) const {
-    b.data += (visible.begin - first_key) / (in_bf16 ? 2 : 1) * b.row_stride;
-    multiply({rows.size(), columns, visible.size()}, {tile, tile_stride()}, b, addend,
-                out, spare);
+                     int64_t columns, Rows<const T> addend, Rows<T> out) const {
+    b.data += (visible.begin - first_key) * b.row_stride;
+    multiply<T>(matrices, {rows.size(), columns, visible.size()}, {tile, tile_stride()}, b, addend,
+                out);
   }
 
   // For a tile at the head's first query and key.
@@ -193,7 +200,9 @@ struct AttentionTiling {
   MatrixKernels<T> matrices = best_kernels<MatrixKernels<T>>();
   AttentionKernels<T> kernels = best_kernels<AttentionKernels<T>>();
   WordPacker words;
-  bool in_bf16;  // Products then round their factors to bf16, as those of eager's fused kernel do.
+  // The products of two operands then use the CPU's bf16 instructions, which loses nothing. Those
+  // of probabilities would have to round them, and so stay in f32.
+  bool in_bf16;
   int64_t batch;
   int64_t heads;
   int64_t key_heads;

@@ -142,7 +142,8 @@ RoutinePointer choose_algorithm(const Correlating& problem, int threads) {
     return make_widened(problem, threads, correlate_in<float>, correlate_in<double>);
   };
   // oneDNN has a fast depthwise weight gradient only for the windows that were taken above.
-  if (!geometry.is_depthwise() && prefers_onednn(problem.features.dtype, geometry, geometry.feature_channels)) {
+  if (!geometry.is_depthwise() &&
+      prefers_onednn(problem.features.dtype, geometry, geometry.feature_channels)) {
     if (RoutinePointer routine = try_onednn_weight_gradient(problem, threads))
       return with_full_team(std::move(routine), make_own);
   }

@@ -65,9 +65,7 @@ class DenseConvolution final : public Routine {
     });
   }
 
-  void run(void* const* data, std::byte* scratch) const override {
-    run_with(data, scratch, {});
-  }
+  void run(void* const* data, std::byte* scratch) const override { run_with(data, scratch, {}); }
 
   [[nodiscard]] bool takes_epilogue() const override { return true; }
 
@@ -76,8 +74,8 @@ class DenseConvolution final : public Routine {
       const int64_t first_column = task % panels_ * panel_.width();
       convolve(data, task / panels_ % groups_,
                block_at(first_column, panel_.width(), {0, targets_.count}),
-               task / panels_ / groups_, extras,
-               panel_memory_.in(scratch, worker), run_memory_.in(scratch, worker));
+               task / panels_ / groups_, extras, panel_memory_.in(scratch, worker),
+               run_memory_.in(scratch, worker));
     });
   }
 
@@ -113,8 +111,8 @@ class DenseConvolution final : public Routine {
                            block_at(columns.end, panel_.width(), {0, targets_.count}));
   }
 
-  void convolve(void* const* data, int64_t group, Interval columns, int64_t part, const Extras& extras,
-                T* memory, Run* runs) const {
+  void convolve(void* const* data, int64_t group, Interval columns, int64_t part,
+                const Extras& extras, T* memory, Run* runs) const {
     const auto* packed = reinterpret_cast<const T*>(extras.packed);
     const int64_t first_target = (group * targets_.count) + columns.begin;
     const T* source = static_cast<const T*>(data[convolving::Source]) + (group * sources_.count);
@@ -139,23 +137,24 @@ class DenseConvolution final : public Routine {
       prefetch = paced(kernels_, prefetch, pixels_ / parts_, columns.size(), mean_taps_);
       for (const Region& region : regions_) {
         const int64_t run_count = list_runs(region, channels.size(), runs);
-        for_each_pixel_block<192>(region, part, parts_,
-                                  [&](int64_t count, const int64_t* from, const int64_t* to) {
-                                    const Rows<T> out{target, 0, to};
-                                    kernels_.multiply({.rows = count,
-                                                       .columns = columns.size(),
-                                                       .runs = runs,
-                                                       .run_count = run_count,
-                                                       .a = {source + first, 0, from},
-                                                       .b = panel,
-                                                       .b_step = panel_.width(),
-                                                       .addend = first == 0 ? start : out,
-                                                       .out = out,
-                                                       .prefetches = &prefetch,
-                                                       .prefetch_count = 1});
-                                    if (extras.epilogue != nullptr && channels.end == sources_.count)
-                                      extras.epilogue->at_pixels(to, count, groups_ * targets_.count, columns + (group * targets_.count));
-                                  });
+        for_each_pixel_block<192>(
+            region, part, parts_, [&](int64_t count, const int64_t* from, const int64_t* to) {
+              const Rows<T> out{target, 0, to};
+              kernels_.multiply({.rows = count,
+                                 .columns = columns.size(),
+                                 .runs = runs,
+                                 .run_count = run_count,
+                                 .a = {source + first, 0, from},
+                                 .b = panel,
+                                 .b_step = panel_.width(),
+                                 .addend = first == 0 ? start : out,
+                                 .out = out,
+                                 .prefetches = &prefetch,
+                                 .prefetch_count = 1});
+              if (extras.epilogue != nullptr && channels.end == sources_.count)
+                extras.epilogue->at_pixels(to, count, groups_ * targets_.count,
+                                           columns + (group * targets_.count));
+            });
       }
     }
   }

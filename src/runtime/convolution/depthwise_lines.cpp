@@ -61,10 +61,10 @@ class ByLines : public Routine {
     Prefetch prefetch;
     if (!rows.empty()) {
       const int64_t last = std::max(rows.front().source, rows.back().source);
-      prefetch = prefetch_of<char>({image + (last * size_) + line_bytes}, 1, new_lines_ * line_bytes);
-      prefetch.pace = ceil_div(
-          ceil_div(prefetch.row_bytes, cache_line),
-          ceil_div(target_pixels(), 8) * ceil_div(channels_, matrices_.lanes));
+      prefetch =
+          prefetch_of<char>({image + (last * size_) + line_bytes}, 1, new_lines_ * line_bytes);
+      prefetch.pace = ceil_div(ceil_div(prefetch.row_bytes, cache_line),
+                               ceil_div(target_pixels(), 8) * ceil_div(channels_, matrices_.lanes));
     }
     kernel_({.channels = channels_,
              .source_pixels = source_pixels(),
@@ -210,9 +210,9 @@ RoutinePointer try_depthwise_lines(Correlating problem, int threads) {
                            .type = kF32,
                            .untouched = {&problem.features, &problem.image}},
                           threads, [&]() -> RoutinePointer {
-                            return std::make_unique<WeightGradient>(
-                                problem.geometry(), element_of(problem.image.dtype), kernel,
-                                threads);
+                            return std::make_unique<WeightGradient>(problem.geometry(),
+                                                                    element_of(problem.image.dtype),
+                                                                    kernel, threads);
                           });
 }
 

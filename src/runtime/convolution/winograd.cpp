@@ -121,7 +121,8 @@ class WinogradConvolution final : public Winograd {
         flips_taps_(direction == Direction::ToImage),
         column_parts_(choose_column_parts()),
         // Fewer windows would read the weights faster than the last-level cache supplies them.
-        step_(std::clamp(core_cache_bytes() / 3 / 4 / planes / rows_.count, max_tiles / 2, max_tiles)),
+        step_(std::clamp(core_cache_bytes() / 3 / 4 / planes / rows_.count, max_tiles / 2,
+                         max_tiles)),
         outside_(rows_.count),
         encoded_(scratch_.reserve<float>(planes * source_plane_stride(), threads_)),
         weights_(scratch_.reserve<float>(column_blocks_ * planes * weight_plane_stride())) {}
@@ -209,8 +210,10 @@ class WinogradConvolution final : public Winograd {
       for (int64_t plane = 0; plane < planes; ++plane) {
         const float* factor = weights + (((index * planes) + plane) * weight_plane_stride());
         prefetches[1] =
-            paced(matrices_, prefetch_of<float>({factor + weight_plane_stride()}, 1, weight_plane_stride()),
-                  block.size(), columns.size(), std::min<int64_t>(ceil_div(rows_.count, prefetch_interval), 8));
+            paced(matrices_,
+                  prefetch_of<float>({factor + weight_plane_stride()}, 1, weight_plane_stride()),
+                  block.size(), columns.size(),
+                  std::min<int64_t>(ceil_div(rows_.count, prefetch_interval), 8));
         multiply<float>(matrices_, {block.size(), columns.size(), rows_.count},
                         plane_of(encoded, plane), {factor, panel_.width(), matrices_.panel_width},
                         {}, plane_of(products, plane).rows(), prefetches);
@@ -218,8 +221,8 @@ class WinogradConvolution final : public Winograd {
       std::array<float*, 4 * max_tiles> pixels;
       targets_.locate<float>(static_cast<float*>(data[convolving::Target]) + columns.begin, block,
                              nullptr, pixels.data());
-      is_finite &= kernels_.decode_target(products, bias != nullptr ? bias + columns.begin : nullptr,
-                                          pixels.data());
+      is_finite &= kernels_.decode_target(
+          products, bias != nullptr ? bias + columns.begin : nullptr, pixels.data());
       if (extras.epilogue != nullptr)
         targets_.for_each_stretch(block, [&](Interval some) { (*extras.epilogue)(some, columns); });
     }
@@ -244,7 +247,8 @@ class WinogradWeightGradient final : public Winograd {
         panels_(scratch_.reserve<float>(panel_.size(), parts_ > 1 ? blocks_ * parts_ : threads_)) {}
 
  private:
-  bool run_if_finite(void* const* data, std::byte* scratch, const Extras& /*extras*/) const override {
+  bool run_if_finite(void* const* data, std::byte* scratch,
+                     const Extras& /*extras*/) const override {
     std::atomic<bool> is_finite = true;
     const auto write = [&](int64_t block, const float* panel) {
       panel_.unpack(matrices_, panel, row_block(block % row_blocks_),
@@ -270,8 +274,8 @@ class WinogradWeightGradient final : public Winograd {
   }
 
   // out = a^T b, or out += a^T b, in each plane
-  void multiply_planes(WinogradTiles a, WinogradTiles b, WinogradTiles out,
-                       bool accumulates, std::array<Prefetch, 2> prefetches) const {
+  void multiply_planes(WinogradTiles a, WinogradTiles b, WinogradTiles out, bool accumulates,
+                       std::array<Prefetch, 2> prefetches) const {
     for (Prefetch& prefetch : prefetches) {
       prefetch = paced(matrices_, prefetch, out.count, out.channels, planes);
     }

@@ -31,9 +31,12 @@ void f32_to_f64(const void* from, void* to, int64_t count) {
 
 template <>
 ConversionKernels kernels_for<ConversionKernels, compiled_isa>() {
-  return {convert<Halves, Floats, widen_bf16>, convert<Floats, Halves, narrow_bf16>,
-          convert<Halves, Floats, widen_f16>, convert<Floats, Halves, narrow_f16>, f32_to_f64,
- convert<Floats, Floats, round_to_bf16>};
+  return {convert<Halves, Floats, widen_bf16>,
+          convert<Floats, Halves, narrow_bf16>,
+          convert<Halves, Floats, widen_f16>,
+          convert<Floats, Halves, narrow_f16>,
+          f32_to_f64,
+          convert<Floats, Floats, round_to_bf16>};
 }
 
 }  // namespace graphopt::runtime

@@ -1,5 +1,5 @@
-// Depthwise convolution along a line of pixels, with a channel in each lane. A block of neighbouring
-// results stays in registers, so that each load serves all the taps that meet it.
+// Depthwise convolution along a line of pixels, with a channel in each lane. A block of
+// neighbouring results stays in registers, so that each load serves all the taps that meet it.
 #include "runtime/kernels/elements.h"
 
 namespace graphopt::runtime {
@@ -60,7 +60,8 @@ struct Window {
                         line.source_pixels - source};
         const Span to{line.target + (target * pixel_bytes) + offset, pixel_bytes, -target,
                       line.target_pixels - target};
-        if (is_whole && count == width) return body.template operator()<true>(from, to, channel, width);
+        if (is_whole && count == width)
+          return body.template operator()<true>(from, to, channel, width);
         body.template operator()<false>(from, to, channel, count);
       });
     }

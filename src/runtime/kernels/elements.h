@@ -74,7 +74,8 @@ inline Floats widen_bf16(Halves x) { return Floats(extend(x) << 16); }
 
 inline Halves narrow_bf16(Floats x) {
 #ifdef __AVX512BF16__
-  return Halves(_mm512_cvtneps_pbh(x));  // Like the instruction that multiplies, it drops denormals.
+  return Halves(
+      _mm512_cvtneps_pbh(x));  // Like the instruction that multiplies, it drops denormals.
 #else
   constexpr uint32_t nan = 0x7fc0;
   const auto bits = Words(x);

@@ -124,8 +124,9 @@ void dot_rows(Rows<const T> a, Rows<const T> b, const T* addend, T* dots, int64_
 }
 
 template <typename T>
-constexpr MatrixKernels<T> kernels{lanes<T>,     panel_width<T>, multiply<MultiplyAdd<T>>, copy<T>,
-                                   transpose<T>, accumulate<T>,  dot_rows<T>};
+constexpr MatrixKernels<T> kernels{lanes<T>,   panel_width<T>, multiply<MultiplyAdd<T>>,
+                                   copy<T>,    transpose<T>,   accumulate<T>,
+                                   dot_rows<T>};
 
 }  // namespace
 

@@ -87,12 +87,13 @@ struct DepthwiseLine {
   int64_t source_pixels = 0;  // in a line, like the next two
   int64_t target_pixels = 0;
   int64_t padding = 0;
-  const Tap* rows = nullptr;  // of the window that meet the source: a first tap, and a line's offset
+  const Tap* rows =
+      nullptr;  // of the window that meet the source: a first tap, and a line's offset
   int64_t row_count = 0;
   const char* source = nullptr;
   char* target = nullptr;
-  float* weights = nullptr;     // padded to whole vectors, like the bias
-  int64_t weight_stride = 0;    // between taps
+  float* weights = nullptr;   // padded to whole vectors, like the bias
+  int64_t weight_stride = 0;  // between taps
   const float* bias = nullptr;
   Prefetch* prefetch = nullptr;  // advances for each vector of about eight pixels
 };

@@ -16,7 +16,8 @@ namespace graphopt::runtime {
 namespace {  // each instruction set needs its own copy
 
 inline constexpr Isa compiled_isa = Isa::GRAPHOPT_ISA;
-inline constexpr int vector_bytes = compiled_isa >= Isa::Avx512 ? 64 : 16 << static_cast<int>(compiled_isa);
+inline constexpr int vector_bytes =
+    compiled_isa >= Isa::Avx512 ? 64 : 16 << static_cast<int>(compiled_isa);
 #ifdef __aarch64__
 inline constexpr int vector_registers = 32;
 #else

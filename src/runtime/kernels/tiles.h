@@ -91,8 +91,10 @@ template <class Dot, typename T, int Height, int Vectors>
         GRAPHOPT_UNROLL
         for (int r = 0; r < Height; ++r) {
           GRAPHOPT_UNROLL
-          for (int v = 0; v < last; ++v) sums[r][v] = Dot::add(sums[r][v], load(addend[r] + column + (v * lanes<T>)));
-          sums[r][last] = Dot::add(sums[r][last], tail.load(addend[r] + column + (last * lanes<T>)));
+          for (int v = 0; v < last; ++v)
+            sums[r][v] = Dot::add(sums[r][v], load(addend[r] + column + (v * lanes<T>)));
+          sums[r][last] =
+              Dot::add(sums[r][last], tail.load(addend[r] + column + (last * lanes<T>)));
         }
       }
       GRAPHOPT_UNROLL

@@ -58,8 +58,8 @@ class BlockedProduct {
   template <typename Finish>
   void run(const ProductBox<T>& box, std::byte* scratch, int worker, const Finish& finish) const {
     // A single row would use each packed element only once.
-    if (box.sizes.rows == 1 && box.packed_b.data == nullptr && box.a.column_stride == 1 && box.b.row_stride == 1 &&
-        box.sizes.depth >= kernels_.lanes) {
+    if (box.sizes.rows == 1 && box.packed_b.data == nullptr && box.a.column_stride == 1 &&
+        box.b.row_stride == 1 && box.sizes.depth >= kernels_.lanes) {
       kernels_.dot_rows({box.a.data}, box.b.transposed().rows(), box.addend.data, box.out.data,
                         box.sizes.columns, box.sizes.depth);
       return finish({0, 1}, {0, box.sizes.columns});

@@ -39,9 +39,7 @@ class FloatProduct final : public Routine {
          problem_.sizes.columns, reinterpret_cast<T*>(packed));
   }
 
-  void run(void* const* data, std::byte* scratch) const override {
-    run_with(data, scratch, {});
-  }
+  void run(void* const* data, std::byte* scratch) const override { run_with(data, scratch, {}); }
 
   [[nodiscard]] bool takes_epilogue() const override { return !problem_.is_transposed; }
 

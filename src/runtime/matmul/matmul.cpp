@@ -79,8 +79,9 @@ RoutinePointer make_own(const Routines::Matmul& matmul, int threads) {
                            .type = is_f64(matmul.a.dtype) ? kF64 : kF32,
                            .rounded = multiplies_bf16(matmul) ? 2U : 0U},
                           threads, [&] {
-                            return is_f64(matmul.a.dtype) ? make_float_product<double>(wide, threads)
-                                                          : make_float_product<float>(wide, threads);
+                            return is_f64(matmul.a.dtype)
+                                       ? make_float_product<double>(wide, threads)
+                                       : make_float_product<float>(wide, threads);
                           });
 }
 

@@ -25,7 +25,8 @@ Problem::Problem(const Routines::Matmul& matmul, bool may_transpose)
   // Vectors run along rows, so a single column is better computed as a single row. Integers are the
   // exception, since their instruction treats its two factors differently.
   const bool has_one_column = sizes.columns == 1 && matmul.out.dtype.code != kDLInt;
-  is_transposed = may_transpose && out.row_stride == 1 && (out.column_stride != 1 || has_one_column);
+  is_transposed =
+      may_transpose && out.row_stride == 1 && (out.column_stride != 1 || has_one_column);
   if (is_transposed) {
     std::swap(a, b);
     std::swap(sizes.rows, sizes.columns);

@@ -14,8 +14,8 @@ namespace graphopt::runtime {
 namespace {
 
 // Each block of rows makes a pass over the projection and its gradient. This many rows keep that
-// pass small beside the products, while the block's logits stay a fraction of the whole. Products in
-// bf16 take half the time. A block also forks four times, so each thread needs a few rows of it.
+// pass small beside the products, while the block's logits stay a fraction of the whole. Products
+// in bf16 take half the time. A block also forks four times, so each thread needs a few rows of it.
 int64_t most_rows(DLDataType dtype, int threads) {
   return std::clamp<int64_t>(int64_t{16} * threads, is_bf16(dtype) ? 512 : 256, 1024);
 }
@@ -126,7 +126,8 @@ class ProjectedLoss final : public Routine {
       T* const start = operand.in<T>(data);
       return start != nullptr ? start + offset : nullptr;
     };
-    void* const input = loss_.input.in<char>(data) + (first * input_stride_ * loss_.input.dtype.bits / 8);
+    void* const input =
+        loss_.input.in<char>(data) + (first * input_stride_ * loss_.input.dtype.bits / 8);
     void* const projection = loss_.projection.in(data);
     T* const logits = logits_.in(scratch);
     T* const grad_projection = loss_.grad_projection.in<T>(data);
@@ -145,7 +146,8 @@ class ProjectedLoss final : public Routine {
     for_each_task(threads_, grad_bias != nullptr ? threads_ : 0, [&](int64_t part, int) {
       const auto [begin, end] = share(classes_, part, threads_, line);
       for (int64_t row = 0; row < block.rows; ++row)
-        matrices_.accumulate(logits + (row * logit_stride_) + begin, grad_bias + begin, end - begin);
+        matrices_.accumulate(logits + (row * logit_stride_) + begin, grad_bias + begin,
+                             end - begin);
     });
     multiply(block.grad_input, logits, projection, nullptr, at(loss_.grad_input, first * depth_));
     multiply(block.grad_projection, input, logits, grad_projection, grad_projection);

@@ -29,12 +29,12 @@ class StripProductRoutine final : public Routine {
         boxes_(problem_, threads_, {1, strips_.width(), 0}),
         // Room for the zeros that fill the last word.
         a_stride_(WordPacker::padded(problem_.sizes.depth + codes_in_word(Code::I4))),
-        block_rows_(even_block(boxes_.largest().rows, core_cache_bytes() / 3 / 4 / a_stride_,
-                               tile_height)),
+        block_rows_(
+            even_block(boxes_.largest().rows, core_cache_bytes() / 3 / 4 / a_stride_, tile_height)),
         a_memory_(scratch_.reserve<float>(block_rows_ * a_stride_, threads_)),
         a_sums_(scratch_.reserve<float>(block_rows_ * strips_.general_format().groups, threads_)),
-        b_memory_(
-            scratch_.reserve<char>(loose_strips_at_once * strips_.general_format().bytes, threads_)),
+        b_memory_(scratch_.reserve<char>(loose_strips_at_once * strips_.general_format().bytes,
+                                         threads_)),
         sums_(scratch_.reserve<float>(block_rows_ * sum_stride(), threads_)) {}
 
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }

@@ -60,7 +60,9 @@ void Strips::lay_out(StripFormat& format) const {
 }
 
 bool Strips::is_frozen() const {
-  const auto is_fixed = [](const Operand& operand) { return !operand.present || operand.is_frozen; };
+  const auto is_fixed = [](const Operand& operand) {
+    return !operand.present || operand.is_frozen;
+  };
   return codes_.is_frozen && is_fixed(zeros_) && is_fixed(scales_) && is_fixed(offsets_);
 }
 
@@ -92,13 +94,15 @@ Strips::Fit Strips::fit(void* const* data) const {
 
   const std::span zeros = values_of(zeros_, data);
   const float zero = zeros.empty() ? 0 : zeros[0];
-  format.has_offsets = std::ranges::count(zeros, zero) < std::ssize(zeros) ||
-                       std::ranges::any_of(values_of(offsets_, data), [](float x) { return x != 0; });
+  format.has_offsets =
+      std::ranges::count(zeros, zero) < std::ssize(zeros) ||
+      std::ranges::any_of(values_of(offsets_, data), [](float x) { return x != 0; });
   fit.middle = stored_ == Element::U8 ? unsigned_middle : 0;
   if (highest - lowest < 16) {
     format.code = Code::I4;
     // If it can be the zero itself, the product needs no sums of `a`.
-    const bool suits = zero >= static_cast<float>(highest - 7) && zero <= static_cast<float>(lowest + 8);
+    const bool suits =
+        zero >= static_cast<float>(highest - 7) && zero <= static_cast<float>(lowest + 8);
     fit.middle = suits ? static_cast<int>(zero) : lowest + 8;
   }
   format.bias = format.has_offsets ? 0 : static_cast<float>(fit.middle) - zero;
@@ -146,7 +150,8 @@ void Strips::pack_groups(void* const* data, const StripFormat& format, int middl
   const float* const zeros = zeros_.in<const float>(data);
   const float* const offsets = offsets_.in<const float>(data);
   for (int64_t group = 0; format.has_offsets && group < format.groups; ++group) {
-    float* const target = reinterpret_cast<float*>(strip + format.offsets_start) + (group * width());
+    float* const target =
+        reinterpret_cast<float*>(strip + format.offsets_start) + (group * width());
     const int64_t first = (group * columns_) + columns.begin;
     for (int64_t i = 0; i < columns.size(); ++i) {
       const float steps = static_cast<float>(middle) - (zeros != nullptr ? zeros[first + i] : 0);

@@ -57,10 +57,11 @@ class WordProduct final : public Routine {
   [[nodiscard]] PackedForm packed_form() const override {
     if (!keeps_b_) return {};
     const auto [rows, columns, depth] = problem_.sizes;
-    return {sizeof(float) * packed_size(packer_.matrices, words_in(depth), columns),
-            problem_.b.slot,
-            "words",
-            {problem_.b.dtype.bits, depth, columns, problem_.b.row_stride, problem_.b.column_stride}};
+    return {
+        sizeof(float) * packed_size(packer_.matrices, words_in(depth), columns),
+        problem_.b.slot,
+        "words",
+        {problem_.b.dtype.bits, depth, columns, problem_.b.row_stride, problem_.b.column_stride}};
   }
 
   void prepack(void* const* data, std::byte* /*scratch*/, std::byte* packed) const override {
@@ -185,9 +186,10 @@ class WordProduct final : public Routine {
     }
     const int64_t parts = boxes_.parts().depth;
     const Matrix<float> whole =
-        parts == 1 ? problem_.out.matrix<float>(c.data, c.box.batch)
-                   : Matrix<float>{partials_.in(c.scratch, (c.box.batch * parts) + c.box.depth_part),
-                                   problem_.sizes.columns};
+        parts == 1
+            ? problem_.out.matrix<float>(c.data, c.box.batch)
+            : Matrix<float>{partials_.in(c.scratch, (c.box.batch * parts) + c.box.depth_part),
+                            problem_.sizes.columns};
     return whole.from(rows.begin, columns.begin);
   }
 
@@ -202,9 +204,9 @@ class WordProduct final : public Routine {
       if (depths.begin == 0) start = addend.words().rows();
       addend = {};
     }
-    const Matrix<const float> a = packer_.pack_left(
-        problem_.a.any(c.data, c.box.batch).from(rows.begin, depths.begin), a_type_, rows.size(),
-        depths.size(), a_memory_.in(c.scratch, c.worker));
+    const Matrix<const float> a =
+        packer_.pack_left(problem_.a.any(c.data, c.box.batch).from(rows.begin, depths.begin),
+                          a_type_, rows.size(), depths.size(), a_memory_.in(c.scratch, c.worker));
     packer_.multiply(b_type_, {rows.size(), columns.size(), words_in(depths.size())}, a, panels,
                      start, sums.rows(), prefetches);
     if (!is_whole_sum || depths.end < c.box.depths.end) return;
@@ -261,7 +263,7 @@ class WordProduct final : public Routine {
 RoutinePointer try_word_product(const Routines::Matmul& matmul, int threads) {
   const Problem problem(matmul);
   const bool has_instructions =
-      matmul.out.dtype.code == kDLInt ||
+      matmul.b.dtype.bits == 8 ||
       (multiplies_bf16(matmul) && best_kernels<WordKernels>().multiply_bf16 != nullptr);
   if (!has_instructions || problem.sizes.depth == 0 || problem.addend.column_stride != 1 ||
       !problem.a.has_contiguous_lines() || !problem.b.has_contiguous_lines())

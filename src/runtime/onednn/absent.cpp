@@ -11,7 +11,9 @@ RoutinePointer with_full_team(RoutinePointer /*onednn*/,
   return make_own();
 }
 
-RoutinePointer try_onednn_matmul(const Routines::Matmul& /*matmul*/, int /*threads*/) { return nullptr; }
+RoutinePointer try_onednn_matmul(const Routines::Matmul& /*matmul*/, int /*threads*/) {
+  return nullptr;
+}
 
 RoutinePointer try_onednn_convolution(const Convolving& /*problem*/, int /*threads*/) {
   return nullptr;

@@ -12,7 +12,7 @@
 namespace graphopt::runtime {
 namespace {
 
-constexpr size_t max_operands = 11;  // those of attention's gradient
+constexpr size_t max_operands = 12;  // those of attention's gradient
 
 ConversionKernels::Convert find_conversion(DLDataType from, DLDataType to) {
   const auto kernels = best_kernels<ConversionKernels>();

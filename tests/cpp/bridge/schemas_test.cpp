@@ -30,7 +30,8 @@ TEST_CASE("a built-in op is random exactly if libtorch tags it so") {
   for (const Op* op : standard_ops()->overloads("aten")) {
     // Its tag is for dropout, which the CPU's kernel refuses.
     if (op->base_name() == "_scaled_dot_product_flash_attention_for_cpu") continue;
-    // Attention's backward is tagged too, but only repeats the dropout of the seeds that it is given.
+    // Attention's backward is tagged too, but only repeats the dropout of the seeds that it is
+    // given.
     if (op->traits.derivative && op->schema.find("philox_seed")) continue;
     INFO(op->name());
     const char* tags = graphopt_torch_tags(op->name().c_str());

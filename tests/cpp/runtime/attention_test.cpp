@@ -186,6 +186,13 @@ TEST_CASE("attention in every type, with and without causality") {
   }
 }
 
+TEST_CASE("attention for one query") {
+  for (const DLDataType dtype : {f32, bf16, f16}) {
+    check_attention({2, 6, 2, 1, 700, 40, false, dtype});
+    check_attention({1, 3, 3, 1, 1, 7, false, dtype, 20});
+  }
+}
+
 TEST_CASE("attention across several blocks of keys and queries") {
   check_attention({1, 1, 1, 60, 1100, 8});
   check_attention({1, 2, 1, 800, 530, 4, true});

@@ -245,6 +245,24 @@ TEST_CASE("half-precision convolutions with padding that oneDNN is not trusted w
   check_convolution({16, 144, 128, {{1, 4, 2, 1, 2}}, 2, false, bf16});
 }
 
+TEST_CASE("depthwise convolutions with the usual windows") {
+  for (const DLDataType dtype : {f32, bf16}) {
+    for (const auto& [taps, stride] : {std::pair(3, 1), {3, 2}, {5, 1}, {5, 2}, {7, 1}}) {
+      for (const int64_t before : {0, 1, taps / 2, taps + 1}) {
+        check_convolution({2,
+                           19,
+                           19,
+                           {{5, 3, 2, 1, 3, 2}, {23, taps, stride, before, taps / 2}},
+                           19,
+                           false,
+                           dtype});
+      }
+      check_convolution({1, 32, 32, {{2, taps, stride, taps / 2, taps / 2}}, 32, false, dtype});
+      check_convolution({1, 5, 5, {{9, taps, stride, 1, 1}}, 5, true, dtype});
+    }
+  }
+}
+
 TEST_CASE("pointwise convolutions") {
   for (const DLDataType dtype : {f32, bf16}) {
     for (const Weights weights : {Weights::Contiguous, Weights::Spaced}) {

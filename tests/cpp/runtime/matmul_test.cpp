@@ -7,6 +7,8 @@
 #include <thread>
 
 #include "harness.h"
+#include "runtime/onednn/onednn.h"
+#include "runtime/program.h"
 
 namespace graphopt::runtime::testing {
 namespace {
@@ -57,7 +59,8 @@ Encoded product_of(const std::vector<Tensor>& operands) {
       .a = operands[0], .b = operands[1], .addend = operands[2], .out = operands[3]});
 }
 
-void check_product(const Case& c, const std::vector<Tensor>& operands) {
+void check_product(const Case& c, const std::vector<Tensor>& operands,
+                   RoutineFactory* make = make_matmul) {
   CAPTURE(c.m, c.k, c.n, c.a, c.b, c.addend, c.out, name_of(c.dtype), c.batch);
   const int64_t rows = (c.batch.empty() ? 1 : c.batch[0]) * c.m;
   const std::vector<double> a = operands[0].values();
@@ -70,7 +73,7 @@ void check_product(const Case& c, const std::vector<Tensor>& operands) {
       for (int64_t n = 0; n < c.n; ++n) out[(row * c.n) + n] += a[(row * c.k) + k] * b[b_row + n];
     }
   }
-  check({make_matmul, product_of(operands), {out}, c.k});
+  check({make, product_of(operands), {out}, c.k});
 }
 
 void check_product(const Case& c) { check_product(c, operands_of(c)); }
@@ -105,7 +108,46 @@ TEST_CASE("a product takes every type") {
   }
 }
 
-TEST_CASE("a half-precision product large enough for oneDNN") {
+TEST_CASE("a product of few rows reads half-precision weights as they are") {
+  for (const DLDataType dtype : {bf16, f16}) {
+    for (int64_t m = 1; m <= 6; ++m)
+      check_product(
+          {m, 131 + m, 500 + m, Rows, m % 2 == 0 ? Rows : Columns, SameRows, Rows, dtype});
+  }
+}
+
+TEST_CASE("a bf16 product is divided into boxes and blocks") {
+  check_product({1100, 1101, 20, Rows, Columns, Rows, Rows, bf16});
+  check_product({31, 301, 1500, Columns, Rows, SameRows, Rows, bf16});
+  check_product({16, 9001, 24, Columns, Rows, SameRows, Rows, bf16});
+}
+
+// oneDNN is chosen only on a CPU with AMX, so this also calls it directly.
+RoutinePointer make_in_onednn_if_possible(const RoutineSpec& spec) {
+  const auto own = [spec] { return make_matmul(spec); };
+  RoutinePointer onednn = has_half_instructions(bf16)
+                              ? try_onednn_matmul(spec.read<Routines::Matmul>(), spec.threads)
+                              : nullptr;
+  return onednn ? with_full_team(std::move(onednn), own) : own();
+}
+
+TEST_CASE("an f32 factor beside a bf16 one, and an f32 result") {
+  for (const auto make : {make_in_onednn_if_possible, static_cast<RoutineFactory*>(make_matmul)}) {
+    for (const Order order : {Rows, Columns}) {
+      for (const size_t wide : {0, 1}) {
+        const Case c{45, 77, 70, order, order, order == Rows ? Rows : SameRows};
+        Case narrow = c;
+        narrow.dtype = bf16;
+        std::vector<Tensor> operands = operands_of(c);
+        operands[wide].assign(operands_of(narrow)[wide].values());
+        operands[1 - wide] = operands_of(narrow)[1 - wide];
+        check_product(c, operands, make);
+      }
+    }
+  }
+}
+
+TEST_CASE("a batch of bf16 products in any layout") {
   for (const Order a : {Rows, Columns, Interleaved}) {
     for (const Order b : {Rows, Columns, Interleaved}) {
       check_product({53, 71, 67, a, b, a == b ? SameRows : Absent, Rows, bf16, {3}});

@@ -192,8 +192,57 @@ GRAPHOPT_INLINE V pow(V a, V b) {
   }
 }
 
+#ifdef GRAPHOPT_AVX512
+// A polynomial for each quarter of [0, 4). One instruction looks a coefficient up for all lanes, so
+// this takes less than half the time of the general formula.
+GRAPHOPT_INLINE Vec<f32, 16> erf_in_pieces(Vec<f32, 16> x) {
+  using V = Vec<f32, 16>;
+  constexpr V kCoefficients[] = {
+      {-0.0247335043, -0.0524474606, -0.0298493933, 0.0156883169, -0.00291661266, 0.0378997959,
+       0.0361652598, 0.0235612728, 0.0267684199, 0.0209240597, -0.0390330479, 0.0108301751,
+       -0.0299170725, 0.0143632246, 0.0358919837, -0.00708415778},
+      {0.121845551, 0.084803462, -0.00522770174, -0.0799925104, -0.0577839129, -0.0600369163,
+       -0.0307719819, -0.0075509171, -0.00941301882, -0.00883284304, 0.0358101204, -0.00714328187,
+       0.0248633809, -0.0115127973, -0.0291242879, 0.0057637319},
+      {-0.00159836654, 0.125923619, 0.186491832, 0.158198789, 0.0651337951, -0.00217061793,
+       -0.0393887386, -0.0434426405, -0.0273097567, -0.0129861338, -0.0179287363, -0.000189370548,
+       -0.00850992277, 0.00340382126, 0.00905753393, -0.00180973113},
+      {-0.375986755, -0.309040785, -0.146928728, 0.0257298928, 0.139009014, 0.166938752,
+       0.137952745, 0.0894418061, 0.0471456572, 0.020809805, 0.00974812638, 0.00230188575,
+       0.0019098859, -0.000357367273, -0.00132637064, 0.000277384999},
+      {-5.30355919e-06, -0.265011847, -0.439359993, -0.482124388, -0.415155321, -0.295607954,
+       -0.178336427, -0.0923033804, -0.0412551388, -0.0160035212, -0.00554774189, -0.00157890783,
+       -0.000499523536, -5.45445109e-05, 8.08955228e-05, -2.29515572e-05},
+      {1.12837923, 1.06001437, 0.878781676, 0.642928839, 0.415109009, 0.236519769, 0.118928432,
+       0.0527733304, 0.0206645168, 0.00714023504, 0.00218147459, 0.000585236528, 0.000141809011,
+       2.79293545e-05, 2.28098088e-06, 1.49540176e-06},
+      {0, 0.276326388, 0.520499885, 0.711155653, 0.842700779, 0.92290014, 0.966105163, 0.986671686,
+       0.995322287, 0.998537302, 0.999593019, 0.999899387, 0.999977887, 0.999995708, 0.999999285,
+       0.999999881}};
+  const V size = at_most(abs(x), 0x1.fffffep1F);
+  const auto piece = convert<i32>(size * 4);
+  const V rest = fma(convert<f32>(piece), all<V>(-0.25F), size);
+  V sum = shuffle(kCoefficients[0], kCoefficients[0], piece);
+#pragma GCC unroll 6
+  for (int power = 1; power < 7; ++power)
+    sum = fma(sum, rest, shuffle(kCoefficients[power], kCoefficients[power], piece));
+  return copysign(sum, x);
+}
+#endif
+
 template <class V>
 GRAPHOPT_INLINE V erf(V x) {
+#ifdef GRAPHOPT_AVX512
+  // Every width takes the same way, so that a value has the same bits wherever it is fused.
+  if constexpr (kIsSingle<V> && sizeof(V) == 64) return erf_in_pieces(x);
+  if constexpr (kIsSingle<V> && sizeof(V) < 64) {
+    Vec<f32, 16> wide{};
+    __builtin_memcpy(&wide, &x, sizeof x);
+    wide = erf_in_pieces(wide);
+    __builtin_memcpy(&x, &wide, sizeof x);
+    return x;
+  }
+#endif
   const V size = at_most(abs(x), by_precision<V>(4, 6));
   V near;        // erf(x)/x - 1, below 1
   V complement;  // erfc(x), above
