@@ -206,9 +206,7 @@ void gather_pooling(Job& job) { gather_pooling_gradients(job.graph, job.target);
 
 void merge_into_products(Job& job) {
   widen_weight_gradients(job.graph);
-  if (generates_cuda(job)) return;
-  read_weights_uncast(job.graph);
-  accumulate_tangent_products(job.graph);
+  if (!generates_cuda(job)) read_weights_uncast(job.graph);
 }
 
 void suit_nvidias_libraries(Job& job) {

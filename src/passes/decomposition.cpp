@@ -115,6 +115,8 @@ class Decomposer {
     if (op.formula && !op.is_registered && !policy.is_kept) return spell_out(node);
     if (covered && policy.is_kept) descent_.note_refusal(node, "it is kept whole");
     if (covered && !policy.is_kept && (decompose(node) || expand(node))) return;
+    if (covered && !policy.is_kept && op.decompose && op.lower && targets::generates(target_, op))
+      return;
     node.is_opaque = true;
     const bool is_custom = !op.is_torch_builtin() && !op.lower;
     if (policy.is_forbidden || !(is_custom || targets::has_fallback(target_)))
@@ -159,7 +161,7 @@ class Decomposer {
       return replacement != nullptr &&
              replacement->type().numel().example() == result->type().numel().example();
     };
-    if (!std::ranges::all_of(node.results(), is_served)) return false;
+    if (replacements.empty() || !std::ranges::all_of(node.results(), is_served)) return false;
     replace(builder, node, replacements, &node.op());
     return true;
   }

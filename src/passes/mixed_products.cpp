@@ -75,31 +75,6 @@ Value* uncast(Builder& builder, Value* factor) {
              : nullptr;
 }
 
-// Whether the tensor's elements lie in the same order as those of the product that it views.
-bool lies_like(const TensorType& type, const Rearranged& product, const Value& view) {
-  return is_dense(type) && type.sizes == view.type().sizes && type.strides == view.type().strides &&
-         type.dtype == product.source->type().dtype && type.offset == 0;
-}
-
-void accumulate(Graph& graph, Node& sum, Value* term, Value* other) {
-  const Rearranged product(term);
-  const Node* node = product.source->producer();
-  if (!is_product(node) || node->call().has("addend") || !product.is_only_use() ||
-      !lies_like(other->type(), product, *term) ||
-      std::ranges::none_of(node->operands(), [](Value* factor) {
-        return factor->base()->kind() == Value::Kind::Tangent;
-      }))
-    return;
-  Builder builder(sum);
-  const TensorType& type = other->type();
-  const DimOrder order = memory_order(type.sizes, type.strides);
-  Value* in_order = builder.call("aten.permute", {other, Shape(order.begin(), order.end())});
-  Value* addend = builder.call("aten.view", {in_order, product.source->type().sizes});
-  Value* total = builder.add(node->op(), ops::replaced<Arg>(node->args(), 2, addend))->result();
-  graph.replace_uses(sum.result(),
-                     conform(builder, product.applied_to(builder, total), *sum.result(), 0));
-}
-
 }  // namespace
 
 void widen_weight_gradients(Graph& graph) {
@@ -133,19 +108,6 @@ void read_weights_uncast(Graph& graph) {
       args[side] = wide;
       graph.replace_uses(node->result(), builder.call("graphopt.mixed_matmul", std::move(args)));
       break;
-    }
-  }
-  eliminate_dead_code(graph);
-}
-
-void accumulate_tangent_products(Graph& graph) {
-  for (Node* sum : graph.nodes()) {
-    if (sum->phase != Phase::Backward || sum->is_opaque || sum->op().name() != "aten.add.Tensor" ||
-        sum->operands().size() != 2 || !sum->call().arg("alpha").is_number(1) ||
-        is_half(sum->result()->type().dtype))
-      continue;
-    for (const size_t side : {0, 1}) {
-      if (sum->is_used()) accumulate(graph, *sum, sum->operands()[side], sum->operands()[1 - side]);
     }
   }
   eliminate_dead_code(graph);

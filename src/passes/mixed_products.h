@@ -14,8 +14,4 @@ void widen_weight_gradients(Graph& graph);
 // no such copy for backward. Only the CPU gains from it.
 void read_weights_uncast(Graph& graph);
 
-// Adds a product of a tangent onto the gradient that it joins, and not beside it. If that output
-// gets no gradient, the product then has nothing to write.
-void accumulate_tangent_products(Graph& graph);
-
 }  // namespace graphopt

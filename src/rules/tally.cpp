@@ -80,7 +80,7 @@ void Tally::note_miss(const Rule& rule, const void* place, const std::string& wh
 }
 
 void Tally::note_refusal(const Site& fusion, const std::string& reason) {
-  const Value* root = fusion.outputs[0];
+  const Value* root = fusion.outputs.back();
   fusions_[fusion.rule->name].misses.add(root, {0, describe(*root->producer()) + ": " + reason});
 }
 
@@ -88,7 +88,7 @@ void Tally::note_hit(const Rewrite& rewrite) {
   const Site& site = rewrite.site;
   if (site.rule->is_built_in && !is_fusion(site.rule->name)) return;
   Progress& progress = (site.rule->is_built_in ? fusions_ : rules_)[site.rule->name];
-  progress.misses.remove(site.outputs[0]);
+  progress.misses.remove(site.rule->is_built_in ? site.outputs.back() : site.outputs[0]);
   RuleReport& report = progress.report;
   ++report.hits;
   report.replaced_backwards += site.backward == BackwardPlan::Own ? 1 : 0;

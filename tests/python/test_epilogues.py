@@ -39,6 +39,8 @@ def assert_agrees(function, *args, dynamic=False):
     for ours, theirs in zip(
         *(torch.utils._pytree.tree_leaves(x) for x in (found, expected)), strict=True
     ):
+        if theirs is None:
+            continue
         scale = float(theirs.detach().nan_to_num(0, 0, 0).abs().max())
         share = 1e-2 if theirs.dtype == torch.bfloat16 else 1e-4
         torch.testing.assert_close(ours, theirs, rtol=0, atol=share * scale, equal_nan=True)

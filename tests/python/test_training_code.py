@@ -92,8 +92,9 @@ def test_topk_breaks_ties_as_eager_does(length, k, dtype):
     torch.testing.assert_close(without_libtorch(extremes)(x), extremes(x), equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_grouped_products(dtype):
+def test_grouped_products():
+    dtype = torch.bfloat16  # PyTorch traces no other.
+
     def experts(x, w, ends):
         return torch._grouped_mm(x, w.mT, ends)
 

@@ -4,6 +4,8 @@
 #include <map>
 #include <set>
 
+#include "rules/builtin/attention_rules.h"
+#include "rules/builtin/loss_rules.h"
 #include "rules/rewrite/backward_half.h"
 #include "rules/rewrite/site_gradients.h"
 #include "support/format.h"
@@ -13,106 +15,6 @@ namespace graphopt::rules {
 namespace {
 
 using Families = std::set<std::string_view>;
-
-constexpr std::string_view kAttention = R"(
-{also}rule attention(
-        q: [{batch}, l, d], kt: [{batch}, d, s], v: [{batch}, s, e], q_scale: Scalar?, k_scale: Scalar?,
-        factor: Scalar?, divisor: Scalar?, {more_parameters}):
-    product = (q * q_scale) @ (kt * k_scale)
-    scores = either(product / divisor, product * factor)
-    weights = {softmax}
-    match   y = {dropped} @ v
-    where   y.shape == [{batch}, l, e] and q.is_floating_point() and v.dtype == q.dtype
-    where   {mask_condition}
-    where   {dropout_condition}
-    where   {scale_condition}
-    q4, k4, v4 = [q{widen}, kt.mT{widen}, v{widen}]
-    bias = {bias}
-    seed = {seed}
-    scale = 1.0 * q_scale * k_scale * factor / (1.0 * divisor)
-    out, logsumexp = graphopt::attention(q4, k4, v4, bias, seed, scale, {p}, {flags})
-    replace out{narrow}.contiguous()
-    backward dy
-    dq, dk, dv{ds} = graphopt::{biased}attention_backward(
-        dy{widen}, q4, k4, v4, out, logsumexp, bias, seed, scale, {p}, {flags})
-    gradient q, kt, v{and_mask} = [dq{narrow}, dk{narrow}.mT, dv{narrow}{dmask}]
-)";
-
-struct AttentionForm {
-  bool has_heads;
-  bool is_safe;
-  bool fills;
-  bool drops;
-  bool trains_bias;
-};
-
-// `half` is the type of the graph's half-precision batched products, if it has any. Autocast or the
-// model may then compute the softmax in f32, and round its result before or after the dropout.
-std::string attention_rule(AttentionForm form, std::string_view half, bool is_first) {
-  const auto maybe_cast = [&](const std::string& value, std::string_view dtype) {
-    return half.empty() ? value : fmt::format("either({0}, ({0}).to({1}))", value, dtype);
-  };
-  const std::string masked =
-      maybe_cast(form.fills ? "masked_fill(scores, mask, fill)" : "scores + mask", "float32");
-  const std::string weights = maybe_cast("weights", half);
-  const auto spelled = [](bool flag) { return flag ? "True" : "False"; };
-  return fmt::format(
-      kAttention, fmt::arg("also", is_first ? "" : "also "),
-      fmt::arg("batch", form.has_heads ? "b, h" : "b"),
-      fmt::arg("softmax", form.is_safe ? fmt::format("_safe_softmax({}, -1)", masked)
-                                       : fmt::format("_softmax({}, -1, _)", masked)),
-      fmt::arg("dropped",
-               form.drops ? maybe_cast(fmt::format("native_dropout({}, p, True)[0]", weights), half)
-                          : weights),
-      fmt::arg("mask_condition",
-               form.fills
-                   ? "fill <= -1"
-                   : "mask == None or mask.dtype == q.dtype or (mask.is_floating_point() and "
-                     "promote_types(promote_types(mask.dtype, q.dtype), float32) == float32)"),
-      fmt::arg("bias", form.fills
-                           ? "masked_fill(zeros_like(mask, dtype=q.dtype), mask, fill)"
-                           : "mask if mask == None or mask.dtype == q.dtype else mask.to(float32)"),
-      fmt::arg("more_parameters",
-               fmt::format("{}{}",
-                           form.fills ? "mask, fill: Scalar"
-                                      : (form.trains_bias ? "mask" : "mask: Tensor?"),
-                           form.drops ? ", p: Scalar" : "")),
-      fmt::arg("scale_condition",
-               form.trains_bias ? "not 1.0 * q_scale * k_scale * factor == 0" : "True"),
-      fmt::arg("biased", form.trains_bias ? "biased_" : ""),
-      fmt::arg("ds", form.trains_bias ? ", ds" : ""),
-      fmt::arg("and_mask", form.trains_bias ? ", mask" : ""),
-      fmt::arg("dmask", form.trains_bias
-                            ? ", (graphopt::sum_to(ds, mask.shape) / scale).to(mask.dtype)"
-                            : ""),
-      fmt::arg("dropout_condition", form.drops ? "p > 0 and p < 1" : "True"),
-      fmt::arg("p", form.drops ? "p" : "0.0"),
-      fmt::arg("seed", form.drops ? "graphopt::random_key()" : "None"),
-      fmt::arg("widen", form.has_heads ? "" : ".unsqueeze(0)"),
-      fmt::arg("narrow", form.has_heads ? "" : ".squeeze(0)"),
-      fmt::arg("flags", fmt::format("{}, {}", spelled(form.is_safe), spelled(form.fills))));
-}
-
-std::string attention_rules(const Graph& graph, const Families& present, bool is_for_gpu) {
-  std::string_view half;
-  for (const Node* node : graph.nodes()) {
-    if (node->op().family() == "aten.bmm" && is_half(node->result()->type().dtype))
-      half = node->result()->type().dtype == DType::BF16 ? "bfloat16" : "float16";
-  }
-  std::string text;
-  for (int number = 0;
-       number < (graph.has_backward && !is_for_gpu ? 32 : 16) && present.contains("aten.bmm");
-       ++number) {
-    const auto bit = [&](int position) { return ((number >> position) & 1) != 0; };
-    const AttentionForm form{bit(0), bit(1), bit(2), bit(3), bit(4)};
-    if (present.contains(form.is_safe ? "aten._safe_softmax" : "aten._softmax") &&
-        (!form.fills || (present.contains("aten.masked_fill") && !form.trains_bias)) &&
-        (!form.drops || present.contains("aten.native_dropout"))) {
-      text += attention_rule(form, half, text.empty());
-    }
-  }
-  return text;
-}
 
 // The op shares a key's head among queries by itself.
 constexpr std::string_view kGroupedHeads = R"(
@@ -128,64 +30,6 @@ rule grouped_heads(q, k: [b, h, s, d], v: [b, h, s, d], g: int, is_causal: Any, 
     gradient q, k, v = _scaled_dot_product_flash_attention_for_cpu_backward(
         dy, q, k, v, out, logsumexp, 0.0, is_causal, attn_mask=mask, scale=scale)
 )";
-
-// The op gives the gradients for a tangent of 1, since that is all but a factor of them. From bf16,
-// autocast or the model put casts around the softmax. In f16 the gradients would underflow before a
-// GradScaler's factor reached them.
-constexpr std::string_view kProjectedLoss = R"(
-{also}rule projected_loss(x: [{rows}, d], w: [d, classes], b: Tensor?, target: int64[n], weight: Tensor?,
-                    reduction: int, ignored: int):
-    {name} = x @ w + b
-    match   y = nll_loss_forward({scores}, target, weight, reduction, ignored)[0]
-    where   {dtypes} and not reduction == 0
-    where   b == None or (b.shape == [classes] and b.dtype == x.dtype)
-    loss, dx, dw, db = graphopt::projected_loss(
-        x{slice}.reshape([n, d]), w, b, target, weight, reduction, ignored, {logits})
-    replace loss
-    backward dy
-    row_factors = masked_fill(dy.expand([n]), target == ignored, 0).unsqueeze(1)
-    gradient x, w, b = [({dx}).to(x.dtype), (dw * dy).to(x.dtype), (db * dy).to(x.dtype)]
-)";
-
-// What the form whose logits are also used elsewhere calls them.
-constexpr std::string_view kSharedLogits = "shared";
-
-enum class Logits : uint8_t { Private, WithoutLastToken, Shared };
-
-std::string projected_loss_rule(Logits logits, bool is_bf16, bool is_first) {
-  const bool is_sliced = logits == Logits::WithoutLastToken;
-  const std::string_view name = logits == Logits::Shared ? kSharedLogits : "logits";
-  const std::string_view slice = is_sliced ? "[:, :-1]" : "";
-  const std::string scores = fmt::format(
-      fmt::runtime(is_bf16 ? "either(_log_softmax({0}.to(float32){1}.reshape([n, "
-                             "classes]).to(float32), -1, False), "
-                             "_log_softmax({0}{1}.reshape([n, classes]), -1, False).to(float32))"
-                           : "_log_softmax({0}{1}.reshape([n, classes]), -1, False)"),
-      name, slice);
-  return fmt::format(
-      kProjectedLoss, fmt::arg("also", is_first ? "" : "also "), fmt::arg("name", name),
-      fmt::arg("rows", is_sliced ? "batch, tokens" : "*rows"), fmt::arg("scores", scores),
-      fmt::arg("dtypes", is_bf16 ? "x.dtype == bfloat16 and y.dtype == float32"
-                                 : "(x.dtype == float32 or x.dtype == float64)"),
-      fmt::arg("slice", slice),
-      fmt::arg("logits",
-               logits == Logits::Shared ? fmt::format("{}.reshape([n, classes])", name) : "None"),
-      fmt::arg("dx", is_sliced
-                         ? "pad((dx * row_factors).reshape([batch, tokens - 1, d]), [0, 0, 0, 1])"
-                         : "(dx * row_factors).reshape(x.shape)"));
-}
-
-std::string projected_loss_rules(const Families& present, bool is_for_gpu) {
-  std::string text;
-  for (const Logits logits : {Logits::Private, Logits::WithoutLastToken, Logits::Shared}) {
-    if ((logits == Logits::WithoutLastToken && !present.contains("aten.slice")) ||
-        (logits == Logits::Shared && is_for_gpu))
-      continue;
-    text += projected_loss_rule(logits, false, text.empty());
-    if (present.contains("aten._to_copy")) text += projected_loss_rule(logits, true, false);
-  }
-  return text;
-}
 
 // A tied embedding's gradient goes straight into that of its other use.
 constexpr std::string_view kEmbeddingGradient = R"(
@@ -218,7 +62,7 @@ bool is_for_gpu(const FusionLimits& limits) {
 
 // cuDNN would lose a huge but finite mask in its logsumexp, and the own kernel has no tensor cores.
 bool is_slower_on_gpu(const Site& site) {
-  return is_half(captured(site, "q").type().dtype) &&
+  return is_half(captured(site, "v").type().dtype) &&
          std::ranges::any_of(site.nodes, [](const Node* node) {
            return node->op().family() == "aten.masked_fill" || node->op().family() == "aten.add";
          });
@@ -237,7 +81,7 @@ bool is_needed_outside(const Value& value, const Site& site) {
   while (!pending.empty()) {
     const Value* next = pending.back();
     pending.pop_back();
-    if (next == nullptr || next == site.outputs[0]) continue;
+    if (next == nullptr || next == site.outputs.back()) continue;
     if (!next->exits().empty()) return true;
     for (const Node* user : next->users()) {
       if (user->phase != value.phase()) continue;
@@ -290,7 +134,15 @@ bool has_plain_derivative(const Site& site, const GradientFlow& flow) {
     const auto [first, last] = steps.equal_range(node->op().family());
     for (auto step = first; step != last; ++step) ++allowed[step->second];
   }
-  return std::ranges::all_of(derivative_of(site, flow), [&](const Node* node) {
+  // An earlier output is also used inside the site, so it has two gradients to add up.
+  allowed["aten.add"] += static_cast<int>(site.outputs.size()) - 1;
+  const auto derivative = derivative_of(site, flow);
+  // torch.compile traces backward under autocast too, which casts a product's factors and result.
+  for (const Node* node : derivative) {
+    if (node->op().traits.matrix_product && is_half(node->result()->type().dtype))
+      allowed["aten._to_copy"] += 3;
+  }
+  return std::ranges::all_of(derivative, [&](const Node* node) {
     return only_moves(*node) || --allowed[node->op().family()] >= 0;
   });
 }

@@ -206,6 +206,11 @@ bool Matcher::value(const Expr& pattern, Value* value, Then then) {
     // These also match where the graph does nothing, so their operands see the value as it is.
     const Form form = form_of(pattern);
     if (form == Form::Cast) return cast(pattern, value, then);
+    // `origin` would skip a bound value that lies between two reshapes which undo each other.
+    if (const Expr* subject = pattern.calls("aten.reshape") ? &subject_of(pattern) : nullptr;
+        subject != nullptr && subject->kind == Kind::Variable && site_.bindings[subject->slot] &&
+        attempt([&] { return reshape(pattern, value, then); }))
+      return true;
     if (pattern.name == "aten.with_last_size" && value->type().rank() > 0) {
       return attempt([&] {
         checks_.push_back({value->producer(), "the last size", pattern.operands[1].get(),

@@ -15,6 +15,7 @@
 #include <new>
 #include <numeric>
 #include <random>
+#include <ranges>
 
 namespace graphopt::runtime::testing {
 namespace {
@@ -83,7 +84,10 @@ void check_with(const Call& call, int threads) {
   std::vector<void*> data;
   for (const Tensor& tensor : tensors) data.push_back(tensor.data());
   const RoutinePointer routine = call.make(spec_of(call.description, threads));
-  const std::vector<Tensor> results(tensors.end() - std::ssize(call.expected), tensors.end());
+  const auto end = std::ranges::find_if(std::views::reverse(tensors), [](const Tensor& tensor) {
+                     return tensor.operand().present;
+                   }).base();
+  const std::vector<Tensor> results(end - std::ssize(call.expected), end);
   const auto run = [&] {
     for (const Tensor& result : results) std::memset(result.data(), poison, result.bytes());
     routine->run(data.data(), guarded_memory(routine->scratch_bytes(), 64).get());
