@@ -17,7 +17,7 @@ import roofline
 import serving
 from measure import Figures, Settings, Step
 
-WIDTHS = ("f32", "bf16", "int8", "int4")
+CASES = ("f32-weights", "bf16-weights", "int8-weights", "int4-weights")
 CACHE_LENGTH = 1024
 FILLED = 128
 GROUP = 32  # int4 weights that share a scale, as in llama.cpp's Q4_0
@@ -103,14 +103,16 @@ def _own_step(model: Any, tokens: Tensor) -> Step:
 
 
 @torch.no_grad()
-def own_step(width: str) -> Step:
+def own_step(case: str) -> Step:
+    width = case.removesuffix("-weights")
     model, tokens = build()
     return _own_step(_narrowed(model, width), tokens)
 
 
 @torch.no_grad()
-def times(width: str, settings: Settings) -> Figures:
-    """ "memory" is how long it takes only to read that many bytes."""
+def times(case: str, settings: Settings) -> Figures:
+    """The figure for memory is how long it takes only to read the weights and the cache."""
+    width = case.removesuffix("-weights")
     model, tokens = build()
     narrow = _narrowed(model, width)
     expected, exact = (

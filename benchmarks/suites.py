@@ -55,7 +55,7 @@ SUITES = {
     "decoding": Suite(
         "One token of SmolLM2-135M",
         decoding.times,
-        decoding.WIDTHS,
+        decoding.CASES,
         columns=("memory", "llama.cpp", "graphopt"),
         ratio=lambda figures: figures["llama.cpp"] / figures["graphopt"],
         shares={"of bandwidth": lambda figures: figures["memory"] / figures["graphopt"]},

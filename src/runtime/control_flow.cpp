@@ -58,6 +58,8 @@ class Cond final : public Routine {
         if_true_(spec, cond_.if_true),
         if_false_(spec, cond_.if_false) {}
 
+  [[nodiscard]] bool calls_out() const override { return true; }
+
   void run(void* const* data, std::byte* /*scratch*/) const override {
     const Subprogram& branch = *cond_.predicate.in<const uint8_t>(data) != 0 ? if_true_ : if_false_;
     branch.run(cond_.operands, addresses_of(cond_.operands, data).data(),
@@ -84,6 +86,8 @@ class WhileLoop final : public Routine {
 
   // The body cannot overwrite its own inputs, so it writes to the results and to spare buffers in
   // alternate iterations.
+  [[nodiscard]] bool calls_out() const override { return true; }
+
   void run(void* const* data, std::byte* scratch) const override {
     const std::vector<void*> results = addresses_of(loop_.results, data);
     std::vector<void*> current = addresses_of(loop_.operands, data);

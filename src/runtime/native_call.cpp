@@ -58,6 +58,8 @@ class NativeCall final : public Routine {
 
   [[nodiscard]] bool can_be_replayed() const override { return false; }
 
+  [[nodiscard]] bool calls_out() const override { return true; }
+
   void run(void* const* data, std::byte* scratch) const override {
     Frame frame = frame_;
     for (size_t i = 0; i < frame.tensors.size(); ++i) frame.tensors[i].data = data[i];

@@ -33,11 +33,9 @@ Plan::Plan(const Program& program, Sizes sizes, int context, PlanCache& cache)
       at_origin(entry.origin, [&] { steps_[i].routine = make_routine(entry); });
     }
   });
-  for (size_t i = 0; i + 1 < steps_.size(); ++i) {
-    const RoutinePointer& next = steps_[i + 1].routine;
-    steps_[i].runs_next = next && next->is_epilogue() && steps_[i].routine->takes_epilogue();
-  }
+  merge_steps();
   if (program.replays) replayer_ = device_.make_replayer();
+  keeps_a_team_ = gains_from_a_team();
   lay_out_memory();
   outputs = (output_layouts_ = layouts(program.outputs, Storage::Output)).data();
   tangents = (tangent_layouts_ = layouts(program.tangents, Storage::Tangent)).data();
@@ -59,6 +57,23 @@ void Plan::check_tensor_bytes() const {
     }
   }
   if (!is_addressable(blocks)) sizes_.refuse(program_, "the memory for the tensors");
+}
+
+// It takes many short steps, of which some are long enough for threads.
+bool Plan::gains_from_a_team() const {
+  constexpr double kFlopsPerByte = 16;
+  constexpr double kLeastBytes = 1 << 22;        // in all: about a tenth of a millisecond
+  constexpr double kMostBytesPerStep = 1 << 22;  // on average
+  constexpr int kFewestSteps = 16;
+  double bytes = 0;
+  for (int i = program_.frozen_steps; i < program_.steps.count; ++i) {
+    if (!steps_[i].routine || steps_[i].routine->calls_out()) return false;
+    const i64* cost = &sizes_.integers[program_.steps[i].cost];
+    bytes += (static_cast<double>(cost[0]) / kFlopsPerByte) + static_cast<double>(cost[1]);
+  }
+  const int steps = program_.steps.count - program_.frozen_steps;
+  return device_.is_host() && context_ > 1 && steps >= kFewestSteps && bytes >= kLeastBytes &&
+         bytes <= kMostBytesPerStep * steps;
 }
 
 i64 Plan::place_packed_operands(i64 start) {
@@ -99,6 +114,7 @@ void Plan::lay_out_memory() {
     places_.push_back({is_frozen ? freeze_bytes(sizes_.integers[bytes]) : 0, is_frozen});
     blocks.push_back({is_frozen || held >= 0 ? 0 : sizes_.integers[bytes], first_step, last_step});
   }
+  hold_for_prologues(blocks);
   for (int i = 0; i < program_.steps.count; ++i) {
     Step& step = steps_[i];
     i64 scratch = step.routine ? static_cast<i64>(step.routine->scratch_bytes()) : 0;

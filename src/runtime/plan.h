@@ -50,6 +50,8 @@ class Plan : public graphopt_plan {
     i64 packed_offset = -1;     // in the frozen memory, if the routine packs anything
     bool fills_packed = false;  // Later steps with the same packed operand only read it.
     bool runs_next = false;     // as its epilogue
+    bool is_deferred = false;   // to the step whose prologue it is a part of
+    int prologue = -1;          // the first step of that
   };
 
   struct Place {
@@ -72,6 +74,7 @@ class Plan : public graphopt_plan {
 
   void check_tensor_bytes() const;
   void lay_out_memory();
+  [[nodiscard]] bool gains_from_a_team() const;
   // Returns where the frozen memory then ends.
   i64 place_packed_operands(i64 start);
   [[nodiscard]] std::vector<ArenaBlock> gradient_blocks() const;
@@ -84,6 +87,12 @@ class Plan : public graphopt_plan {
   std::vector<graphopt_layout> layouts(Table<PortEntry> ports, Storage own);
   void check(Table<PortEntry> ports, const DLTensor* tensors, const char* role, Storage own,
              unsigned flags) const;
+
+  // plan_merging.cpp
+  void merge_steps();
+  [[nodiscard]] bool can_be_prologue(int step, int user) const;
+  void hold_for_prologues(std::vector<ArenaBlock>& allocations) const;
+  [[nodiscard]] Prologue prologue_of(int user, Run& run) const;
 
   // plan_steps.cpp
   [[nodiscard]] void* address(const TensorEntry& tensor, const graphopt_call& call) const;
@@ -111,6 +120,7 @@ class Plan : public graphopt_plan {
   std::vector<Place> places_;  // of the allocations
   std::vector<i64> gradient_offsets_;
   int most_tensors_ = 0;
+  bool keeps_a_team_ = false;
   i64 own_scratch_bytes_ = 0;  // if its stages need different amounts, which the arena cannot hold
   std::vector<graphopt_layout> output_layouts_, tangent_layouts_, gradient_layouts_;
   std::vector<DLTensor> saved_;

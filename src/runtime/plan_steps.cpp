@@ -1,10 +1,12 @@
 // How a plan finds each step's tensors, and runs it.
 #include <cstring>
+#include <optional>
 
 #include "runtime/epilogue.h"
 #include "runtime/failure.h"
 #include "runtime/guards.h"
 #include "runtime/plan_cache.h"
+#include "runtime/prologue.h"
 #include "runtime/trace.h"
 #include "runtime/work.h"
 
@@ -118,7 +120,14 @@ int Plan::run_stage(int first_step, int end_step, const graphopt_call& call) con
       trace.end(program_.steps[next++], sizes_);
     }
   };
-  device_.enter(context_, &call, std::cref(run_steps));
+  const auto run_in_team = [&] {
+    // An observer is foreign code too.
+    if (!keeps_a_team_ || trace.is_observed() || Simulation::current() != nullptr ||
+        first_step < program_.frozen_steps)
+      return run_steps();
+    Team::lead(std::cref(run_steps));
+  };
+  device_.enter(context_, &call, std::cref(run_in_team));
   return next;
 }
 
@@ -178,6 +187,7 @@ void Plan::find_tensors(int step, Run& run, void** data) const {
 
 void Plan::run_step(int index, Run& run, void* const* data) const {
   const Step& step = steps_[index];
+  if (step.is_deferred) return;
   std::byte* scratch = run.own_scratch != nullptr
                            ? run.own_scratch
                            : static_cast<std::byte*>(run.call.arena) + step.scratch_offset;
@@ -187,6 +197,8 @@ void Plan::run_step(int index, Run& run, void* const* data) const {
   Extras extras{.zero_slots = run.zero_slots};
   if (step.packed_offset >= 0)
     extras.packed = static_cast<const std::byte*>(run.call.frozen) + step.packed_offset;
+  std::optional<Prologue> prologue;
+  if (step.prologue >= 0) extras.prologue = &prologue.emplace(prologue_of(index, run));
   if (!step.runs_next) return step.routine->run_with(data, scratch, extras);
   find_tensors(index + 1, run, run.epilogue_data.data());
   const Epilogue epilogue(*steps_[index + 1].routine, run.epilogue_data.data());

@@ -17,6 +17,7 @@
 namespace graphopt::runtime {
 
 class Epilogue;
+class Prologue;
 struct Program;
 struct StepEntry;
 
@@ -75,6 +76,7 @@ struct PackedForm {
 struct Extras {
   const std::byte* packed = nullptr;  // as `prepack` wrote it
   const Epilogue* epilogue = nullptr;
+  const Prologue* prologue = nullptr;
   uint64_t zero_slots = 0;  // a bit for each operand that is an absent tangent, and so all zeros
 };
 
@@ -98,6 +100,9 @@ class Routine {
   // Whether all that `run` does is to queue work, which depends only on the addresses.
   [[nodiscard]] virtual bool can_be_replayed() const { return true; }
 
+  // Whether it may run foreign code, which would get no threads from OpenMP inside a Team.
+  [[nodiscard]] virtual bool calls_out() const { return false; }
+
   // A routine may keep a frozen operand in a form of its own. `prepack` writes that, reading
   // only frozen operands.
   [[nodiscard]] virtual PackedForm packed_form() const { return {}; }
@@ -111,6 +116,15 @@ class Routine {
   // A kernel that can be the Epilogue of the step before it runs on a tile, on the calling thread.
   [[nodiscard]] virtual bool is_epilogue() const { return false; }
   virtual void run_tile(void* const* /*data*/, Tile /*tile*/) const {}
+
+  // A product with packed weights can be the Prologue of the step after it. It then computes any
+  // rows of this tile, which is its whole result, on the calling thread. Otherwise the tile is
+  // empty.
+  [[nodiscard]] virtual Tile rows_on_request() const { return {}; }
+  virtual void run_rows(void* const* /*data*/, int64_t /*first*/, int64_t /*end*/,
+                        const Extras& /*extras*/) const {}
+  // For its first operand.
+  [[nodiscard]] virtual bool takes_prologue(Tile /*result*/) const { return false; }
 
   // A routine whose results come with storage of their own is run in this way, if there is a
   // holder. `held` has each slot's number in that, or -1. A held result has no `data` yet.

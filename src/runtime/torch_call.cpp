@@ -55,6 +55,8 @@ class TorchCall final : public Routine {
   TorchCall& operator=(const TorchCall&) = delete;
   ~TorchCall() override { graphopt_torch_release(call_); }
 
+  [[nodiscard]] bool calls_out() const override { return true; }
+
   void run(void* const* data, std::byte* /*scratch*/) const override {
     const std::vector<DLTensor> tensors = at(data);
     graphopt_error error;

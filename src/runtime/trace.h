@@ -21,6 +21,7 @@ class Trace {
   ~Trace();
 
   [[nodiscard]] bool is_on() const { return observer_ != nullptr || path_ != nullptr; }
+  [[nodiscard]] bool is_observed() const { return observer_ != nullptr; }
 
   void begin(const StepEntry& step) {
     if (observer_ == nullptr) return;

@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "runtime/simulation.h"
+#include "runtime/team.h"
 #include "support/size_arithmetic.h"
 
 namespace graphopt::runtime {
@@ -68,6 +69,7 @@ void on_workers(int64_t threads, const Body& body) {
     return simulation->run(threads, threads,
                            [&](int64_t, int worker) { body(worker, static_cast<int>(threads)); });
   }
+  if (Team* team = Team::current()) return team->run(threads, body);
 #pragma omp parallel
   {
     const auto workers = static_cast<int>(std::min<int64_t>(threads, omp_get_num_threads()));

@@ -87,6 +87,37 @@ def test_after_a_convolution(kind):
     assert_agrees(block, leaf(2, 96, 21, 19), weight, leaf(96, 1, 1))
 
 
+class InvertedResidual(nn.Module):
+    def __init__(self, size, stride, keeps):
+        super().__init__()
+        self.widen, self.narrow = nn.Conv2d(16, 88, 1), nn.Conv2d(88, 16, 1)
+        self.mix, self.keeps = nn.Conv2d(88, 88, size, stride, size // 2, groups=88), keeps
+
+    def forward(self, x):
+        wide = F.relu6(self.widen(x.sin()))
+        mixed = self.mix(wide)
+        return self.narrow((mixed + wide if self.keeps else mixed).tanh())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("size", "stride", "keeps"), [(3, 1, False), (5, 2, False), (3, 1, True)])
+def test_a_depthwise_convolution_computes_its_source_line_by_line(
+    size, stride, keeps, tmp_path, monkeypatch
+):
+    model, x = InvertedResidual(size, stride, keeps), torch.randn(3, 16, 101, 75)
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "in.pt2")
+    graphopt.compile(tmp_path / "in.pt2", tmp_path / "out.so")
+    library = graphopt.load(tmp_path / "out.so")
+    torch.testing.assert_close(library(x), model(x))
+    monkeypatch.setenv("GRAPHOPT_SIMULATED_THREADS", "5")
+    library(x)
+    monkeypatch.setenv("GRAPHOPT_TRACE", str(tmp_path / "trace.json"))
+    torch.testing.assert_close(library(x), model(x))
+    events = json.loads((tmp_path / "trace.json").read_text().rstrip(",\n") + "]")
+    forks = [event["args"]["forks"] for event in events if event["name"] == "convolution"]
+    assert forks == [int(keeps), 1, 1]
+
+
 @torch.no_grad()
 def test_it_may_run_again_when_winograd_meets_an_infinity():
     def block(x, w, shortcut):

@@ -34,6 +34,8 @@ class Bound final : public Routine {
     return form;
   }
 
+  [[nodiscard]] bool calls_out() const override { return algorithm_->calls_out(); }
+
   void run(void* const* data, std::byte* scratch) const override {
     algorithm_->run(bind(data).data(), scratch);
   }
@@ -41,6 +43,14 @@ class Bound final : public Routine {
     algorithm_->prepack(bind(data).data(), scratch, packed);
   }
   [[nodiscard]] bool takes_epilogue() const override { return algorithm_->takes_epilogue(); }
+  [[nodiscard]] Tile rows_on_request() const override { return algorithm_->rows_on_request(); }
+  void run_rows(void* const* data, int64_t first, int64_t end,
+                const Extras& extras) const override {
+    algorithm_->run_rows(bind(data).data(), first, end, extras);
+  }
+  [[nodiscard]] bool takes_prologue(Tile result) const override {
+    return algorithm_->takes_prologue(result);
+  }
   void run_with(void* const* data, std::byte* scratch, const Extras& extras) const override {
     algorithm_->run_with(bind(data).data(), scratch, extras);
   }

@@ -1,11 +1,13 @@
 // The usual depthwise convolutions, a line of the result at a time. Activations are read and
 // written in their own type, f32 or bf16.
 #include <algorithm>
+#include <array>
+#include <span>
 #include <vector>
 
 #include "runtime/convolution/algorithms.h"
 #include "runtime/convolution/weight_panel.h"
-#include "runtime/epilogue.h"
+#include "runtime/prologue.h"
 #include "runtime/support/precision.h"
 #include "runtime/support/words.h"
 
@@ -52,11 +54,19 @@ class ByLines : public Routine {
   }
   [[nodiscard]] int64_t lines() const { return batch_ * std::ssize(rows_); }
 
+  [[nodiscard]] int64_t line_size() const { return source_pixels() * channels_; }
+  [[nodiscard]] int64_t source_lines() const { return source_lines_; }
+  // Their offsets count from the start of that line's image.
+  [[nodiscard]] std::span<const Tap> rows_of(int64_t line) const {
+    return rows_[line % std::ssize(rows_)];
+  }
+  [[nodiscard]] int64_t image_of(int64_t line) const { return line / std::ssize(rows_); }
+
   void run_line(void* source, void* target, float* weights, const float* bias, int64_t line) const {
-    const std::vector<Tap>& rows = rows_[line % std::ssize(rows_)];
-    const int64_t line_bytes = source_pixels() * channels_ * size_;
+    const std::span rows = rows_of(line);
+    const int64_t line_bytes = line_size() * size_;
     const char* image =
-        static_cast<const char*>(source) + (line / std::ssize(rows_) * source_lines_ * line_bytes);
+        static_cast<const char*>(source) + (image_of(line) * source_lines_ * line_bytes);
     // The lines that the next one is the first to read.
     Prefetch prefetch;
     if (!rows.empty()) {
@@ -66,6 +76,11 @@ class ByLines : public Routine {
       prefetch.pace = ceil_div(ceil_div(prefetch.row_bytes, cache_line),
                                ceil_div(target_pixels(), 8) * ceil_div(channels_, matrices_.lanes));
     }
+    run_line(image, rows, prefetch, target, weights, bias, line);
+  }
+
+  void run_line(const char* image, std::span<const Tap> rows, Prefetch prefetch, void* target,
+                float* weights, const float* bias, int64_t line) const {
     kernel_({.channels = channels_,
              .source_pixels = source_pixels(),
              .target_pixels = target_pixels(),
@@ -104,7 +119,22 @@ class Convolution final : public ByLines {
       : ByLines(geometry, direction, type, kernel, threads),
         panels_(scratch_.reserve<float>(panel_.size(), threads_)),
         biases_(scratch_.reserve<float>(panel_.width(), threads_)),
-        weight_group_step_(geometry.weight_group_step()) {}
+        weight_group_step_(geometry.weight_group_step()),
+        all_pixels_(geometry.batch * source_lines() * source_pixels()) {
+    // A narrower line would read the product's weights too often for its few pixels.
+    constexpr int64_t kFewestPixels = 24;
+    const Axis& down = geometry.axes[1];
+    const bool leaves_cache = all_pixels_ * channels_ * size_ > threads_ * core_cache_bytes() / 2;
+    if (direction == Direction::ToFeatures && type == Element::F32 && down.dilation == 1 &&
+        down.taps <= kMostHeldLines && source_pixels() >= kFewestPixels && leaves_cache) {
+      held_lines_ = down.taps;
+      lines_ = scratch_.reserve<float>(held_lines_ * line_size(), threads_);
+    }
+  }
+
+  [[nodiscard]] bool takes_prologue(Tile result) const override {
+    return held_lines_ > 0 && result.end_row == all_pixels_ && result.end_column == channels_;
+  }
 
   [[nodiscard]] bool takes_epilogue() const override { return true; }
 
@@ -133,8 +163,16 @@ class Convolution final : public ByLines {
       if (const auto* given = static_cast<const float*>(data[convolving::Bias]))
         std::copy_n(given, channels_, bias);
       const Interval mine = share(lines(), worker, workers);
+      int64_t next_source = 0;
       for (int64_t line = mine.begin; line < mine.end; ++line) {
-        run_line(data[convolving::Source], data[convolving::Target], weights, bias, line);
+        if (extras.prologue == nullptr) {
+          run_line(data[convolving::Source], data[convolving::Target], weights, bias, line);
+        } else {
+          float* const held = lines_.in(scratch, worker);
+          const std::array rows = request_rows(*extras.prologue, line, held, next_source);
+          run_line(reinterpret_cast<const char*>(held), std::span(rows).first(rows_of(line).size()),
+                   {}, data[convolving::Target], weights, bias, line);
+        }
         if (extras.epilogue == nullptr) continue;
         (*extras.epilogue)({line * target_pixels(), (line + 1) * target_pixels()}, {0, channels_});
       }
@@ -142,8 +180,27 @@ class Convolution final : public ByLines {
   }
 
  private:
-  ScratchArray<float> panels_, biases_;
+  static constexpr int64_t kMostHeldLines = 7;
+
+  // The source's latest lines take turns in `held`. Those from `next_source` on are not there yet.
+  std::array<Tap, kMostHeldLines> request_rows(const Prologue& prologue, int64_t line, float* held,
+                                               int64_t& next_source) const {
+    std::array<Tap, kMostHeldLines> rows{};
+    for (size_t count = 0; const Tap& row : rows_of(line)) {
+      const int64_t source = (image_of(line) * source_lines()) + (row.source / line_size());
+      const int64_t place = source % held_lines_ * line_size();
+      rows.at(count++) = {row.index, place};
+      if (source < next_source) continue;
+      prologue({source * source_pixels(), (source + 1) * source_pixels()}, held + place);
+      next_source = source + 1;
+    }
+    return rows;
+  }
+
+  ScratchArray<float> panels_, biases_, lines_;
   int64_t weight_group_step_;
+  int64_t all_pixels_;      // of the source
+  int64_t held_lines_ = 0;  // 0 if it takes no prologue
 };
 
 class WeightGradient final : public ByLines {

@@ -19,16 +19,25 @@ inline constexpr T infinity = static_cast<T>(__builtin_inf());
   // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
   constexpr float rounder = 0x1.8p23F + 127;
 
+  // A minimax fit of e^r, after its highest coefficient.
+  constexpr float fit[] = {0.00836664438F, 0.0416662805F, 0.16666542F, 0.5F, 1, 1};
+
+#ifndef __AVX512F__
   const auto vanishes = x < lowest;
   x = vanishes ? Vector<float>{} : x;
+#endif
   const Vector<float> rounded = (x * log2_e) + rounder;
   const Vector<float> n = rounded - rounder;
   const Vector<float> r = x - (n * ln2_high) - (n * ln2_low);
-  constexpr float taylor[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
-  Vector<float> series = broadcast(1.0F / 5040);
+  Vector<float> series = broadcast(0.00139465544F);
   GRAPHOPT_UNROLL
-  for (const float coefficient : taylor) series = (series * r) + coefficient;
+  for (const float coefficient : fit) series = (series * r) + coefficient;
+#ifdef __AVX512F__
+  // A lane that is masked off costs no underflow.
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, broadcast(lowest), _CMP_NLT_UQ), series, n);
+#else
   return vanishes ? Vector<float>{} : series * Vector<float>(Bits(rounded) << 23);
+#endif
 }
 
 inline Vector<double> exponential(Vector<double> x) {

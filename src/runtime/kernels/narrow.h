@@ -73,7 +73,8 @@ struct StripProduct {
   const StripFormat* format = nullptr;
   const char* b = nullptr;
   Rows<float> out;
-  Prefetch* prefetch = nullptr;  // Without it, the strips that follow in memory are prefetched.
+  Prefetch* prefetch = nullptr;  // Without it, the strips themselves are prefetched.
+  int64_t later_strips = 0;      // that follow these in memory, and that this thread will need
 };
 
 struct StripKernels {

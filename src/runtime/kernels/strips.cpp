@@ -78,14 +78,17 @@ template <Code Type, int Height, int Strips>
   const int64_t out_stride = product.out.stride;
   const bool uses_sums = format.has_offsets || format.bias != 0;
 
-  // Only the first rows meet these strips in memory. They fetch the next ones meanwhile, in order.
+  // Only the first rows meet these strips in memory. They prefetch a fixed distance ahead in each,
+  // and then in the strips that come next, but never in another thread's.
+  constexpr int64_t distance = 8192 / Strips;  // twice what a core has in flight
   Prefetch* const prefetch = row == 0 ? product.prefetch : nullptr;
-  const bool looks_ahead = row == 0 && prefetch == nullptr;
-  const char* ahead = looks_ahead ? b + (Strips * format.bytes) : b;
-  const int64_t pace = looks_ahead ? Strips * vector_bytes : 0;
-  for (int64_t left = looks_ahead ? Strips * format.words_start : 0; left > 0; left -= cache_line) {
-    __builtin_prefetch(ahead, 0, 2);
-    ahead += cache_line;
+  const bool has_next = strip + Strips < product.strips + product.later_strips;
+  const char* const end = b + format.bytes;
+  const char* ahead = b + smaller(format.words_start + distance, format.bytes - vector_bytes);
+  int64_t pace = row == 0 && prefetch == nullptr ? vector_bytes : 0;
+  for (int64_t at = 0; pace > 0 && has_next && at < format.words_start; at += cache_line) {
+    for (int s = 0; s < Strips; ++s)
+      __builtin_prefetch(b + ((Strips + s) * format.bytes) + at, 0, 2);
   }
 
   const char* words = b + format.words_start;
@@ -95,9 +98,12 @@ template <Code Type, int Height, int Strips>
     for (int64_t left = format.group_words; left > 0; --left) {
       if (prefetch != nullptr) prefetch->advance();
       GRAPHOPT_UNROLL
-      for (int line = 0; line < Strips * vector_bytes; line += cache_line)
-        __builtin_prefetch(ahead + line, 0, 2);
+      for (int s = 0; s < Strips; ++s) __builtin_prefetch(ahead + (s * format.bytes), 0, 2);
       ahead += pace;
+      if (ahead == end) [[unlikely]] {
+        ahead = has_next ? b + (Strips * format.bytes) + format.words_start : b;
+        if (!has_next) pace = 0;
+      }
       tile.add(a, at, words, format.bytes);
       at += codes_in_word(Type);
       words += vector_bytes;

@@ -43,6 +43,27 @@ class FloatProduct final : public Routine {
 
   [[nodiscard]] bool takes_epilogue() const override { return !problem_.is_transposed; }
 
+  [[nodiscard]] Tile rows_on_request() const override {
+    if (!std::is_same_v<T, float> || !keeps_b_ || problem_.is_transposed ||
+        problem_.addend.column_stride != 1)
+      return {};
+    return {0, problem_.sizes.rows, 0, problem_.sizes.columns};
+  }
+
+  void run_rows(void* const* data, int64_t first, int64_t end,
+                const Extras& extras) const override {
+    const auto [rows, columns, depth] = problem_.sizes;
+    const int64_t width = packed_width(kernels_, columns);
+    const Rows<const T> addend =
+        problem_.addend.present ? problem_.addend.matrix<const T>(data, 0).from(first, 0).rows()
+                                : Rows<const T>{};
+    multiply<T>(kernels_, {end - first, columns, depth},
+                problem_.a.matrix<const T>(data, 0).from(first, 0),
+                {reinterpret_cast<const T*>(extras.packed), width, width * depth}, addend,
+                problem_.out.matrix<T>(data, 0).from(first, 0).rows());
+    problem_.finish(extras, 0, {first, end}, {0, columns});
+  }
+
   void run_with(void* const* data, std::byte* scratch, const Extras& extras) const override {
     for_each_task(threads_, problem_.batch * boxes_.per_matrix(), [&](int64_t task, int worker) {
       Box box = boxes_[task];

@@ -19,6 +19,8 @@ class GroupedProduct final : public Routine {
   GroupedProduct(const Routines::GroupedMatmul& grouped, int threads)
       : grouped_(grouped), threads_(threads) {}
 
+  [[nodiscard]] bool calls_out() const override { return true; }
+
   void run(void* const* data, std::byte* /*scratch*/) const override {
     const Operand& a = grouped_.a;
     const Operand& b = grouped_.b;

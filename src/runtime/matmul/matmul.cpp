@@ -58,6 +58,8 @@ class SkippingZeros final : public Routine {
 
   [[nodiscard]] size_t scratch_bytes() const override { return product_->scratch_bytes(); }
   [[nodiscard]] bool takes_epilogue() const override { return product_->takes_epilogue(); }
+  [[nodiscard]] bool calls_out() const override { return product_->calls_out(); }
+
   void run(void* const* data, std::byte* scratch) const override { product_->run(data, scratch); }
   void run_with(void* const* data, std::byte* scratch, const Extras& extras) const override {
     ((extras.zero_slots & factors_) != 0 ? empty_ : product_)->run_with(data, scratch, extras);

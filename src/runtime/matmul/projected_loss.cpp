@@ -56,6 +56,8 @@ class ProjectedLoss final : public Routine {
     return scratch_.bytes() + most;
   }
 
+  [[nodiscard]] bool calls_out() const override { return is_bf16(loss_.input.dtype); }
+
   void run(void* const* data, std::byte* scratch) const override {
     for (const int64_t target : std::span(loss_.target.in<const int64_t>(data), rows_)) {
       if (target >= 0 && target < classes_) continue;

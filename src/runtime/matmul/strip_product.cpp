@@ -108,6 +108,7 @@ class StripProductRoutine final : public Routine {
       product.strips = strips.size();
       if (const auto* packed = reinterpret_cast<const char*>(extras.packed)) {
         product.b = packed + header_bytes + (first * fit.format.bytes);
+        product.later_strips = mine.end - strips.end;
       } else {
         strips_.pack(data, fit, strips, b_memory_.in(scratch, worker));
         prefetch = strips_.prefetch(data, block_at(strips.end, step, mine));

@@ -22,6 +22,8 @@ class WithFullTeam final : public Routine {
 
   [[nodiscard]] size_t scratch_bytes() const override { return onednn_->scratch_bytes(); }
 
+  [[nodiscard]] bool calls_out() const override { return true; }
+
   void run(void* const* data, std::byte* scratch) const override {
     if (gets_full_team(planned_threads_)) {
       onednn_->run(data, scratch);

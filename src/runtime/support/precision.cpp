@@ -135,6 +135,8 @@ class Widened final : public Routine {
            });
   }
 
+  [[nodiscard]] bool calls_out() const override { return inner_->calls_out(); }
+
   void run(void* const* data, std::byte* scratch) const override { run_with(data, scratch, {}); }
 
   void run_with(void* const* data, std::byte* scratch, const Extras& extras) const override {
