@@ -17,7 +17,7 @@ import training
 
 THREADS = 64
 FORK_SECONDS = 5e-6  # a guess at starting and joining that many threads, which have been spinning
-REPEATS = 3
+REPEATS = 3  # of which each step's fastest counts, since one interrupt would delay all threads
 CASES = {"smollm2": lambda: full_width.smollm2(8, 512), "minilm": lambda: full_width.minilm(32)}
 
 
@@ -54,7 +54,9 @@ def divide(case: str) -> list[Part]:
     def run_on(threads: int) -> tuple[measure.Answer, list[roofline.Row]]:
         with mock.patch.dict(os.environ, GRAPHOPT_SIMULATED_THREADS=str(threads)):
             torch.manual_seed(0)
-            return step(), sorted(roofline.trace(step, REPEATS), key=lambda x: (x.library, x.name))
+            return step(), sorted(
+                roofline.trace(step, REPEATS, min), key=lambda x: (x.library, x.name)
+            )
 
     (expected, alone), (found, divided) = run_on(1), run_on(THREADS)
     measure.check(f"{THREADS} threads", found, expected, {"losses": 1e-5, "gradients": 1e-4})

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from unittest import mock
 
@@ -55,7 +56,9 @@ def profile(step: measure.Step, seconds: float) -> tuple[float, list[Row]]:
     return statistics.median(times[1:]), trace(step, min(len(times), 20))
 
 
-def trace(step: measure.Step, repeats: int) -> list[Row]:
+def trace(
+    step: measure.Step, repeats: int, pick: Callable[[Iterable[float]], float] = statistics.median
+) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "trace.json")
         with mock.patch.dict(os.environ, GRAPHOPT_TRACE=str(file)):
@@ -67,8 +70,8 @@ def trace(step: measure.Step, repeats: int) -> list[Row]:
     calls = defaultdict(list)
     for position, event in enumerate(events[:count]):
         same = events[position::count]
-        duration = statistics.median(again["dur"] for again in same) / 1e6
-        span = statistics.median(again["args"].get("span", 0) for again in same) / 1e6
+        duration = pick(again["dur"] for again in same) / 1e6
+        span = pick(again["args"].get("span", 0) for again in same) / 1e6
         calls[event["cat"], event["name"]].append((duration, event["args"] | {"span": span}))
     rows = [
         Row(

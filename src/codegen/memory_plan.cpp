@@ -8,6 +8,9 @@
 namespace graphopt {
 namespace {
 
+// In bytes. A smaller gradient finds a gap in the arena, and needs no place kept for it.
+constexpr int64_t kLargeGradient = 1 << 22;
+
 // Whether each element of `operand` is last read no later than `result` writes to its place.
 bool can_overwrite(const Kernel& kernel, const Member& result, int operand) {
   if (result.computation.kind != Computation::Kind::Map || result.is_per_row) return false;
@@ -38,7 +41,7 @@ void number_held(MemoryPlan& plan, const std::vector<bool>& is_held) {
 
 int64_t MemoryPlan::example_peak() const {
   std::map<int, int64_t> changes;
-  for (const auto& [bytes, first, last, held] : allocations) {
+  for (const auto& [bytes, first, last, held, heir] : allocations) {
     changes[first] += bytes.example();
     changes[last + 1] -= bytes.example();
   }
@@ -88,6 +91,16 @@ MemoryPlan plan_memory(const std::vector<Buffer>& buffers, const std::vector<Lau
             if (buffers[buffer].kind == Buffer::Kind::Input && last_use[buffer] == now &&
                 fits(buffer))
               plan.replacements.emplace(result, buffer);
+            // Such as a gradient that forward has computed but for a factor.
+            const int own = plan.allocation_of[buffer];
+            if (own >= 0 && !is_held[buffer] && plan.allocations[own].last == now &&
+                launches[first_use[buffer]].phase == Phase::Forward &&
+                buffers[result].bytes().example() >= kLargeGradient && fits(buffer) &&
+                std::ranges::count(plan.allocations, buffers[result].index, &Allocation::heir) ==
+                    0) {
+              plan.allocations[own].heir = buffers[result].index;
+              plan.allocations[own].last = static_cast<int>(launches.size()) - 1;
+            }
           }
         }
         if (!member.is_stored || !is_unplaced(result) || is_held[result]) continue;

@@ -12,7 +12,8 @@ struct Allocation {
   Sym bytes;
   int first = 0;
   int last = 0;
-  int held = -1;  // see AllocationEntry
+  int held = -1;  // see AllocationEntry, for the next too
+  int heir = -1;
 };
 
 struct MemoryPlan {

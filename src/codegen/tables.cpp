@@ -55,9 +55,9 @@ class TableWriter {
     for (const Source& subgraph : subgraphs) add_subgraph(subgraph);
     emit_kernels(launches);
     for (const Launch& launch : launches) add_step(launch);
-    for (const auto& [bytes, first, last, held] : memory_.allocations) {
-      allocations_.entries.push_back(
-          fmt::format("{{{}, {}, {}, {}}}", place({bindings_.room_for(bytes)}), first, last, held));
+    for (const auto& [bytes, first, last, held, heir] : memory_.allocations) {
+      allocations_.entries.push_back(fmt::format(
+          "{{{}, {}, {}, {}, {}}}", place({bindings_.room_for(bytes)}), first, last, held, heir));
     }
     add_inputs();
     add_results();

@@ -55,7 +55,7 @@ void add_steps(Details& details, const LoopProgram& program, const std::vector<L
     view.flops = cost.flops.example();
     view.moved_bytes = cost.bytes.example();
   }
-  for (const auto& [bytes, first, last, held] : memory.allocations) {
+  for (const auto& [bytes, first, last, held, heir] : memory.allocations) {
     for (int step = first; step <= last; ++step)
       details.steps.at(step).live_bytes += bytes.example();
   }

@@ -17,7 +17,8 @@ class Combine final : public Routine {
       : combine_(combine),
         parts_(combine.partials.sizes.at(0)),
         length_(combine.partials.sizes.at(1)),
-        threads_(useful_threads(static_cast<double>(parts_ * length_ * move_cost), threads)) {}
+        // Each cache line comes from another core, and is widened.
+        threads_(useful_threads(static_cast<double>(parts_ * length_ * 8 * move_cost), threads)) {}
 
   void run(void* const* data, std::byte* /*scratch*/) const override {
     using Limits = std::numeric_limits<T>;

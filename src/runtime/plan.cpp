@@ -109,7 +109,7 @@ void Plan::lay_out_memory() {
     return std::exchange(frozen_end, frozen_end + round_up(bytes, GRAPHOPT_ARENA_ALIGNMENT));
   };
   std::vector<ArenaBlock> blocks;
-  for (const auto& [bytes, first_step, last_step, held] : program_.allocations) {
+  for (const auto& [bytes, first_step, last_step, held, heir] : program_.allocations) {
     const bool is_frozen = first_step < program_.frozen_steps && last_step >= program_.frozen_steps;
     places_.push_back({is_frozen ? freeze_bytes(sizes_.integers[bytes]) : 0, is_frozen});
     blocks.push_back({is_frozen || held >= 0 ? 0 : sizes_.integers[bytes], first_step, last_step});
@@ -137,9 +137,16 @@ void Plan::lay_out_memory() {
     steps_[i].scratch_offset = start + blocks[places_.size() + i].offset;
 
   std::vector<ArenaBlock> guests = gradient_blocks();
+  for (const AllocationEntry& allocation : program_.allocations) {
+    if (allocation.heir >= 0) guests[allocation.heir].bytes = 0;
+  }
   place_in_gaps(guests, blocks, static_cast<i64>(arena_bytes_without_held) - start);
   for (const ArenaBlock& guest : guests)
     gradient_offsets_.push_back(guest.offset < 0 ? -1 : start + guest.offset);
+  for (int i = 0; i < program_.allocations.count; ++i) {
+    if (const int heir = program_.allocations[i].heir; heir >= 0)
+      gradient_offsets_[heir] = places_[i].offset;
+  }
   gradient_offsets = gradient_offsets_.data();
 }
 

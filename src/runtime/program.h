@@ -56,6 +56,7 @@ struct AllocationEntry {
   int first_step;
   int last_step;
   int held = -1;  // its number in the Holder, if it lies there. The saved ones come first.
+  int heir = -1;  // a gradient that may take its place, as the elements of one replace the other's
 };
 
 struct ConstantEntry {

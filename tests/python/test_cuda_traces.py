@@ -65,6 +65,19 @@ def test_pytorchs_attention_stays_whole_unless_libtorch_is_refused(kernel, repor
     assert alone["routines"] == {"attention": 1, "attention_gradient": 1}
 
 
+def test_a_deterministic_library_does_not_rely_on_libtorchs_backward(report_of):
+    report = report_of(block, fakes((2, 13, 48)), "--deterministic")
+    assert (report["fallbacks"], report["routines"]) == (
+        {},
+        {"attention": 1, "attention_gradient": 1},
+    )
+
+
+def test_odd_heads_are_padded_for_flash_attention(report_of):
+    report = report_of(F.scaled_dot_product_attention, fakes(*[(2, 3, 13, 20)] * 3), kernel="flash")
+    assert "aten._scaled_dot_product_flash_attention" in report["fallbacks"]
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_it_is_emitted_whole_or_for_core_aten_in_pieces(kernel, report_of, tmp_path):
     for opset, count in (("whole", 1), ("aten", 1), ("core", 0)):

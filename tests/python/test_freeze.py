@@ -92,3 +92,22 @@ def test_training_is_not_frozen():
     run(x)
     model.weight.data.mul_(2)
     torch.testing.assert_close(run(x), model(x))
+
+
+@torch.no_grad()
+def test_stored_weights_are_read_in_place_until_they_are_asked_for(tmp_path):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) * self.calls, self.bias[:2]
+
+    model, x = Counting(30, 40), torch.randn(8, 30)
+    model.register_buffer("calls", torch.zeros(()))
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "in.pt2")
+    graphopt.compile(tmp_path / "in.pt2", tmp_path / "out.so")
+    library = graphopt.load(tmp_path / "out.so")
+    torch.testing.assert_close(library(x), model(x))
+    for weight in (library.weights["weight"], model.weight):
+        weight.mul_(2)
+    torch.testing.assert_close(library(x=x), model(x))
+    assert library(x)[1].data_ptr() == library.weights["bias"].data_ptr()

@@ -296,6 +296,14 @@ def test_an_output_without_a_gradient_is_left_out_of_backward():
     torch.testing.assert_close(*gradients)
 
 
+def test_a_large_projections_gradient_stays_where_forward_computed_it():
+    x, w, target = leaf(1400, 1024), leaf(1100, 1024), torch.randint(1100, (1400,))
+    assert "projected_loss" in routines_of(plain_loss, x, w, None, target)
+    loss = torch.compile(plain_loss, backend="graphopt")(x, w, None, target)
+    again = [torch.autograd.grad(3 * loss, w, retain_graph=keeps) for keeps in (True, False)]
+    torch.testing.assert_close(*again)
+
+
 def shifted_loss(x, w, b, target):
     logits = F.linear(x, w, b)[..., :-1, :].contiguous()
     return F.cross_entropy(logits.view(-1, 1030), target[..., 1:].reshape(-1))

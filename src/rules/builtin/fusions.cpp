@@ -46,14 +46,20 @@ const Value& captured(const Site& site, std::string_view name) {
   return *site.bindings[slot]->as<Value*>();
 }
 
+bool shares_logits(const Site& site) {
+  return std::ranges::count(site.rule->variables, kSharedLogits, &Variable::name) > 0;
+}
+
 // The fused routine holds a block of logits and the weight's gradient instead of all the logits,
-// which is less only if there are many rows and classes.
+// which is less only if there are many rows and classes. Logits that others use cannot be
+// overwritten, so the unfused loss then needs two tensors of their size.
 bool saves_memory(const Site& site) {
   constexpr int64_t kRowsHeld = 256;
   constexpr int64_t kFewestClasses = 1024;
   const Shape& weight = captured(site, "w").type().sizes;
   return weight[1].example() >= kFewestClasses &&
-         captured(site, "target").type().numel().example() > weight[0].example() + kRowsHeld;
+         captured(site, "target").type().numel().example() * (shares_logits(site) ? 2 : 1) >
+             weight[0].example() + kRowsHeld;
 }
 
 bool is_for_gpu(const FusionLimits& limits) {
@@ -211,11 +217,9 @@ std::string object_to_fusion(const Site& site, const GradientFlow* flow,
   if (site.rule->name == "projected_loss" && !saves_memory(site)) return "the logits are few";
   if (site.rule->name == "attention" && is_for_gpu(limits) && is_slower_on_gpu(site))
     return "with a mask, products on tensor cores are faster";
-  const bool shares_logits =
-      std::ranges::count(site.rule->variables, kSharedLogits, &Variable::name) > 0;
   for (const Node* node : site.nodes) {
     const std::string_view family = node->op().family();
-    if (shares_logits && (node->op().traits.matrix_product || family == "aten.add")) continue;
+    if (shares_logits(site) && (node->op().traits.matrix_product || family == "aten.add")) continue;
     if (!only_moves(*node) && std::ranges::any_of(node->results(), [&](const Value* result) {
           return result != nullptr && is_needed_outside(*result, site);
         })) {

@@ -1,7 +1,6 @@
 // Attention's gradient. Each tile of probabilities is computed again from the logsumexp.
 #include <algorithm>
 #include <array>
-#include <vector>
 
 #include "runtime/attention/tiling.h"
 #include "runtime/routine.h"
@@ -9,15 +8,6 @@
 
 namespace graphopt::runtime {
 namespace {
-
-// A task computes the gradients of its queries, of its keys and values, or of both. No other task
-// writes those.
-struct Task {
-  Interval queries;
-  Interval keys;
-  bool for_queries;
-  bool for_keys;
-};
 
 template <typename T>
 class AttentionGradient final : public Routine {
@@ -29,7 +19,7 @@ class AttentionGradient final : public Routine {
       : tiling_(attention, threads, original == Element::Bf16),
         corrects_mean_(original != Element::F32 && tiling_.keys <= tiling_.tile_keys &&
                        tiling_.dropout_probability == 0),
-        tasks_(divide_key_head()),
+        parts_(choose_parts()),
         grad_out_(attention.grad_out),
         query_(attention.query),
         key_(attention.key),
@@ -51,21 +41,24 @@ class AttentionGradient final : public Routine {
         probabilities_(scratch_.reserve<T>(tiling_.tile_size(), tiling_.threads)),
         gradients_(scratch_.reserve<T>(tiling_.tile_size(), tiling_.threads)),
         mask_tile_(scratch_.reserve<T>(tiling_.tile_size(), tiling_.threads)),
-        spare_(scratch_.reserve<T>(tiling_.spare_size(), tiling_.threads)) {}
+        spare_(scratch_.reserve<T>(tiling_.spare_size(), tiling_.threads)),
+        partials_(scratch_.reserve<T>(tiling_.keys * partial_stride(),
+                                      parts_ > 1 ? key_heads() * parts_ : 0)) {}
 
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
 
   void run(void* const* data, std::byte* scratch) const override {
-    const int64_t parts = std::ssize(tasks_);
-    const auto run_task = [&](int64_t index, int worker) {
-      const Head key_head{index / parts / tiling_.key_heads, index / parts % tiling_.key_heads};
-      differentiate({data, scratch, worker, key_head, tasks_[index % parts]});
+    const auto key_head = [&](int64_t index) {
+      return Head{index / tiling_.key_heads, index % tiling_.key_heads};
     };
-    if (parts > 1) {
-      for_each_uneven_task(tiling_.threads, tiling_.batch * tiling_.key_heads * parts, run_task);
-    } else {
-      for_each_task(tiling_.threads, tiling_.batch * tiling_.key_heads, run_task);
-    }
+    for_each_task(tiling_.threads, key_heads() * parts_, [&](int64_t task, int worker) {
+      differentiate({data, scratch, worker, key_head(task / parts_), task});
+    });
+    if (parts_ == 1) return;
+    for_each_task(tiling_.threads, key_heads() * parts_, [&](int64_t task, int) {
+      add_partials(data, scratch, key_head(task / parts_), task - (task % parts_),
+                   share(tiling_.keys, task % parts_, parts_));
+    });
   }
 
  private:
@@ -74,7 +67,7 @@ class AttentionGradient final : public Routine {
     std::byte* scratch;
     int worker;
     Head key_head;
-    Task task;
+    int64_t task;
 
     [[nodiscard]] T* memory(ScratchArray<T> array) const { return array.in(scratch, worker); }
   };
@@ -93,26 +86,58 @@ class AttentionGradient final : public Routine {
     return scratch_.reserve<T>(packed_size(tiling_.matrices, rows, columns), tiling_.threads);
   }
 
-  // A whole head takes five products. Separate tasks for queries and for keys take seven, but can
-  // be cut as finely as the threads need, and still sum in a fixed order.
-  [[nodiscard]] std::vector<Task> divide_key_head() const {
-    const Interval queries{0, tiling_.queries};
-    const Interval keys{0, tiling_.keys};
-    const int64_t heads = tiling_.batch * tiling_.key_heads;
-    if (5 * round_up(heads, tiling_.threads) <= 7 * heads) return {{queries, keys, true, true}};
+  [[nodiscard]] int64_t key_heads() const { return tiling_.batch * tiling_.key_heads; }
+  [[nodiscard]] int64_t tiles() const { return ceil_div(tiling_.queries, Tiling::tile_queries); }
+  [[nodiscard]] int64_t partial_stride() const { return tiling_.depth + tiling_.value_depth; }
 
-    const int64_t parts = ceil_div(int64_t{2} * tiling_.threads, heads);
-    std::vector<Task> tasks;
-    if (corrects_mean_) tasks.push_back({queries, keys, false, true});  // which takes whole rows
-    for (int64_t part = 0; part < parts; ++part) {
-      const Interval some_keys = share(keys.end, part, parts, tiling_.matrices.panel_width);
-      const Interval some_queries =
-          share(queries.end, parts - 1 - part, parts, Tiling::tile_queries);
-      if (!some_keys.empty() && !corrects_mean_) tasks.push_back({queries, some_keys, false, true});
-      if (!some_queries.empty()) tasks.push_back({some_queries, keys, true, false});
+  // With too few key heads for the threads, several tasks share one's queries. Each packs the keys
+  // again, and sums their gradients apart.
+  [[nodiscard]] int64_t choose_parts() const {
+    constexpr int64_t overhead = 1;  // of a part, in tiles
+    if (key_heads() == 0) return 1;
+    const int64_t all_tiles = tiles() * tiling_.heads_per_key();
+    const auto time = [&](int64_t parts) {
+      return ceil_div(key_heads() * parts, tiling_.threads) *
+             (ceil_div(all_tiles, parts) + overhead);
+    };
+    int64_t best = 1;
+    for (int64_t parts = 2; parts <= parts_to_balance(key_heads(), tiling_.threads); ++parts) {
+      if (time(parts) < time(best)) best = parts;
     }
-    if (tasks.empty()) tasks.push_back({queries, keys, true, true});
-    return tasks;
+    return best;
+  }
+
+  // Tiles are dealt out in turn, since later ones cost more under a causal mask.
+  [[nodiscard]] bool is_own(const Context& c, Head head, int64_t tile) const {
+    return ((tile * tiling_.heads_per_key()) + (head.index % tiling_.heads_per_key())) % parts_ ==
+           c.task % parts_;
+  }
+
+  // For the keys' gradients, and then the values'.
+  [[nodiscard]] std::array<Matrix<T>, 2> results_of(void* const* data, Head key_head) const {
+    return {grad_key_.of(data, key_head), grad_value_.of(data, key_head)};
+  }
+  [[nodiscard]] std::array<Matrix<T>, 2> partials_of(std::byte* scratch, int64_t task) const {
+    const Matrix<T> both{partials_.in(scratch, task), partial_stride()};
+    return {both, both.from(0, tiling_.depth)};
+  }
+
+  void write(std::array<Matrix<T>, 2> from, std::array<Matrix<T>, 2> to, int64_t first,
+             int64_t keys) const {
+    scatter<T>(tiling_.matrices, from[0].rows(), to[0].from(first, 0), keys, tiling_.depth);
+    scatter<T>(tiling_.matrices, from[1].rows(), to[1].from(first, 0), keys, tiling_.value_depth);
+  }
+
+  void add_partials(void* const* data, std::byte* scratch, Head key_head, int64_t first_task,
+                    Interval keys) const {
+    const auto [key_total, value_total] = partials_of(scratch, first_task);
+    for (int64_t part = 1; part < parts_; ++part) {
+      tiling_.matrices.accumulate(
+          partials_of(scratch, first_task + part)[0].from(keys.begin, 0).data,
+          key_total.from(keys.begin, 0).data, keys.size() * partial_stride());
+    }
+    write({key_total.from(keys.begin, 0), value_total.from(keys.begin, 0)},
+          results_of(data, key_head), keys.begin, keys.size());
   }
 
   template <typename Body>
@@ -124,20 +149,17 @@ class AttentionGradient final : public Routine {
 
   void differentiate(const Context& c) const {
     const Tiling& t = tiling_;
-    if (c.task.for_queries && c.task.keys.empty()) {
+    if (t.keys == 0 && c.task % parts_ == 0) {
       for_each_query_head(c.key_head, [&](Head head) {
-        fill_rows(grad_query_.of(c.data, head), c.task.queries, t.depth, T{0});
+        fill_rows(grad_query_.of(c.data, head), {0, t.queries}, t.depth, T{0});
       });
     }
-    for (int64_t first = c.task.keys.begin; first < c.task.keys.end; first += t.tile_keys) {
-      const KeyBlock block = start_block(c, block_at(first, t.tile_keys, c.task.keys));
+    for (int64_t first = 0; first < t.keys; first += t.tile_keys) {
+      const KeyBlock block = start_block(c, block_at(first, t.tile_keys, {0, t.keys}));
       for_each_query_head(c.key_head, [&](Head head) { visit_head(c, block, head); });
-      if (!c.task.for_keys) continue;
-      scatter<T>(t.matrices, block.key_sums.rows(), grad_key_.of(c.data, c.key_head).from(first, 0),
-                 block.keys.size(), t.depth);
-      scatter<T>(t.matrices, block.value_sums.rows(),
-                 grad_value_.of(c.data, c.key_head).from(first, 0), block.keys.size(),
-                 t.value_depth);
+      write({block.key_sums, block.value_sums},
+            parts_ == 1 ? results_of(c.data, c.key_head) : partials_of(c.scratch, c.task), first,
+            block.keys.size());
     }
   }
 
@@ -147,21 +169,20 @@ class AttentionGradient final : public Routine {
     const Matrix<const T> value = value_.of(c.data, c.key_head).from(keys.begin, 0);
     const auto zeros = [&](ScratchArray<T> array, int64_t columns) {
       const Matrix<T> sums{c.memory(array), round_up(columns, t.matrices.lanes)};
-      if (c.task.for_keys) std::fill_n(sums.data, keys.size() * sums.row_stride, T{0});
+      std::fill_n(sums.data, keys.size() * sums.row_stride, T{0});
       return sums;
     };
     return {keys,
             t.pack_keys(key, keys.size(), t.depth, c.memory(key_columns_)),
             t.pack_keys(value, keys.size(), t.value_depth, c.memory(value_columns_)),
-            c.task.for_queries ? pack(t.matrices, key, keys.size(), t.depth, c.memory(key_rows_))
-                               : Panels<T>{},
+            pack(t.matrices, key, keys.size(), t.depth, c.memory(key_rows_)),
             zeros(key_sums_, t.depth),
             zeros(value_sums_, t.value_depth)};
   }
 
   void visit_head(const Context& c, const KeyBlock& block, Head head) const {
     const Tiling& t = tiling_;
-    const Interval queries = c.task.queries;
+    const Interval queries{0, t.queries};
     auto finite = lazily([&] {
       return t.is_finite(key_.of(c.data, c.key_head), block.keys, t.depth) &&
              t.is_finite(value_.of(c.data, c.key_head), block.keys, t.value_depth) &&
@@ -171,7 +192,7 @@ class AttentionGradient final : public Routine {
     });
     std::array<Prefetch, 8> prefetches;
     if (const Head next{head.batch, head.index + 1};
-        next.index < t.heads && t.keys <= t.tile_keys) {
+        parts_ == 1 && next.index < t.heads && t.keys <= t.tile_keys) {
       const Head next_keys{next.batch, next.index / t.heads_per_key()};
       const auto of_queries = [&](const HeadMatrices<T>& operand, int64_t columns) {
         return t.prefetch(operand.of(c.data, next), queries, columns, queries.size());
@@ -185,15 +206,16 @@ class AttentionGradient final : public Routine {
                     of_keys(grad_key_, t.depth),     of_keys(grad_value_, t.value_depth)};
     }
     for (int64_t first = queries.begin; first < queries.end; first += Tiling::tile_queries) {
+      if (!is_own(c, head, first / Tiling::tile_queries)) continue;
       for (Prefetch& prefetch : prefetches) prefetch.advance();
       const Interval rows = block_at(first, Tiling::tile_queries, queries);
       const Interval visible = t.visible_keys(rows, block.keys, mask_.of(c.data, head), finite);
       if (const Matrix<T> all = grad_products_.of(c.data, head);
-          all.data != nullptr && c.task.for_queries && visible != block.keys)
+          all.data != nullptr && visible != block.keys)
         fill_rows(all.from(0, block.keys.begin), rows, block.keys.size(), T{0});
       if (!visible.empty()) {
         visit_tile(c, block, head, rows, visible);
-      } else if (c.task.for_queries && block.keys.begin == 0) {
+      } else if (block.keys.begin == 0) {
         fill_rows(grad_query_.of(c.data, head), rows, t.depth, T{0});
       }
     }
@@ -229,37 +251,34 @@ class AttentionGradient final : public Routine {
     t.kernels.softmax_gradient(scores, maximum.data(), log_sum.data(), out_dot_grad.data(),
                                {gradients, t.tile_stride()});
 
-    if (c.task.for_queries) {
-      if (const Matrix<T> all = grad_products_.of(c.data, head); all.data != nullptr) {
-        t.matrices.copy({gradients, t.tile_stride()}, all.from(rows.begin, visible.begin).rows(),
-                        rows.size(), visible.size(), Padding::None);
-      }
-      const Rows<T> sums = grad_query_.of(c.data, head).from(rows.begin, 0).rows();
-      t.sum_over_keys(gradients, rows, block.key_rows, first_key, visible, t.depth,
-                      first_key > 0 ? sums : Rows<T>{}, sums);
+    if (const Matrix<T> all = grad_products_.of(c.data, head); all.data != nullptr) {
+      t.matrices.copy({gradients, t.tile_stride()}, all.from(rows.begin, visible.begin).rows(),
+                      rows.size(), visible.size(), Padding::None);
     }
-    if (c.task.for_keys) {
-      const auto sum_over_queries = [&](const T* tile, Matrix<const T> factor, int64_t columns,
-                                        T* memory, Matrix<T> block_sums) {
-        const Rows<T> sums = block_sums.from(visible.begin - first_key, 0).rows();
-        multiply<T>(t.matrices, {visible.size(), columns, rows.size()}, {tile, 1, t.tile_stride()},
-                    pack(t.matrices, factor.from(rows.begin, 0), rows.size(), columns, memory),
-                    sums, sums);
-      };
-      sum_over_queries(gradients, query, t.depth, c.memory(query_rows_), block.key_sums);
-      sum_over_queries(probabilities, grad_out, t.value_depth, c.memory(grad_out_rows_),
-                       block.value_sums);
-    }
+    const Rows<T> sums = grad_query_.of(c.data, head).from(rows.begin, 0).rows();
+    t.sum_over_keys(gradients, rows, block.key_rows, first_key, visible, t.depth,
+                    first_key > 0 ? sums : Rows<T>{}, sums);
+    const auto sum_over_queries = [&](const T* tile, Matrix<const T> factor, int64_t columns,
+                                      T* memory, Matrix<T> block_sums) {
+      const Rows<T> sums = block_sums.from(visible.begin - first_key, 0).rows();
+      multiply<T>(t.matrices, {visible.size(), columns, rows.size()}, {tile, 1, t.tile_stride()},
+                  pack(t.matrices, factor.from(rows.begin, 0), rows.size(), columns, memory), sums,
+                  sums);
+    };
+    sum_over_queries(gradients, query, t.depth, c.memory(query_rows_), block.key_sums);
+    sum_over_queries(probabilities, grad_out, t.value_depth, c.memory(grad_out_rows_),
+                     block.value_sums);
   }
 
   Tiling tiling_;
   bool corrects_mean_;
-  std::vector<Task> tasks_;  // for each key head
+  int64_t parts_;  // of each key head's tiles of queries
   HeadMatrices<T> grad_out_, query_, key_, value_, mask_, out_, logsumexp_;
   HeadMatrices<T> grad_query_, grad_key_, grad_value_, grad_products_;
   ScratchLayout scratch_;
   ScratchArray<T> key_columns_, value_columns_, key_rows_, key_sums_, value_sums_;
-  ScratchArray<T> query_rows_, grad_out_rows_, probabilities_, gradients_, mask_tile_, spare_;
+  ScratchArray<T> query_rows_, grad_out_rows_, probabilities_, gradients_, mask_tile_, spare_,
+      partials_;
 };
 
 template <typename T, Element Original = Element::F32>

@@ -59,7 +59,11 @@ Boxes::Boxes(const Problem& problem, int threads, ProductSizes units, int64_t sp
     for (int64_t columns = 1; columns * depth <= count; ++columns) {
       const ProductSizes parts{count / (columns * depth), columns, depth};
       const ProductSizes box = largest_for(parts);
-      const int64_t area = box.rows * box.columns;
+      // A last panel of one vector runs at half the rate.
+      const int64_t idle = box.columns % (4 * units.columns) == units.columns
+                               ? std::min<int64_t>(units.columns, 16)
+                               : 0;
+      const int64_t area = box.rows * (box.columns + idle);
       const int64_t cost =
           (box.depth * ((area / speed) + (box.rows * a_cost) + (box.columns * move_cost))) +
           (depth > 1 ? (area * 3 * move_cost) + barrier_cost : 0);

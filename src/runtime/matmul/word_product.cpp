@@ -265,7 +265,8 @@ RoutinePointer try_word_product(const Routines::Matmul& matmul, int threads) {
   const bool has_instructions =
       matmul.b.dtype.bits == 8 ||
       (multiplies_bf16(matmul) && best_kernels<WordKernels>().multiply_bf16 != nullptr);
-  if (!has_instructions || problem.sizes.depth == 0 || problem.addend.column_stride != 1 ||
+  if (!has_instructions || problem.sizes.depth == 0 ||
+      (problem.addend.present && problem.addend.column_stride != 1) ||
       !problem.a.has_contiguous_lines() || !problem.b.has_contiguous_lines())
     return nullptr;
   return std::make_unique<WordProduct>(problem, threads);
