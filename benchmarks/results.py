@@ -14,12 +14,7 @@ from suites import SUITES
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "build/bench"
 PAGE = ROOT / "docs/performance.md"
-CHARTED = {
-    "training": "fp32 training",
-    "avx2": "fp32 training, AVX2",
-    "bf16": "bf16 training",
-    "inference": "inference",
-}
+CHARTED = {"full-size": "fp32 training", "full-size-bf16": "bf16 training"}
 
 
 def machine() -> str:

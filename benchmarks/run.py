@@ -1,4 +1,4 @@
-"""Measures graphopt beside eager and Inductor, and prints Markdown tables."""
+"""Measures graphopt beside eager, Inductor and other runtimes, and prints Markdown tables."""
 
 import argparse
 import contextlib

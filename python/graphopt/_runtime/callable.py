@@ -58,13 +58,12 @@ class Loaded:
         self._file, self._binding = file, None
         # None stands for a weight that is read inside the library, until `weights` is asked for.
         self._stored: dict[str, Tensor | None] = {}
+        trained = {gradient.of for gradient in file.library.gradients}
         for n, port in enumerate(ports):
             if file.library.reads_in_place(n):
                 self._stored[port.name] = None
             elif (copy := file.library.stored_weight(n)) is not None:
-                self._stored[port.name] = copy
-        for name in self._stored.keys() & {ports[x.of].name for x in file.library.gradients}:
-            self._stored[name] = nn.Parameter(self._stored[name])
+                self._stored[port.name] = nn.Parameter(copy) if n in trained else copy
         state = [port.name for port in ports if port.is_state]
         if model is not None and (folded := convention.get("folded")):
             raise Error(
