@@ -120,6 +120,27 @@ def test_weights_are_read_at_their_own_width(spelling, freeze, monkeypatch):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("freeze", [False, True], ids=["loose", "frozen"])
+@pytest.mark.parametrize(("low", "high", "zero"), [(0, 3, 2), (0, 63, 32), (249, 251, 250)])
+def test_a_zero_that_nearly_cancels_the_codes_costs_no_digits(low, high, zero, freeze):
+    model = Quantized(
+        lambda: [codes(low, high, OUT, 4096, dtype=torch.uint8), torch.full((OUT, 1), zero)],
+        lambda t, w, z: (w.to(t) - z) * 0.1,
+    )
+    x = torch.rand(1, 4096) + 10
+    assert_near(compiled(model, freeze=freeze)[0](x), model(x))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("freeze", [False, True], ids=["loose", "frozen"])
+@pytest.mark.parametrize("spelling", ["unsigned", "int4 off centre", "int4 with minima"])
+def test_an_infinite_activation_gives_what_eager_gives(spelling, freeze):
+    model, x = Quantized(*SPELLINGS[spelling]), torch.randn(1, IN)
+    x[0, 3] = torch.inf
+    torch.testing.assert_close(compiled(model, freeze=freeze)[0](x), model(x), equal_nan=True)
+
+
+@torch.no_grad()
 def test_frozen_codes_may_outgrow_four_bits():
     model, x = Quantized(*SPELLINGS["int4 in bytes"]), torch.randn(1, IN)
     fast, _ = compiled(model, freeze=True)

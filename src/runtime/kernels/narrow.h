@@ -48,18 +48,21 @@ enum class Code : uint8_t { F32, Bf16, F16, I8, I4 };
   return code == Code::I8 ? 4 : 8;
 }
 
-// Weights for a vector of columns at a time. A weight is (code + bias) * scale + offset, with a
-// scale and an offset for each group along the summed axis. A strip holds a vector of scales for
-// each group, then the same of offsets, and then a vector of words for each step along that axis.
+// Weights for a vector of columns at a time. A weight is (code + shift) * scale + offset, with a
+// scale, a shift and an offset for each group along the summed axis. A strip holds a vector of
+// scales for each group, then the same of shifts and of offsets, and then a vector of words for
+// each step along that axis.
 struct StripFormat {
   Code code = Code::F32;
   bool has_scales = false;
   bool has_half_scales = false;  // They are f16, and not f32.
+  bool has_shifts = false;
   bool has_offsets = false;
-  float bias = 0;
+  float common_shift = 0;  // in the place of those for each group
   int64_t groups = 1;
   int64_t group_words = 0;
-  int64_t offsets_start = 0;  // in bytes, like the next two
+  int64_t shifts_start = 0;  // in bytes, like the next three
+  int64_t offsets_start = 0;
   int64_t words_start = 0;
   int64_t bytes = 0;
 };
@@ -68,8 +71,7 @@ struct StripFormat {
 struct StripProduct {
   int64_t rows = 0;
   int64_t strips = 0;
-  Rows<const float> a;       // padded with zeros to whole words of b
-  Rows<const float> a_sums;  // of each group; only for a bias or offsets
+  Rows<const float> a;  // padded with zeros to whole words of b
   const StripFormat* format = nullptr;
   const char* b = nullptr;
   Rows<float> out;
@@ -79,7 +81,6 @@ struct StripProduct {
 
 struct StripKernels {
   void (*multiply)(const StripProduct& product);
-  void (*sum_groups)(const float* row, int64_t groups, int64_t length, float* sums);
 };
 
 // One line of a depthwise convolution's target, whose pixels and the source's are f32 or bf16.

@@ -6,6 +6,8 @@ namespace {
 
 constexpr int64_t width = lanes<float>;
 
+constexpr bool is_integer(Code type) { return type == Code::I8 || type == Code::I4; }
+
 // Code number `place` of each word.
 template <Code Type>
 [[gnu::always_inline]] inline Floats decode(Words words, int place) {
@@ -25,14 +27,37 @@ template <Code Type>
                                  Floats);
 }
 
+// What each code needs before it is multiplied. To correct the sums afterwards would be cheaper,
+// but loses digits where a zero nearly cancels the codes, and makes NaN of an infinite activation.
+enum class Correction : uint8_t { None, Shift, Whole };
+
 // The sums of one group, for `Height` rows and `Strips` strips.
-template <Code Type, int Height, int Strips>
+template <Code Type, Correction Corrects, int Height, int Strips>
 struct Tile {
   static constexpr int in_word = codes_in_word(Type);
   // A low tile keeps several sums for each result, to hide the latency of a multiply-add.
   static constexpr int chains = Height * Strips > 4 ? 1 : smaller(in_word, 8 / (Height * Strips));
 
   Floats sums[Height][Strips][chains] = {};
+  Floats scales[Strips], shifts[Strips], offsets[Strips];
+
+  [[gnu::always_inline]] Tile(const StripFormat& format, const char* strip, int64_t group) {
+    GRAPHOPT_UNROLL
+    for (int s = 0; s < Strips; ++s, strip += format.bytes) {
+      const auto own = [&](int64_t start) {
+        return load_as_floats<Element::F32>(strip + start + (group * vector_bytes));
+      };
+      scales[s] = broadcast(1.0F);
+      if (is_integer(Type) && format.has_scales) {
+        scales[s] = format.has_half_scales
+                        ? load_as_floats<Element::F16>(strip + (group * width * 2))
+                        : own(0);
+      }
+      if constexpr (Corrects != Correction::None)
+        shifts[s] = format.has_shifts ? own(format.shifts_start) : broadcast(format.common_shift);
+      if constexpr (Corrects == Correction::Whole) offsets[s] = own(format.offsets_start);
+    }
+  }
 
   [[gnu::always_inline]] void add(const float* const (&a)[Height], int64_t at, const char* words,
                                   int64_t strip_bytes) {
@@ -48,6 +73,9 @@ struct Tile {
       for (int s = 0; s < Strips; ++s) {
         weights[s] = decode<Type>(
             Height * Strips > 8 ? load_bytes<Words>(words + (s * strip_bytes)) : loaded[s], place);
+        if constexpr (Corrects != Correction::None) weights[s] += shifts[s];
+        if constexpr (Corrects == Correction::Whole)
+          weights[s] = (weights[s] * scales[s]) + offsets[s];
       }
       GRAPHOPT_UNROLL
       for (int r = 0; r < Height; ++r) {
@@ -62,13 +90,12 @@ struct Tile {
     Floats sum = sums[row][strip][0];
     GRAPHOPT_UNROLL
     for (int chain = 1; chain < chains; ++chain) sum += sums[row][strip][chain];
-    return sum;
+    return is_integer(Type) && Corrects != Correction::Whole ? sum * scales[strip] : sum;
   }
 };
 
-template <Code Type, int Height, int Strips>
+template <Code Type, Correction Corrects, int Height, int Strips>
 [[gnu::noinline]] void multiply_tile(const StripProduct& product, int64_t row, int64_t strip) {
-  constexpr bool is_integer = Type == Code::I8 || Type == Code::I4;
   const StripFormat format = *product.format;
   const char* const b = product.b + (strip * format.bytes);
   const float* a[Height];
@@ -76,7 +103,6 @@ template <Code Type, int Height, int Strips>
   for (int r = 0; r < Height; ++r) a[r] = product.a.data + ((row + r) * product.a.stride);
   float* const out = product.out.data + (row * product.out.stride) + (strip * width);
   const int64_t out_stride = product.out.stride;
-  const bool uses_sums = format.has_offsets || format.bias != 0;
 
   // Only the first rows meet these strips in memory. They prefetch a fixed distance ahead in each,
   // and then in the strips that come next, but never in another thread's.
@@ -94,7 +120,7 @@ template <Code Type, int Height, int Strips>
   const char* words = b + format.words_start;
   int64_t at = 0;
   for (int64_t group = 0; group < format.groups; ++group) {
-    Tile<Type, Height, Strips> tile;
+    Tile<Type, Corrects, Height, Strips> tile(format, b, group);
     for (int64_t left = format.group_words; left > 0; --left) {
       if (prefetch != nullptr) prefetch->advance();
       GRAPHOPT_UNROLL
@@ -110,46 +136,37 @@ template <Code Type, int Height, int Strips>
     }
     GRAPHOPT_UNROLL
     for (int s = 0; s < Strips; ++s) {
-      const char* const head = b + (s * format.bytes);
-      Floats scale = broadcast(1.0F);
-      Floats offset{};
-      if (is_integer && format.has_scales) {
-        scale = format.has_half_scales ? load_as_floats<Element::F16>(head + (group * width * 2))
-                                       : load_as_floats<Element::F32>(head + (group * width * 4));
-      }
-      if (is_integer && uses_sums) {
-        offset = scale * format.bias;
-        if (format.has_offsets)
-          offset += load_as_floats<Element::F32>(head + format.offsets_start + (group * width * 4));
-      }
       GRAPHOPT_UNROLL
       for (int r = 0; r < Height; ++r) {
         float* const result = out + (r * out_stride) + (s * width);
-        Floats total = tile.total(r, s);
-        if constexpr (is_integer) {
-          total = (total * scale) + (group > 0 ? load(result) : Floats{});
-          if (uses_sums)
-            total += offset * product.a_sums.data[((row + r) * product.a_sums.stride) + group];
-        }
-        store(result, total);
+        store(result, tile.total(r, s) + (is_integer(Type) && group > 0 ? load(result) : Floats{}));
       }
     }
   }
 }
 
-template <Code Type>
+template <Code Type, Correction Corrects = Correction::None>
 void multiply_as(const StripProduct& product) {
   constexpr int most_strips = vector_registers / 8;
   for (int64_t strip = 0; strip < product.strips;) {
     const bool is_wide = strip + most_strips <= product.strips;
     for (int64_t row = 0; row < product.rows; row += tile_height) {
       with_constant<tile_height>(product.rows - row, [&]<int Height>() {
-        if (is_wide) return multiply_tile<Type, Height, most_strips>(product, row, strip);
-        multiply_tile<Type, Height, 1>(product, row, strip);
+        if (is_wide) return multiply_tile<Type, Corrects, Height, most_strips>(product, row, strip);
+        multiply_tile<Type, Corrects, Height, 1>(product, row, strip);
       });
     }
     strip += is_wide ? most_strips : 1;
   }
+}
+
+template <Code Type>
+void multiply_integers(const StripProduct& product) {
+  const StripFormat& format = *product.format;
+  if (format.has_offsets) return multiply_as<Type, Correction::Whole>(product);
+  if (format.has_shifts || format.common_shift != 0)
+    return multiply_as<Type, Correction::Shift>(product);
+  multiply_as<Type>(product);
 }
 
 void multiply(const StripProduct& product) {
@@ -161,19 +178,9 @@ void multiply(const StripProduct& product) {
     case Code::F16:
       return multiply_as<Code::F16>(product);
     case Code::I8:
-      return multiply_as<Code::I8>(product);
+      return multiply_integers<Code::I8>(product);
     case Code::I4:
-      return multiply_as<Code::I4>(product);
-  }
-}
-
-[[gnu::flatten]] void sum_groups(const float* row, int64_t groups, int64_t length, float* sums) {
-  for (int64_t group = 0; group < groups; ++group, row += length) {
-    Floats sum{};
-    in_steps<width>(length, [&](int64_t at, int64_t count) {
-      sum += load_as_floats<Element::F32>(reinterpret_cast<const char*>(row + at), count);
-    });
-    sums[group] = sum_lanes<float>(sum);
+      return multiply_integers<Code::I4>(product);
   }
 }
 
@@ -181,7 +188,7 @@ void multiply(const StripProduct& product) {
 
 template <>
 StripKernels kernels_for<StripKernels, compiled_isa>() {
-  return {multiply, sum_groups};
+  return {multiply};
 }
 
 }  // namespace graphopt::runtime

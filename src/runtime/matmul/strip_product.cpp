@@ -32,7 +32,6 @@ class StripProductRoutine final : public Routine {
         block_rows_(
             even_block(boxes_.largest().rows, core_cache_bytes() / 3 / 4 / a_stride_, tile_height)),
         a_memory_(scratch_.reserve<float>(block_rows_ * a_stride_, threads_)),
-        a_sums_(scratch_.reserve<float>(block_rows_ * strips_.general_format().groups, threads_)),
         b_memory_(scratch_.reserve<char>(loose_strips_at_once * strips_.general_format().bytes,
                                          threads_)),
         sums_(scratch_.reserve<float>(block_rows_ * sum_stride(), threads_)) {}
@@ -81,17 +80,12 @@ class StripProductRoutine final : public Routine {
                          const StripFormat& format, Interval rows) const {
     const int64_t depth = problem_.sizes.depth;
     const Matrix<float> a{a_memory_.in(scratch, worker), a_stride_};
-    const Rows<float> a_sums{a_sums_.in(scratch, worker), format.groups};
     words_.convert(problem_.a.any(data, 0).from(rows.begin, 0).rows(), {}, AnyMatrix::of(a).rows(),
                    rows.size(), depth);
-    for (int64_t row = 0; row < rows.size(); ++row) {
+    for (int64_t row = 0; row < rows.size(); ++row)
       std::fill_n(a.from(row, depth).data, codes_in_word(Code::I4), 0.0F);
-      if (format.has_offsets || format.bias != 0)
-        kernels_.sum_groups(a.from(row, 0).data, format.groups, depth / format.groups, a_sums[row]);
-    }
     return {.rows = rows.size(),
             .a = a.rows(),
-            .a_sums = a_sums,
             .format = &format,
             .out = {sums_.in(scratch, worker), sum_stride()}};
   }
@@ -136,7 +130,7 @@ class StripProductRoutine final : public Routine {
   int64_t a_stride_;
   int64_t block_rows_;
   ScratchLayout scratch_;
-  ScratchArray<float> a_memory_, a_sums_;
+  ScratchArray<float> a_memory_;
   ScratchArray<char> b_memory_;
   ScratchArray<float> sums_;
 };

@@ -39,13 +39,12 @@ Strips::Strips(const Routines::QuantizedMatmul& matmul, bool rounds_to_bf16)
       columns_(matmul.codes.sizes.at(1)),
       general_{.code = code_for(stored_),
                .has_scales = scales_.present,
-               .has_offsets = zeros_.present || offsets_.present,
-               .bias = stored_ == Element::U8 ? float{unsigned_middle} : 0} {
+               .has_shifts = zeros_.present,
+               .has_offsets = offsets_.present,
+               .common_shift = stored_ == Element::U8 ? float{unsigned_middle} : 0} {
   for (const Operand* operand : {&zeros_, &scales_, &offsets_}) {
     if (operand->present) general_.groups = operand->sizes.at(0);
   }
-  // The offsets take up the bias, since it and an unsigned zero nearly cancel.
-  if (general_.has_offsets) general_.bias = 0;
   lay_out(general_);
 }
 
@@ -54,7 +53,8 @@ void Strips::lay_out(StripFormat& format) const {
     return is_present ? round_up(format.groups * width() * size, cache_line) : 0;
   };
   format.group_words = ceil_div(depth_ / format.groups, codes_in_word(format.code));
-  format.offsets_start = bytes_for_groups(format.has_scales, format.has_half_scales ? 2 : 4);
+  format.shifts_start = bytes_for_groups(format.has_scales, format.has_half_scales ? 2 : 4);
+  format.offsets_start = format.shifts_start + bytes_for_groups(format.has_shifts, 4);
   format.words_start = format.offsets_start + bytes_for_groups(format.has_offsets, 4);
   format.bytes = format.words_start + (format.groups * format.group_words * width() * 4);
 }
@@ -67,7 +67,7 @@ bool Strips::is_frozen() const {
 }
 
 std::optional<std::vector<int64_t>> Strips::layout() const {
-  if (general_.has_scales || general_.has_offsets) return std::nullopt;
+  if (general_.has_scales || general_.has_shifts || general_.has_offsets) return std::nullopt;
   return std::vector<int64_t>{static_cast<int64_t>(stored_), depth_, columns_, codes_.row_stride,
                               codes_.column_stride};
 }
@@ -94,18 +94,18 @@ Strips::Fit Strips::fit(void* const* data) const {
 
   const std::span zeros = values_of(zeros_, data);
   const float zero = zeros.empty() ? 0 : zeros[0];
+  format.has_shifts = std::ranges::count(zeros, zero) < std::ssize(zeros);
   format.has_offsets =
-      std::ranges::count(zeros, zero) < std::ssize(zeros) ||
       std::ranges::any_of(values_of(offsets_, data), [](float x) { return x != 0; });
   fit.middle = stored_ == Element::U8 ? unsigned_middle : 0;
   if (highest - lowest < 16) {
     format.code = Code::I4;
-    // If it can be the zero itself, the product needs no sums of `a`.
+    // If it can be the zero itself, the codes need no shift.
     const bool suits =
         zero >= static_cast<float>(highest - 7) && zero <= static_cast<float>(lowest + 8);
     fit.middle = suits ? static_cast<int>(zero) : lowest + 8;
   }
-  format.bias = format.has_offsets ? 0 : static_cast<float>(fit.middle) - zero;
+  format.common_shift = static_cast<float>(fit.middle) - zero;
   format.has_half_scales = std::ranges::all_of(values_of(scales_, data), [](float scale) {
     return static_cast<float>(static_cast<_Float16>(scale)) == scale;
   });
@@ -147,17 +147,19 @@ void Strips::pack_groups(void* const* data, const StripFormat& format, int middl
     packer_.kernels.convert(AnyMatrix::of({scales + columns.begin, columns_}).rows(), {},
                             {strip, width() * bytes_of(type), type}, format.groups, columns.size());
   }
-  const float* const zeros = zeros_.in<const float>(data);
-  const float* const offsets = offsets_.in<const float>(data);
-  for (int64_t group = 0; format.has_offsets && group < format.groups; ++group) {
-    float* const target =
-        reinterpret_cast<float*>(strip + format.offsets_start) + (group * width());
+  for (int64_t group = 0; group < format.groups; ++group) {
+    const auto own = [&](int64_t start) {
+      return reinterpret_cast<float*>(strip + start) + (group * width());
+    };
     const int64_t first = (group * columns_) + columns.begin;
-    for (int64_t i = 0; i < columns.size(); ++i) {
-      const float steps = static_cast<float>(middle) - (zeros != nullptr ? zeros[first + i] : 0);
-      target[i] = (steps * (scales != nullptr ? scales[first + i] : 1)) +
-                  (offsets != nullptr ? offsets[first + i] : 0);
+    if (format.has_shifts) {
+      const float* const zeros = zeros_.in<const float>(data) + first;
+      std::transform(zeros, zeros + columns.size(), own(format.shifts_start),
+                     [&](float zero) { return static_cast<float>(middle) - zero; });
     }
+    if (format.has_offsets)
+      std::copy_n(offsets_.in<const float>(data) + first, columns.size(),
+                  own(format.offsets_start));
   }
 }
 

@@ -20,7 +20,7 @@ class Strips {
   // One that holds any values.
   [[nodiscard]] const StripFormat& general_format() const { return general_; }
   // The smallest that holds these values exactly: four bits for codes that span at most 16, f16 for
-  // scales that are no finer, and no offsets where all groups have the same zero.
+  // scales that are no finer, and no shifts where all groups have the same zero.
   struct Fit {
     StripFormat format;
     int middle = 0;  // the code that four bits hold as 0
