@@ -58,6 +58,7 @@ from torch._subclasses.fake_impls import op_implementations_dict
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
+    FakeTensor,
     FakeTensorMode,
     unset_fake_temporarily,
 )
@@ -88,6 +89,7 @@ __all__ = [
     "DisableTorchFunction",
     "DispatchKey",
     "DynamicOutputShapeException",
+    "FakeTensor",
     "FakeTensorMode",
     "FunctionalTensor",
     "GlobalStateSource",

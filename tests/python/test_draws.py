@@ -48,10 +48,8 @@ def test_a_site_draws_alike_fused_or_not(function, batch, length, dtype):
     q, k, v = (torch.randn(*batch, n, 4, dtype=dtype) for n in (70, length, length))
     bias = torch.randn(70, length, dtype=dtype, requires_grad=True)
     reports = []
-    run = optimized(function, reports)
-    with torch.no_grad():
-        fused = seeded(run, q, k, v, bias)
-    unfused = seeded(run, q, k, v, bias)
+    fused = seeded(optimized(function, reports), q, k, v, bias)
+    unfused = seeded(optimized(function, reports, disable=["attention"]), q, k, v, bias)
     assert ["attention" in report["routines"] for report in reports] == [True, False]
     torch.testing.assert_close(fused, unfused)
 

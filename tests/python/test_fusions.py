@@ -69,6 +69,28 @@ def test_a_bias_may_be_learned(sizes):
     assert (found["attention_gradient"], found.get("matmul")) == (1, None)
 
 
+def test_layers_may_add_one_learned_bias_to_their_scores_in_place():
+    def attend(q, k, v, bias):
+        for _ in range(2):
+            scores = torch.matmul(q, k.mT)
+            scores *= 0.3
+            scores += bias
+            q = q + F.pad(scores.softmax(-1) @ v, (0, 3))
+        return q
+
+    assert routines_of(attend, *heads(2, 3), leaf(3, 37, 70))["attention_gradient"] == 2
+
+
+def test_a_write_to_scores_reaches_their_views():
+    def shift(q, k, bias):
+        scores = q @ k.mT
+        row = scores[0]
+        scores += bias
+        return row * 2, scores
+
+    assert "matmul" in routines_of(shift, *heads(2, 3)[:2], leaf(37, 70))
+
+
 UNDER_AUTOCAST = {
     "sdpa": lambda q, k, v, m: F.scaled_dot_product_attention(q, k, v, m == 0, dropout_p=1e-9),
     "in bf16": lambda q, k, v, m: (q @ k.mT * 0.3).softmax(-1) @ v,

@@ -9,6 +9,7 @@ from torch import fx
 
 from graphopt._backend import stand_ins
 from graphopt._backend.driver import Driver, parse_options
+from graphopt._backend.fresh_products import spare_products_from_writes
 from graphopt._backend.gpu_guards import guard_numerics
 from graphopt._backend.handoff import Handoff
 from graphopt._backend.hook_guards import guard_against_new_hooks
@@ -67,6 +68,7 @@ def compile_graph(
             )
             return compiled
         settings = dataclasses.replace(settings, compiler="inductor")
+    spare_products_from_writes(module)
     driver = Driver(module, settings)
     if would_lose_a_write(module):
         reason = "this PyTorch would lose a write to a 0-dim float64 tensor; 2.14 does not"
