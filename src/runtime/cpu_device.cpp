@@ -7,7 +7,7 @@
 
 #include "runtime/device.h"
 #include "runtime/failure.h"
-#include "runtime/kernels/kernels.h"
+#include "runtime/isa.h"
 #include "runtime/routine.h"
 #include "runtime/work.h"
 
@@ -59,6 +59,7 @@ class Cpu final : public Device {
     if (simulated_threads() > 0) simulation.emplace();
     action();
   }
+  void keep_threads(const std::function<void()>& action) const override { Team::lead(action); }
 };
 
 class CpuKernel final : public Routine {

@@ -40,6 +40,8 @@ class Device {
   // Routines are made and run inside `action`. While they are made, `call` is null.
   virtual void enter(int context, const graphopt_call* call,
                      const std::function<void()>& action) const = 0;
+  // Runs `action`, which calls no foreign code, with the threads standing by between its steps.
+  virtual void keep_threads(const std::function<void()>& action) const { action(); }
   // Where kernels find it, for as long as the library is loaded. It is asked inside `enter`.
   [[nodiscard]] virtual const void* address_of(const ConstantEntry& constant) const {
     return constant.data;

@@ -12,6 +12,8 @@ enum class Isa : uint8_t { Baseline, Avx2, Avx512, Avx512Vnni, Avx512Bf16 };
 // The widest that this CPU has and GRAPHOPT_MAX_ISA allows.
 Isa best_isa();
 
+constexpr int64_t cache_line = 64;
+
 // The size of one core's second-level cache.
 int64_t core_cache_bytes();
 

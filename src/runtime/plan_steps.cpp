@@ -125,7 +125,7 @@ int Plan::run_stage(int first_step, int end_step, const graphopt_call& call) con
     if (!keeps_a_team_ || trace.is_observed() || Simulation::current() != nullptr ||
         first_step < program_.frozen_steps)
       return run_steps();
-    Team::lead(std::cref(run_steps));
+    device_.keep_threads(std::cref(run_steps));
   };
   device_.enter(context_, &call, std::cref(run_in_team));
   return next;

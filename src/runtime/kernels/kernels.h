@@ -11,7 +11,6 @@
 
 namespace graphopt::runtime {
 
-constexpr int64_t cache_line = 64;
 // The rows of a product that share each load from a full panel, on every instruction set.
 constexpr int64_t tile_height = 6;
 
