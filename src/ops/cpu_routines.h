@@ -8,7 +8,7 @@ namespace graphopt::ops {
 inline bool has_only_a_cpu_routine(const Op& op) {
   const std::string_view family = op.family();
   return family == "aten._int_mm" || family == "aten._grouped_mm" || family == "aten.topk" ||
-         family == "aten._embedding_bag";
+         family == "aten._embedding_bag" || family == "aten._embedding_bag_forward_only";
 }
 
 }  // namespace graphopt::ops

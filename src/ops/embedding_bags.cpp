@@ -28,13 +28,25 @@ Types infer_embedding_bag(const Call& call) {
           contiguous_type(index, call.integer("mode") == kMax ? sizes : Shape{bags})};
 }
 
+Types infer_without_gradient(const Call& call) {
+  Types types = infer_embedding_bag(call);
+  if (call.type("weight").device == "cpu")
+    types[2] = contiguous_type(call.type("indices").dtype, {call.type("offsets").numel()});
+  return types;
+}
+
+bool has_narrow_indices(const Call& call) {
+  return call.type("indices").dtype == DType::I32 && call.type("offsets").dtype == DType::I32;
+}
+
 bool has_routine(const Call& call) {
   const auto is_vector = [&](const char* name, DType dtype) {
     return call.type(name).dtype == dtype && call.type(name).rank() == 1;
   };
   const int64_t mode = call.integer("mode");
+  const DType index = has_narrow_indices(call) ? DType::I32 : DType::I64;
   return call.type("weight").dtype == DType::F32 && call.type("weight").device == "cpu" &&
-         is_vector("indices", DType::I64) && is_vector("offsets", DType::I64) && mode >= kSum &&
+         is_vector("indices", index) && is_vector("offsets", index) && mode >= kSum &&
          mode <= kMax &&
          (!call.has("per_sample_weights") ||
           (mode == kSum && is_vector("per_sample_weights", DType::F32) &&
@@ -46,11 +58,18 @@ bool needs_padding_index(const Call& call) {
   return is_plain_sum(call) && call.type("weight").dtype == DType::BF16;
 }
 
-std::vector<Value*> give_padding_index(Builder& builder, const Call& call) {
-  if (!needs_padding_index(call)) return {};
+std::vector<Value*> adapt_arguments(Builder& builder, const Call& call) {
   std::vector<Arg> args(call.args().begin(), call.args().end());
-  args.back() = INT64_MAX;
-  return builder.add(call.op(), std::move(args))->results();
+  if (needs_padding_index(call)) {
+    args.back() = INT64_MAX;
+    return builder.add(call.op(), std::move(args))->results();
+  }
+  if (!has_narrow_indices(call)) return {};
+  args[1] = Var(builder, call.value("indices")).to(DType::I64);
+  args[2] = Var(builder, call.value("offsets")).to(DType::I64);
+  std::vector<Value*> results = builder.add(call.op(), std::move(args))->results();
+  for (size_t i = 1; i < results.size(); ++i) results[i] = Var(builder, results[i]).to(DType::I32);
+  return results;
 }
 
 void lower_embedding_bag(Lowering& lowering, const Node& node) {
@@ -105,15 +124,20 @@ Var weight_gradient(const Operands& x) {
 }  // namespace
 
 void define_embedding_bags(OpTable& table) {
-  define(
-      table,
-      {"_embedding_bag(Tensor weight, Tensor indices, Tensor offsets, bool "
-       "scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, "
-       "bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)"},
-      {.infer = infer_embedding_bag,
-       .covers = [](const Call& call) { return needs_padding_index(call) || has_routine(call); },
-       .decompose = give_padding_index,
-       .lower = lower_embedding_bag});
+  const std::string signature =
+      "(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, "
+      "bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, int "
+      "padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)";
+  for (const auto& [name, infer] :
+       {std::pair("_embedding_bag", &infer_embedding_bag),
+        std::pair("_embedding_bag_forward_only", &infer_without_gradient)}) {
+    define(
+        table, {name + signature},
+        {.infer = infer,
+         .covers = [](const Call& call) { return needs_padding_index(call) || has_routine(call); },
+         .decompose = adapt_arguments,
+         .lower = lower_embedding_bag});
+  }
   define(
       table,
       {"_embedding_bag_backward(Tensor grad, Tensor indices, Tensor offsets, Tensor offset2bag, "

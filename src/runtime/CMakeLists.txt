@@ -1,6 +1,6 @@
 # Linked statically into each compiled library, which therefore outlives this release.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp attention/*.cpp convolution/*.cpp matmul/*.cpp
-     support/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp attention/*.cpp convolution/*.cpp lookup/*.cpp
+     matmul/*.cpp support/*.cpp)
 file(GLOB onednn_sources CONFIGURE_DEPENDS onednn/*.cpp)
 if(GRAPHOPT_ONEDNN_DIR)
   list(FILTER onednn_sources EXCLUDE REGEX absent.cpp$)

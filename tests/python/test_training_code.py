@@ -69,6 +69,9 @@ def test_bags_of_embeddings(settings):
 
     indices, offsets = torch.tensor([1, 2, 2, 2, 5, 1, 0, 5, 5]), torch.tensor([0, 2, 2, 4, 9])
     assert_agrees(bags, without_libtorch(bags), leaf(6, 19), indices, offsets)
+    assert_agrees(bags, without_libtorch(bags), leaf(6, 19), indices.int(), offsets.int())
+    fixed = torch.randn(6, 19), indices, offsets.clamp_max(8)
+    torch.testing.assert_close(without_libtorch(bags)(*fixed), bags(*fixed))
 
 
 @pytest.mark.parametrize(

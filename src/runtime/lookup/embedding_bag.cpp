@@ -24,6 +24,7 @@ class EmbeddingBag final : public Routine {
     const std::span offsets(bag_.offsets.in<const int64_t>(data), bag_.offsets.sizes.at(0));
     check(indices, offsets);
     std::fill_n(bag_.bag_of_index.in<int64_t>(data), bag_.bag_of_index.sizes.at(0), bags_);
+    std::fill_n(bag_.bag_sizes.in<int64_t>(data), bag_.bag_sizes.sizes.at(0), 0);
     for_each_task(threads_, bags_, [&](int64_t bag, int) {
       reduce(data, indices, bag,
              {offsets[bag], bag + 1 < std::ssize(offsets) ? offsets[bag + 1] : count_});
@@ -79,6 +80,8 @@ class EmbeddingBag final : public Routine {
       }
       ++size;
     }
+    // Eager's last mean also counts the indices that follow the last offset.
+    if (bag_.takes_mean && bag == bags_ - 1) size += count_ - members.end;
     bag_.bag_sizes.in<int64_t>(data)[bag] = size;
     if (!bag_.takes_mean || size == 0) return;
 #pragma omp simd
