@@ -58,17 +58,27 @@ def step_of(run: Any, args: Sequence[Tensor], parameters: Sequence[Tensor]) -> S
     return step
 
 
+def mean_loss(step: Step, draws: int = 16) -> measure.Answer:
+    return {"losses": [torch.stack([step()["losses"][0].detach() for _ in range(draws)]).mean()]}
+
+
 def check(workload: Workload, steps: Mapping[str, Step], bf16: bool = False) -> None:
     """Dropout and bf16 move eager's own answer, so the tolerances grow by how far they do."""
-    expected, again = make_step(workload, "eager")(), make_step(workload, "eager", bf16)()
+    eager = make_step(workload, "eager")
+    expected, again = eager(), make_step(workload, "eager", bf16)()
     # Rounding puts a few of a ReLU's inputs on the wrong side of 0, which moves the gradients.
     least = {"losses": 2e-2 if bf16 else 2e-3, "gradients": 3e-2}
     tolerances = {
         group: least[group] + 2 * measure.distance(again[group], expected[group]) for group in least
     }
     for system, step in steps.items():
-        if system != "eager":
-            measure.check(system, step(), expected, tolerances)
+        if system == "eager":
+            continue
+        found, wanted = step(), expected
+        # A loss is one number, so dropout may put a single one far off. A fault moves the mean too.
+        if measure.distance(found["losses"], wanted["losses"]) > tolerances["losses"]:
+            found, wanted = {**found, **mean_loss(step)}, {**wanted, **mean_loss(eager)}
+        measure.check(system, found, wanted, tolerances)
 
 
 def times(name: str, settings: Settings, bf16: bool = False, **options: Any) -> Figures:
