@@ -1,7 +1,7 @@
 // A projection and its cross entropy. For some rows at a time, a product writes the logits, a
 // kernel turns them into their gradients where they lie, and further products take those on.
 #include <algorithm>
-#include <array>
+#include <vector>
 
 #include "runtime/cuda/copy.h"
 #include "runtime/cuda/floats.h"
@@ -137,9 +137,6 @@ Operand transposed(const Operand& matrix) {
 }
 
 class ProjectedLoss final : public Routine {
-  // The slots after the description's own.
-  enum Slot : uint8_t { Logits = 9, Ones, Slots };
-
   // The products for some number of rows.
   struct Products {
     RoutinePointer project;
@@ -149,6 +146,8 @@ class ProjectedLoss final : public Routine {
  public:
   explicit ProjectedLoss(const RoutineSpec& spec)
       : loss_(spec.read<Routines::ProjectedLoss>()),
+        logits_slot_(spec.description.tensors.size()),
+        ones_slot_(logits_slot_ + 1),
         context_(context_for_checks(spec, kMessages)),
         kernel_(kernel_for(float_of(loss_.input.dtype), classes())) {
     if (rows() == 0) return;
@@ -172,22 +171,20 @@ class ProjectedLoss final : public Routine {
             .assign(nullptr, sum->in(data));
     }
     auto* for_products = static_cast<std::byte*>(Scratch::at(scratch, for_products_));
+    std::vector<void*> at(data, data + logits_slot_);
+    at.insert(at.end(), {Scratch::at(scratch, logits_), Scratch::at(scratch, ones_)});
     for (i64 first = 0; const Products& products : products_) {
-      std::array<void*, Slots> at{};
-      std::copy_n(data, Logits, at.begin());
       for (const Operand* by_row :
            {&loss_.input, &loss_.target, &loss_.row_weights, &loss_.losses, &loss_.grad_input}) {
         if (by_row->present)
           at[by_row->slot] =
               by_row->in<char>(data) + (first * by_row->strides[0] * by_row->dtype.bits / 8);
       }
-      at[Logits] = Scratch::at(scratch, logits_);
-      at[Ones] = Scratch::at(scratch, ones_);
       products.project->run(at.data(), for_products);
       launch(kernel_, std::min(piece_, rows() - first), kThreads,
-             {at[Logits], loss_.target.in<i64>(at.data()), loss_.row_weights.in(at.data()),
-              loss_.losses.in(at.data()), at[Ones], classes(), !products.differentiate.empty(),
-              context_});
+             {at[logits_slot_], loss_.target.in<i64>(at.data()), loss_.row_weights.in(at.data()),
+              loss_.losses.in(at.data()), at[ones_slot_], classes(),
+              !products.differentiate.empty(), context_});
       for (const RoutinePointer& product : products.differentiate)
         product->run(at.data(), for_products);
       first += piece_;
@@ -212,9 +209,9 @@ class ProjectedLoss final : public Routine {
       return routine;
     };
     const Operand input = some_rows(loss_.input);
-    const Operand logits{true,   input.dtype, {count, classes()}, {classes(), 1}, false,
-                         Logits, true};
-    const Operand ones{true, input.dtype, {1, count}, {count, 1}, false, Ones, true};
+    const Operand logits{true,         input.dtype, {count, classes()}, {classes(), 1}, false,
+                         logits_slot_, true};
+    const Operand ones{true, input.dtype, {1, count}, {count, 1}, false, ones_slot_, true};
     Products products{
         product(input, loss_.projection, loss_.bias.viewed(logits.sizes, {0, 1}), logits)};
     const auto sum_into = [&](const Operand& gradient, const Operand& factor) {
@@ -231,6 +228,7 @@ class ProjectedLoss final : public Routine {
   }
 
   Routines::ProjectedLoss loss_;
+  size_t logits_slot_, ones_slot_;  // after the description's own
   LaunchContext context_;
   LossKernel kernel_;
   i64 piece_ = 0;                   // rows at a time
