@@ -38,10 +38,17 @@ def capture(
     kwargs: Mapping[str, Any] | None,
     dynamic: bool | Sequence[Any] | Mapping[str, Any],
     keep: Iterable[str],
+    *,
+    method: str | None = None,
+    cases_with_backward: bool = False,
 ) -> Captured:
+    """`method` names what to trace in place of `forward`.
+
+    `cases_with_backward` asks for the graphs for sizes of 1 even if the model has a backward.
+    """
     kept = checked_keep(keep)
     model = uncompiled(model)
-    arguments = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
+    arguments = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}), method
     call, examples = FlatCall(model, *arguments), Examples()
     with (
         tracing_whole(kept),

@@ -39,11 +39,26 @@ def _argument_names(model: Callable[..., Any], count: int, taken: Iterable[str])
     return [names[n] if n < len(names) else next(spare) for n in range(count)]
 
 
+def _entry_point(model: Callable[..., Any], method: str | None) -> Callable[..., Any]:
+    """`forward` is called through its module, so that the hooks run."""
+    if method is None or (method == "forward" and isinstance(model, nn.Module)):
+        return model
+    found: object = getattr(model, method, None)
+    if not callable(found):
+        raise ValueError(f"{type(model).__name__} has no method '{method}'")
+    return found
+
+
 class FlatCall:
     def __init__(
-        self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        model: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        method: str | None = None,
     ) -> None:
         self.model = model
+        self._function = _entry_point(model, method)
         self.inputs: list[writer.Input] = []
         self.tensors: list[Tensor] = []
         self.overlapping: list[tuple[int, int]] = []  # the inputs that share elements
@@ -56,7 +71,7 @@ class FlatCall:
         self._state_count = len(self.inputs)
         self._args, self._kwargs = args, kwargs
         named = [
-            *zip(_argument_names(model, len(args), kwargs), args, strict=True),
+            *zip(_argument_names(self._function, len(args), kwargs), args, strict=True),
             *kwargs.items(),
         ]
         self._arguments = {
@@ -109,7 +124,7 @@ class FlatCall:
             recorder = OriginRecorder(self.model)
             try:
                 with recorder:
-                    result = self.model(*args, **kwargs)
+                    result = self._function(*args, **kwargs)
             finally:
                 for key in ("nn_module_stack", "source_fn_stack", "stack_trace"):
                     meta.pop(key, None)
