@@ -112,9 +112,7 @@ def _int8_program(model: nn.Module, inputs: Tensor) -> torch.export.ExportedProg
 
     quantized = copy.deepcopy(model)
     quantize_(quantized, Int8DynamicActivationInt8WeightConfig())
-    table = torch.export.default_decompositions().items()
-    own_ops = {op: formula for op, formula in table if op.namespace == "torchao"}
-    return torch.export.export(quantized, (inputs,)).run_decompositions(own_ops)
+    return torch.export.export(quantized, (inputs,))
 
 
 def _int8_in_onnx_runtime(model: Path) -> Run:

@@ -7,6 +7,7 @@ releases take its branch, so that the branch can go when they do.
 import contextlib
 import functools
 import importlib
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -75,7 +76,7 @@ from torch.utils._python_dispatch import (
     _disable_current_modes,
     is_traceable_wrapper_subclass,
 )
-from torch.utils._sympy.value_ranges import bound_sympy
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from graphopt._patching import replaced, replaced_entries
 from graphopt._version import RELEASE
@@ -290,6 +291,39 @@ def correct_logsumexp_types(graph: fx.Graph) -> None:
 
 sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]
 
+# The files through which a question about a symbolic number reaches its ShapeEnv.
+SYMBOLIC_NUMBER_CODE = (
+    "__init__.py",
+    "fx/experimental/sym_node.py",
+    "fx/experimental/symbolic_shapes.py",
+)
+# The functions and classes that ask about sizes only to choose strides. One that a release has
+# renamed costs a needless guard, and never a wrong result.
+LAYOUT_CODE = {
+    *("K", "_is_non_overlapping_and_dense_or_false", "is_non_overlapping_and_dense"),
+    *("_collapse_view_helper", "_reshape_view_helper_core_alg", "_compute_stride"),
+    *("_maybe_broadcast", "compute_elementwise_output_logical_to_physical_perm"),
+    *("are_strides_like_channels_last_or_false", "conv", "check_contiguous_sizes_strides"),
+    *("is_contiguous", "is_channels_last_contiguous_2d", "is_channels_last_contiguous_3d"),
+    *("coerce_tangent_and_suggest_memory_format", "meta_copy_"),
+}
+
+
+def quiet_fake_kernels() -> AbstractContextManager[None]:
+    """Tracing would log the traceback of each kernel that refuses its arguments."""
+    return replaced(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
+
+
+def range_from(lower: int, bounds: Any) -> Any:
+    return ValueRanges(lower, bounds.upper)
+
+
+def static_value(
+    env: symbolic_shapes.ShapeEnv, expr: Any, ranges: Mapping[Any, Any] | None = None
+) -> Any:
+    """The value that follows from the symbols' ranges and the guards so far, or None."""
+    return env._maybe_evaluate_static(expr, var_to_range=ranges and tuple(ranges.items()))
+
 
 def original_symbol(number: torch.SymFloat) -> str:
     """Its name, even if tracing has since replaced it with a value."""
@@ -310,6 +344,12 @@ def estimate(size: int | torch.SymInt) -> int:
 def gradient_types(node: Any) -> Sequence[Any]:
     """The `shape` and `dtype` of each gradient that an autograd node takes."""
     return list(node._input_metadata)
+
+
+def running_derivative() -> str | None:
+    """The name of the autograd node that is running, such as MmBackward0."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else str(node.name())
 
 
 def sequence_number(node: Any) -> int:

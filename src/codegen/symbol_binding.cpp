@@ -79,6 +79,7 @@ SymbolBindings::SymbolBindings(const Graph& graph, const std::vector<Launch>& la
                                                           source, relation, bound)});
     };
     check(less_equal(bounds.min, symbol), "at least", bounds.min);
+    if (bounds.min == 2) checks.back().message += ", since the model may behave differently at 1";
     check(less_equal(symbol, bounds.max), "at most", bounds.max);
   };
   for (const Binding& binding : early)

@@ -192,14 +192,14 @@ def test_ranges_and_guards(exported):
         return x / x.shape[0] ** 0.5 if x.shape[0] < 100 and x.shape[0] % 3 == 1 else x
 
     document = exported(function, torch.randn(7), dynamic={"x": {0: "n"}})
-    assert document["symbols"] == [{"name": "n", "min": 2, "max": 99, "example": 7}]
+    assert document["symbols"] == [{"name": "n", "min": 1, "max": 99, "example": 7}]
     assert document["guards"] == ["n%3 == 1"]
     assert node_of(document["forward"], "aten.div.Tensor")["args"][1] == {"float": "float(n)**0.5"}
 
 
 def test_a_convolution_does_not_limit_the_batch(exported):
     document = exported(nn.Conv2d(3, 4, 1), torch.randn(2, 3, 5, 5), dynamic=[{0: "batch"}])
-    assert document["symbols"] == [{"name": "batch", "min": 2, "example": 2}]
+    assert document["symbols"] == [{"name": "batch", "min": 1, "example": 2}]
     assert "guards" not in document
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graphopt._capture import writer
 from graphopt._capture.absent_devices import tracing_without_devices
+from graphopt._capture.cases import Traced, trace_cases
 from graphopt._capture.checkpoints import marking_checkpoints
 from graphopt._capture.checks import tracing_checks_plainly
 from graphopt._capture.effects import UNREGISTERED_STATE
@@ -16,10 +17,12 @@ from graphopt._capture.examples import Examples
 from graphopt._capture.flat_call import FlatCall
 from graphopt._capture.gpu import gpu_among, tracing_for_gpu
 from graphopt._capture.keep import checked_keep, tracing_whole
+from graphopt._capture.layout_uses import layout_uses
 from graphopt._capture.layouts import check_observed_layouts
 from graphopt._capture.pair import Pair, split
 from graphopt._capture.repetition import check_calls_repeat
 from graphopt._capture.size_names import showing_sizes_as
+from graphopt._capture.size_one import squeezed_sizes
 from graphopt._capture.tracing import trace
 from graphopt._errors import UnsupportedError
 from graphopt._runtime.snapshot import Snapshot
@@ -49,7 +52,57 @@ def capture(
     kept = checked_keep(keep)
     model = uncompiled(model)
     arguments = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}), method
-    call, examples = FlatCall(model, *arguments), Examples()
+
+    def trace_with(examples: Examples) -> Traced:
+        return _trace(lambda: FlatCall(model, *arguments), examples, dynamic, kept)
+
+    def trace_all(examples: Examples) -> list[Traced]:
+        main = trace_with(examples)
+        examples.check_names_stayed_symbolic()
+        if "backward" in main.written.document and not cases_with_backward:
+            return [main]
+        return [main, *trace_cases(main, lambda sizes: trace_with(Examples(sizes)))]
+
+    main, *cases = _covering_the_example(trace_all)
+    call = main.call
+    call.code_run.update(*(case.call.code_run for case in cases))
+    document = dict(main.written.document)
+    if cases:
+        document["cases"] = [case.written.document for case in cases]
+    document["metadata"] = {"python": call.convention(main.written.results)}
+    if all(each.takes_any_strides for each in (main, *cases)):
+        document["metadata"]["any_strides"] = True
+    inputs = zip(call.inputs, call.tensors, strict=True)
+    return Captured(document, {about.label: x for about, x in inputs if about.role != "argument"})
+
+
+def _covering_the_example(trace_all: Callable[[Examples], list[Traced]]) -> list[Traced]:
+    """A symbolic size of 1 in the example is traced as a larger one, which may not suit."""
+    examples, failure = Examples({}), None
+    try:
+        traces = trace_all(examples)
+        if 1 not in examples.given.values() or any(
+            each.examples.accepts(examples.given) for each in traces
+        ):
+            return traces
+    except Exception as error:
+        if 1 not in examples.given.values():
+            raise
+        failure = error
+    ones = {key: size for key, size in examples.given.items() if size == 1}
+    traces = trace_all(Examples(ones))  # which raises what is wrong whatever the sizes
+    if names := [key for key in ones if key in examples.named_sizes]:
+        raise UnsupportedError(
+            f"'{names[0]}' is 1 in the example, where the model behaves differently than at larger "
+            "sizes; give a larger example, or leave that dim fixed"
+        ) from failure
+    return traces
+
+
+def _trace(
+    new_call: Callable[[], FlatCall], examples: Examples, dynamic: Any, kept: Sequence[str]
+) -> Traced:
+    call = new_call()
     with (
         tracing_whole(kept),
         tracing_checks_plainly(),
@@ -59,26 +112,26 @@ def capture(
         showing_sizes_as(examples.shown_as),
     ):
         fakes = call.fake_inputs(examples, dynamic)
-        pair = split(trace(call.run, fakes, model, examples), call.torch_calls)
-        examples.check_names_stayed_symbolic()
+        pair = split(trace(call.run, fakes, call.model, examples), call.torch_calls)
         _check_is_self_contained(pair, call)
         if assignments := call.assignments.all:
-            check_calls_repeat(FlatCall(model, *arguments), dynamic, assignments[0].change.path)
+            check_calls_repeat(
+                new_call(), Examples(examples.instead), dynamic, assignments[0].change.path
+            )
     check_observed_layouts(call.torch_calls)
+    layouts = layout_uses(call.latest)
+    examples.env.exclude_one([*squeezed_sizes(call.torch_calls), *layouts.sizes])
     with showing_sizes_as(examples.shown_as):
-        names = examples.named_sizes
         written = writer.write(
             pair,
             call.inputs,
             examples.env,
             keep=kept,
             guarded=True,
-            size_names=names,
+            size_names=examples.named_sizes,
             module_calls=call.module_calls,
         )
-    document = {**written.document, "metadata": {"python": call.convention(written.results)}}
-    inputs = zip(call.inputs, call.tensors, strict=True)
-    return Captured(document, {about.label: x for about, x in inputs if about.role != "argument"})
+    return Traced(call, examples, written, not layouts.depends_on_inputs)
 
 
 def _constants(pair: Pair) -> list[Tensor]:

@@ -50,7 +50,7 @@ def _refuse(what: str, instead: str = "use torch.compile") -> NoReturn:
     raise UnsupportedError(f"the model {what}, which a graph cannot express; {instead}")
 
 
-def _storages(values: Any) -> list[StorageWeakRef]:
+def storages_of(values: Any) -> list[StorageWeakRef]:
     tensors = [x for x in pytree.tree_leaves(values) if isinstance(x, FunctionalTensor)]
     return [StorageWeakRef(x.elem.untyped_storage()) for x in tensors if x.layout is torch.strided]
 
@@ -58,9 +58,10 @@ def _storages(values: Any) -> list[StorageWeakRef]:
 class _Ops(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], on_write: Callable[[Any], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.varying = set(_storages(inputs))
+        self._on_write = on_write
+        self.varying = set(storages_of(inputs))
         self._advance_generator()
 
     @classmethod
@@ -81,10 +82,12 @@ class _Ops(TorchDispatchMode):
     def __torch_dispatch__(
         self,
         func: Callable[..., Any],
-        types: object,
+        types: Sequence[type],
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # The wrapper's ops on its inner tensors come here next.
         kwargs = kwargs or {}
         written: list[Any] = []
         draws = False
@@ -98,13 +101,15 @@ class _Ops(TorchDispatchMode):
         # Tracing would carry out a write to a real tensor.
         if any(isinstance(x, Tensor) and not isinstance(x, FunctionalTensor) for x in written):
             raise UnsupportedError(UNREGISTERED_STATE)
+        if written:
+            self._on_write(written)
         if draws:
             self.check_generator()
             self._advance_generator()
         result = func(*args, **kwargs)
         is_custom = getattr(func, "namespace", None) not in ("aten", "prim", "prims")
-        if draws or is_custom or not self.varying.isdisjoint(_storages((args, kwargs))):
-            self.varying.update(_storages((result, written)))
+        if draws or is_custom or not self.varying.isdisjoint(storages_of((args, kwargs))):
+            self.varying.update(storages_of((result, written)))
         return result
 
 
@@ -122,7 +127,7 @@ def _is_asked_by_model() -> bool:
 class _Functions(TorchFunctionMode):
     def __init__(self, inputs: Sequence[Tensor], calls: list[Call]) -> None:
         super().__init__()
-        self._inputs = set(_storages(inputs))
+        self._inputs = set(storages_of(inputs))
         self._calls = calls
 
     def __torch_function__(
@@ -156,7 +161,7 @@ class _Functions(TorchFunctionMode):
             is_harmless = action == "requires_grad_" or attribute in _HARMLESS_SETTERS
             if not is_harmless or not isinstance(args[0], FunctionalTensor):
                 _refuse(f"sets a tensor's {attribute or 'requires_grad'}")
-        if action in ("resize_", "resize_as_") and self._inputs.intersection(_storages(args[0])):
+        if action in ("resize_", "resize_as_") and self._inputs.intersection(storages_of(args[0])):
             _refuse(f"changes an input's storage with {action}")
         if action in ("untyped_storage", "storage") and _is_asked_by_model():
             _refuse("uses a tensor's storage")
@@ -208,20 +213,25 @@ def _check_pack_hook(pack: object) -> None:
 
 @contextlib.contextmanager
 def watching_effects(
-    inputs: Sequence[Tensor], calls: list[Call]
+    inputs: Sequence[Tensor], calls: list[Call], last_writes: dict[StorageWeakRef, int]
 ) -> Iterator[Callable[[Tensor], bool]]:
     """Yields a test for whether a traced tensor depends on the inputs or on chance.
 
-    Adds to `calls` each call that the model makes of PyTorch.
+    Adds to `calls` each call that the model makes of PyTorch, and to `last_writes` the place
+    among those of the last write to each storage.
     """
+
+    def note_write(tensors: Any) -> None:
+        last_writes.update(dict.fromkeys(storages_of(tensors), len(calls)))
+
     settings = {name: read() for name, (read, _) in _SETTINGS.items()}
     needs_gradient = [x.requires_grad for x in inputs]
     with disable_current_modes():
         generator = torch.get_rng_state()
     try:
-        ops = _Ops(inputs)
+        ops = _Ops(inputs, note_write)
         with ops, _Functions(inputs, calls), checking_saved_tensor_hooks(_check_pack_hook):
-            yield lambda tensor: not ops.varying.isdisjoint(_storages(tensor))
+            yield lambda tensor: not ops.varying.isdisjoint(storages_of(tensor))
         ops.check_generator()
         for name, (read, _) in _SETTINGS.items():
             if read() != settings[name]:

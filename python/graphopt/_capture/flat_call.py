@@ -16,16 +16,20 @@ from graphopt._capture import writer
 from graphopt._capture.assignments import Assignments
 from graphopt._capture.effects import watching_effects
 from graphopt._capture.examples import Examples, request_at, requested_dims
+from graphopt._capture.layout_uses import Run
 from graphopt._capture.layouts import Call
 from graphopt._capture.module_calls import ModuleCall
 from graphopt._capture.origins import OriginRecorder
 from graphopt._capture.state import substituted, write_replacements
 from graphopt._capture.symbols import SYMBOLIC
+from graphopt._errors import UnsupportedError
 from graphopt._native import extension
 from graphopt._runtime import structure
 from graphopt._runtime.binding import describe_model
+from graphopt._runtime.snapshot import Snapshot
 from graphopt._runtime.structure import Description
-from graphopt._torch import pytree
+from graphopt._subclasses import plain_parts, rebuilt
+from graphopt._torch import is_traceable_wrapper_subclass, pytree
 
 
 def _argument_names(model: Callable[..., Any], count: int, taken: Iterable[str]) -> list[str]:
@@ -63,12 +67,12 @@ class FlatCall:
         self.tensors: list[Tensor] = []
         self.overlapping: list[tuple[int, int]] = []  # the inputs that share elements
         self._storages: dict[StorageWeakRef, list[int]] = defaultdict(list)
+        self._state: dict[str, Tensor] = {}
         if isinstance(model, nn.Module):
             for name, parameter in model.named_parameters():
-                self._add_input(parameter, name, "parameter")
+                self._add_state(parameter, name, "parameter")
             for name, buffer in model.named_buffers():
-                self._add_input(buffer, name, "buffer")
-        self._state_count = len(self.inputs)
+                self._add_state(buffer, name, "buffer")
         self._args, self._kwargs = args, kwargs
         named = [
             *zip(_argument_names(self._function, len(args), kwargs), args, strict=True),
@@ -82,10 +86,11 @@ class FlatCall:
         self.assignments = Assignments(model, [], bool)
         self.assigned_values: dict[str, Description] = {}  # by path, of those that are repeated
         self.torch_calls: list[Call] = []
+        self.latest = Run([], [], [], {})
         self.module_calls: dict[str, ModuleCall] = {}
         self._result: Description = {}
         self._replaced: list[str] = []
-        self._code_run: set[CodeType] = set()
+        self.code_run: set[CodeType] = set()
 
     def fake_inputs(self, examples: Examples, dynamic: Any) -> list[Tensor]:
         if isinstance(dynamic, Sequence):
@@ -104,9 +109,8 @@ class FlatCall:
         return fakes
 
     def run(self, inputs: Sequence[Tensor]) -> list[Any]:
-        count = self._state_count
-        state = {about.label: x for about, x in zip(self.inputs[:count], inputs, strict=False)}
-        remaining = iter(inputs[count:])
+        remaining = iter(inputs)
+        state = {name: rebuilt(tensor, remaining) for name, tensor in self._state.items()}
         args, kwargs = pytree.tree_map_only(
             Tensor, lambda _: next(remaining), (self._args, self._kwargs)
         )
@@ -115,10 +119,11 @@ class FlatCall:
         # backward may need their old values.
         shown = {name: x.clone() if name in self._replaced else x for name, x in state.items()}
         self.torch_calls = []
+        last_writes: dict[StorageWeakRef, int] = {}
         with (
             substituted(self.model, shown, named) as (changes, replacements),
             fx_traceback.preserve_node_meta(),
-            watching_effects(inputs, self.torch_calls) as varies,
+            watching_effects(inputs, self.torch_calls, last_writes) as varies,
         ):
             meta = fx_traceback.get_current_meta()
             recorder = OriginRecorder(self.model)
@@ -128,7 +133,7 @@ class FlatCall:
             finally:
                 for key in ("nn_module_stack", "source_fn_stack", "stack_trace"):
                     meta.pop(key, None)
-        self._code_run, self.module_calls = recorder.code, recorder.module_calls
+        self.code_run, self.module_calls = recorder.code, recorder.module_calls
         self._replaced = [*replacements]
         self.assignments = Assignments(self.model, changes, varies)
 
@@ -145,6 +150,8 @@ class FlatCall:
             each.change.path: structure.map_leaves(each.change.new, each.change.path, describe)
             for each in self.assignments.repeated
         }
+        assigned = Snapshot({"": [*replacements.values(), *(each.new for each in changes)]}).tensors
+        self.latest = Run(self.torch_calls, inputs, [*outputs, *assigned], last_writes)
         return _separately_differentiable(write_replacements(state, replacements, outputs), inputs)
 
     def convention(self, results: list[Description]) -> Description:
@@ -164,7 +171,7 @@ class FlatCall:
         if not isinstance(self.model, nn.Module):
             return convention
         return convention | {
-            "model": describe_model(self.model, self._code_run, self.assignments.touched),
+            "model": describe_model(self.model, self.code_run, self.assignments.touched),
             "replaced": self._replaced,
             "assignments": [
                 {"module": each.module, "name": each.name, "appends": each.appends, "key": each.key}
@@ -178,6 +185,17 @@ class FlatCall:
             return {"constant": structure.literal(value, path)}
         self._add_input(value, path, "argument")
         return {"tensor": len(self.inputs) - 1}
+
+    def _add_state(self, tensor: Tensor, name: str, role: str) -> None:
+        is_wrapper = is_traceable_wrapper_subclass(tensor)
+        if is_wrapper and tensor.requires_grad and torch.is_grad_enabled():
+            raise UnsupportedError(
+                f"{name} is a {type(tensor).__name__} that needs a gradient; freeze it, export "
+                "under no_grad, or use torch.compile"
+            )
+        self._state[name] = tensor
+        for label, part in plain_parts(name, tensor):
+            self._add_input(part, label, role)
 
     def _add_input(self, tensor: Tensor, label: str, role: str) -> None:
         if nn.parameter.is_lazy(tensor):

@@ -26,14 +26,14 @@ from graphopt._torch import (
     version_of,
 )
 
-_READS_STRIDES = {"as_strided", "as_strided_", "as_strided_scatter", "stride", "is_contiguous"}
+READS_STRIDES = {"as_strided", "as_strided_", "as_strided_scatter", "stride", "is_contiguous"}
 _EXPANDS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors"}
 # As a method, as Python's operator, and as the function for that in Dynamo's graphs.
 _IN_PLACE = re.compile(
     r"\w*[^_]_|(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))(__)?"
 )
-_ALWAYS_ROW_MAJOR = {"linear", "mm", "addmm", "bmm", "baddbmm", "embedding"}
-_MAY_BE_VIEW = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to", "rearrange"}
+ALWAYS_ROW_MAJOR = {"linear", "mm", "addmm", "bmm", "baddbmm", "embedding"}
+MAY_BE_VIEW = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to", "rearrange"}
 
 
 class Call(NamedTuple):
@@ -50,14 +50,14 @@ class Call(NamedTuple):
 
     @property
     def operands(self) -> list[Tensor]:
-        return _tensors((self.args, self.kwargs))
+        return tensors_in((self.args, self.kwargs))
 
     @property
     def updated(self) -> list[Tensor]:
         """The tensors that it writes to, as far as its name and its keywords say."""
         if _IN_PLACE.fullmatch(self.name) or self.kwargs.get("inplace"):
             return [x for x in self.operands[:1] if _is_written(x)]
-        return _tensors(self.kwargs.get("out"))
+        return tensors_in(self.kwargs.get("out"))
 
 
 def calls_in(module: fx.GraphModule) -> list[Call]:
@@ -81,16 +81,16 @@ def check_observed_layouts(calls: Sequence[Call]) -> None:
         _check_updates_keep_strides(calls)
     observed: set[int] = set()
     for call in reversed(calls):
-        if not observed and call.name not in _READS_STRIDES | _MAY_BE_VIEW:
+        if not observed and call.name not in READS_STRIDES | MAY_BE_VIEW:
             continue
-        results = _tensors(call.result)
-        is_written = call.name in _MAY_BE_VIEW and any(map(_is_written, call.operands + results))
+        results = tensors_in(call.result)
+        is_written = call.name in MAY_BE_VIEW and any(map(_is_written, call.operands + results))
         decides = any(id(result) in observed for result in results)
         if decides:
             _check_strides(call)
-        if call.name in _ALWAYS_ROW_MAJOR:
+        if call.name in ALWAYS_ROW_MAJOR:
             continue
-        if decides or is_written or call.name in _READS_STRIDES:
+        if decides or is_written or call.name in READS_STRIDES:
             observed.update(map(id, call.operands))
 
 
@@ -107,13 +107,13 @@ def _check_no_write_through_expand(calls: Sequence[Call]) -> None:
             )
         if call.name in _EXPANDS or not expanded.isdisjoint(map(id, call.operands[:1])):
             bases = {id(x if base_of(x) is None else base_of(x)) for x in call.operands}
-            expanded.update(id(x) for x in _tensors(call.result) if id(base_of(x)) in bases)
+            expanded.update(id(x) for x in tensors_in(call.result) if id(base_of(x)) in bases)
 
 
 def _check_updates_keep_strides(calls: Sequence[Call]) -> None:
     """An update is traced as an op with a new result, which may be laid out otherwise."""
     for call in calls:
-        if not all(map(_is_row_major, call.updated)):
+        if not all(map(is_row_major, call.updated)):
             raise MistracedError(
                 f"the model calls as_strided after {call.name}, whose trace may not keep the "
                 "strides of the tensor that it updates; use ordinary views"
@@ -141,7 +141,7 @@ def check_written_slices(nodes: Sequence[fx.Node], calls: Sequence[Call]) -> Non
                 )
 
 
-def _tensors(values: Any) -> list[Tensor]:
+def tensors_in(values: Any) -> list[Tensor]:
     return [x for x in pytree.tree_leaves(values) if isinstance(x, Tensor)]
 
 
@@ -161,7 +161,7 @@ def _steps(sizes: list[int], strides: list[int]) -> list[int]:
     return [stride for size, stride in zip(sizes, strides, strict=True) if size > 1]
 
 
-def _is_row_major(tensor: Tensor) -> bool:
+def is_row_major(tensor: Tensor) -> bool:
     sizes, strides = _layout(tensor)
     dense = make_contiguous_strides_for(sizes)
     return _steps(sizes, strides) == _steps(sizes, [*dense])
@@ -178,7 +178,7 @@ def _zeros(value: Any) -> Any:
 
 
 def _check_strides(call: Call) -> None:
-    traced = _tensors(call.result)
+    traced = tensors_in(call.result)
     tensors = call.operands + traced
     package = (getattr(call.function, "__module__", None) or "torch").partition(".")[0]
     is_pytorchs = package in ("torch", operator.add.__module__) and (
@@ -189,7 +189,7 @@ def _check_strides(call: Call) -> None:
         x.layout is not torch.strided or None in _layout(x)[0] for x in tensors
     ):
         return
-    if all(map(_is_row_major, tensors)):
+    if all(map(is_row_major, tensors)):
         return
     real: list[Tensor] = []
     with (
@@ -200,7 +200,7 @@ def _check_strides(call: Call) -> None:
         warnings.catch_warnings(action="ignore"),
     ):
         args, kwargs = pytree.tree_map(_zeros, (call.args, call.kwargs))
-        real = _tensors(call.function(*args, **kwargs))
+        real = tensors_in(call.function(*args, **kwargs))
     for found, expected in zip(map(_layout, traced), map(_layout, real), strict=False):
         if found[0] == expected[0] and 0 not in found[0] and _steps(*found) != _steps(*expected):
             raise MistracedError(

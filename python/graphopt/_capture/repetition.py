@@ -145,8 +145,8 @@ def _is_impure(node: fx.Node) -> bool:
     return is_custom or schema_of(op).is_mutable or torch.Tag.nondeterministic_seeded in op.tags
 
 
-def check_calls_repeat(call: FlatCall, dynamic: Any, suspect: str) -> None:
-    """`call` has not been traced. `suspect` is the path to blame if the results differ."""
+def check_calls_repeat(call: FlatCall, examples: Examples, dynamic: Any, suspect: str) -> None:
+    """`call` and `examples` are new. `suspect` is the path to blame if the results differ."""
 
     def refuse_difference(path: str) -> NoReturn:
         why = "so that its next call differs (if only once, call it before export)"
@@ -177,7 +177,6 @@ def check_calls_repeat(call: FlatCall, dynamic: Any, suspect: str) -> None:
                 refuse_difference(path)
         return outputs
 
-    examples = Examples()
     fakes = call.fake_inputs(examples, dynamic)
     with examples.mode:
         twins = [

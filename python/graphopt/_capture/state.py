@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from graphopt._errors import UnsupportedError
 from graphopt._runtime.snapshot import Change, Snapshot, undo
-from graphopt._torch import state_tables
+from graphopt._torch import is_traceable_wrapper_subclass, state_tables
 
 
 @contextlib.contextmanager
@@ -60,6 +60,8 @@ def write_replacements(
     """A library's state stays where it is. Returns `results`, unaffected by those writes."""
     old = {name: state[name] for name in replacements}
     for name, new in replacements.items():
+        if is_traceable_wrapper_subclass(old[name]):
+            raise UnsupportedError(f"the model replaces {name}, a {type(old[name]).__name__}")
         if not isinstance(new, Tensor) or (new.shape, new.dtype) != (
             old[name].shape,
             old[name].dtype,

@@ -144,7 +144,9 @@ def to_text(document: Json) -> str:
     def text(value: Any, indent: str, levels: int) -> str:
         if levels == 0 or not value or not isinstance(value, (dict, list)):
             return json.dumps(value, allow_nan=False)
-        if isinstance(value, list):
+        if value is document.get("cases"):
+            lines, brackets = [text(case, indent + " ", 3) for case in value], "[]"
+        elif isinstance(value, list):
             lines, brackets = [text(item, "", 0) for item in value], "[]"
         else:
             lines = [

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import inspect
 import operator
+import re
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from graphopt._errors import Error
 from graphopt._runtime.snapshot import names_in
 from graphopt._runtime.structure import Description
+from graphopt._subclasses import plain_parts, wrapper_settings
 from graphopt._torch import CHILD_TABLE, HOOK_TABLES, STATE_TABLES, state_tables, version_of
 
 _TABLES = (CHILD_TABLE, *STATE_TABLES)
@@ -76,6 +78,10 @@ def _facts(module: nn.Module, names: Iterable[str]) -> dict[str, Any]:
     facts[CHILD_TABLE] = [name for name, x in attributes[CHILD_TABLE].items() if x is not None]
     for table in STATE_TABLES:
         facts[table] = sorted(name for name, x in attributes[table].items() if x is not None)
+        for name, x in attributes[table].items():
+            if settings := wrapper_settings(x):  # Such as how a weight is quantized.
+                text = re.sub(r" at 0x\w+", "", repr(settings))
+                facts[name] = f"a {settings[0]} whose settings have the checksum {checksum(text)}"
     return facts | {hooks: _hooks_in(attributes[hooks]) for hooks in HOOK_TABLES}
 
 
@@ -184,12 +190,16 @@ class Binding:
 
     def _find(self, name: str) -> Tensor:
         owner: Any = self.model
-        *path, key = name.split(".")
-        for child in path:
-            owner = None if owner is None else vars(owner)[CHILD_TABLE].get(child)
-        for table in () if owner is None else state_tables(owner):
-            if (tensor := table.get(key)) is not None:
-                return tensor  # type: ignore[no-any-return]
+        keys = name.split(".")
+        for count, key in enumerate(keys, 1):
+            for table in state_tables(owner):
+                if (tensor := table.get(key)) is not None and count == len(keys):
+                    return tensor  # type: ignore[no-any-return]
+                parts = {} if tensor is None else dict(plain_parts(".".join(keys[:count]), tensor))
+                if name in parts:
+                    return parts[name]
+            if (owner := vars(owner)[CHILD_TABLE].get(key)) is None:
+                break
         if name in self._stored:
             return self._stored[name]
         raise Error(f"the library needs '{name}', but the model has no such parameter or buffer")
@@ -217,6 +227,8 @@ class Binding:
             own = [attributes[name] for name in (*_TABLES, *HOOK_TABLES)]
             entries += [(table, key) for table in own for key in table]
             tables += own
+            for x in (x for table in state_tables(module) for x in table.values()):
+                entries += [(vars(x), key) for key in vars(x)] if wrapper_settings(x) else []
         ties, exported_ties = _ties(self.model), self._exported["ties"]
         for name, other in sorted(ties.items() ^ exported_ties.items()):
             was, now = ("were", "are not") if name in exported_ties else ("were not", "are")

@@ -2,6 +2,7 @@
 
 #include <c10/util/Exception.h>
 #include <caffe2/serialize/inline_container.h>
+#include <caffe2/serialize/read_adapter_interface.h>
 
 #include "bridge/torch_version.h"
 #include "frontend/archive_reader.h"
@@ -17,7 +18,29 @@ struct Silence : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
+class BytesInMemory final : public caffe2::serialize::ReadAdapterInterface {
+ public:
+  explicit BytesInMemory(std::string bytes) : bytes_(std::move(bytes)) {}
+
+  [[nodiscard]] size_t size() const override { return bytes_.size(); }
+  size_t read(uint64_t position, void* buffer, size_t count, const char* /*what*/) const override {
+    return position < size() ? bytes_.copy(static_cast<char*>(buffer), count, position) : 0;
+  }
+
+ private:
+  std::string bytes_;
+};
+
 }  // namespace
+
+Archive Archive::in_memory(std::string bytes) try {
+  Archive archive;
+  archive.reader_ = std::make_shared<caffe2::serialize::PyTorchStreamReader>(
+      std::make_shared<BytesInMemory>(std::move(bytes)));
+  return archive;
+} catch (const c10::Error&) {
+  fail("it is not as torch.save writes it");
+}
 
 Archive::Archive(std::filesystem::path path) : path_(std::move(path)) {
   try {

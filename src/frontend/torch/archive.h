@@ -17,6 +17,8 @@ namespace graphopt::readers {
 class Archive {
  public:
   explicit Archive(std::filesystem::path path);
+  // One that is a record of another. It has no path.
+  static Archive in_memory(std::string bytes);
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] caffe2::serialize::PyTorchStreamReader& reader() const { return *reader_; }
@@ -25,6 +27,8 @@ class Archive {
   [[nodiscard]] std::string read(const std::string& name) const;
 
  private:
+  Archive() = default;
+
   std::filesystem::path path_;
   std::shared_ptr<caffe2::serialize::PyTorchStreamReader> reader_;
 };

@@ -42,6 +42,12 @@ void set_convention(Recorder& recorder, const std::vector<Json>& arguments, cons
   recorder.graph().metadata = metadata.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
+void allow_any_strides(Graph& graph) {
+  Json metadata = graph.metadata.empty() ? Json::object() : Json::parse(graph.metadata);
+  metadata["any_strides"] = true;
+  graph.metadata = metadata.dump();
+}
+
 bool is_library_file(std::string_view path) {
   return path.find("/torch/") != std::string_view::npos ||
          path.find("\\torch\\") != std::string_view::npos || path.starts_with("<eval_with_key>");

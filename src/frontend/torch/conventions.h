@@ -19,6 +19,8 @@ Json describe_output(Recorder& recorder, const Number& number);
 
 Json named(const std::string& name, const Json& description);
 void set_convention(Recorder& recorder, const std::vector<Json>& arguments, const Json& result);
+// Lets the library copy an input that has other strides.
+void allow_any_strides(Graph& graph);
 
 // Whether a file of a stack trace is PyTorch's own, or generated, and so of no help to a user.
 bool is_library_file(std::string_view path);

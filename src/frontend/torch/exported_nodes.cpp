@@ -6,6 +6,7 @@
 #include "frontend/torch/conventions.h"
 #include "frontend/torch/effects.h"
 #include "frontend/torch/exported_schema.h"
+#include "frontend/torch/quantization.h"
 #include "ir/writes.h"
 #include "support/format.h"
 
@@ -140,7 +141,10 @@ void ExportedNodes::read_node(const Json& node) {
   if (is_among(family, "aten.sym_stride aten.sym_storage_offset"))
     return require_recorded_layout(node, name);
   // The file has the expression for each number that follows from sizes.
-  if (has_only_numbers && (!is_op || is_among(family, "aten.sym_size aten.sym_numel"))) return;
+  if (has_only_numbers && (!is_op || is_among(family, "aten.sym_size aten.sym_numel")))
+    return require_recorded_size(node, target);
+  if (family == "export.access_subclass_inner_tensor")
+    return read_inner_tensor(node, outputs.at(0).name);
   if (target == "_operator.getitem") {  // of an op whose other results are unused
     const Json& inputs = list_in(node, "inputs");
     const Arg::List items = arg(member(inputs.at(0), "arg")).as<Arg::List>();
@@ -150,6 +154,42 @@ void ExportedNodes::read_node(const Json& node) {
   if (!is_op)
     fail<UnsupportedError>("it is not an op\n  help: call run_decompositions({{}}) before saving");
   read_op(node, name, outputs);
+}
+
+void ExportedNodes::read_inner_tensor(const Json& node, const std::string& result) {
+  const Json& inputs = list_in(node, "inputs");
+  const auto wrapper = wrappers_.find(name_of(member(member(inputs.at(0), "arg"), "as_tensor")));
+  if (wrapper == wrappers_.end())
+    fail<UnsupportedError>("only a stored tensor can be a subclass\n  help: use torch.compile");
+  const std::string name = text_in(member(inputs.at(1), "arg"), "as_string");
+  const Parts part = wrapper->second;
+  define(result, [=] { return part(name); });
+  define_wrapper(result, [=](const std::string& path) { return part(name + "." + path); });
+}
+
+// PyTorch simplified the recorded expression for sizes of at least 2, and so may have turned
+// max(n, 2) into n. Its loaded module computes the number anew.
+void ExportedNodes::require_recorded_size(const Json& node, const std::string& target) {
+  const Json& inputs = list_in(node, "inputs");
+  const auto operand = [&](size_t i) { return arg(member(inputs.at(i), "arg")); };
+  const std::optional<Number> recorded = number(list_in(node, "outputs").at(0));
+  const Sym* expected = recorded ? std::get_if<Sym>(&*recorded) : nullptr;
+  if (expected == nullptr) return;
+  std::optional<Sym> found;
+  if (target.ends_with("aten.sym_size.int")) {
+    const Shape& sizes = operand(0).as<Value*>()->type().sizes;
+    const int64_t dim = operand(1).as<Sym>().example();
+    found = sizes.at(dim < 0 ? dim + std::ssize(sizes) : dim);
+  } else if (target.ends_with("aten.sym_numel.default")) {
+    found = operand(0).as<Value*>()->type().numel();
+  } else if (target.ends_with(".sym_max") || target.ends_with(".sym_min")) {
+    if (!operand(0).is<Sym>() || !operand(1).is<Sym>()) return;
+    const Sym a = operand(0).as<Sym>();
+    const Sym b = operand(1).as<Sym>();
+    found = target.ends_with("max") ? max(a, b) : min(a, b);
+  }
+  if (!found || *found == *expected || recorder_.depends_on_data(equal(*found, *expected))) return;
+  recorder_.graph().require(equal(*found, *expected), "the model was exported for certain sizes");
 }
 
 // The numbers that the model read from stride() during export are those of the record.
@@ -210,6 +250,8 @@ void ExportedNodes::read_op(const Json& node, const std::string& name,
     Keywords keywords;
     for (const Json& input : inputs)
       keywords.emplace_back(name_of(input), arg(member(input, "arg")));
+    if (const auto pieces = expand_quantization(recorder_, name, keywords))
+      return bind_results(outputs, *pieces, first_new);
     const Op& op = graph.ops().get(name);
     const Types none;
     const Types* types = op.schema.results.empty() ? &none : recorded ? &*recorded : nullptr;
@@ -328,8 +370,15 @@ Results ExportedNodes::inline_graph(const Json& graph, const std::vector<const J
   const Json& inputs = list_in(graph, "inputs");
   if (inputs.size() != operands.size()) fail("its graph takes {} operands", inputs.size());
   for (size_t i = 0; i < operands.size(); ++i) {
-    if (const Json* tensor = optional_member(inputs[i], "as_tensor"))
-      inner.values_[name_of(*tensor)] = arg(*operands[i]).as<Value*>();
+    const Json* tensor = optional_member(inputs[i], "as_tensor");
+    if (tensor == nullptr) continue;
+    const std::string& outer = name_of(member(*operands[i], "as_tensor"));
+    if (wrappers_.contains(outer) && !values_.contains(outer)) {
+      inner.define(name_of(*tensor), [this, outer] { return lookup(outer); });
+      inner.define_wrapper(name_of(*tensor), wrappers_.at(outer));
+    } else {
+      inner.values_[name_of(*tensor)] = lookup(outer);
+    }
   }
   const std::map<std::string, Value*> given = inner.values_;
   inner.run();
@@ -354,6 +403,8 @@ Subgraph ExportedNodes::subgraph(const Json& graph) {
   for (const Json& output : list_in(graph, "outputs"))
     recorder.add_output(inner.operand_list(output).at(0).as<Value*>());
   recorder.finish();
+  // Which of the model's inputs the branch's own follow from is not tracked.
+  if (recorder.layouts().inputs_matter()) recorder_.layouts().note_that_inputs_matter();
   return branch.clone();
 }
 

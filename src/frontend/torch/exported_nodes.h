@@ -18,6 +18,9 @@ class ExportedNodes {
   void define(const std::string& name, std::function<Value*()> make) {
     makers_[name] = std::move(make);
   }
+  // The name stands for a tensor subclass. `part` gives the plain tensor at a path such as "qdata".
+  using Parts = std::function<Value*(const std::string& path)>;
+  void define_wrapper(const std::string& name, Parts part) { wrappers_[name] = std::move(part); }
   // Adds the graph's input for an Argument that is a tensor or a symbolic integer; or null.
   Value* add_input(const Json& argument, const std::string& label);
 
@@ -38,6 +41,8 @@ class ExportedNodes {
 
   void read_node(const Json& node);
   void read_op(const Json& node, const std::string& name, const std::vector<Output>& outputs);
+  void read_inner_tensor(const Json& node, const std::string& result);
+  void require_recorded_size(const Json& node, const std::string& target);
   void require_recorded_layout(const Json& node, const std::string& observer);
   void rename(const Value* before, Value* after);
   Results read_higher_order(const Json& node, const std::string& name, const Types* recorded);
@@ -53,6 +58,7 @@ class ExportedNodes {
   Recorder& recorder_;
   ExportedSizes& sizes_;
   std::map<std::string, std::function<Value*()>> makers_;
+  std::map<std::string, Parts> wrappers_;
   std::map<std::string, Value*> values_;
   std::map<std::pair<int, std::string>, int> modules_;  // by parent and key
 };

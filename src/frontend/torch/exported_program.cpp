@@ -8,6 +8,7 @@
 #include "frontend/torch/effects.h"
 #include "frontend/torch/exported_nodes.h"
 #include "frontend/torch/exported_schema.h"
+#include "frontend/torch/pickled_tensors.h"
 #include "frontend/torch/stored_tensors.h"
 #include "support/format.h"
 
@@ -25,8 +26,22 @@ class Records {
     return bytes_;
   }
 
+  const PickledTensors& pickled(const std::string& name) {
+    if (!pickled_ || name != pickled_name_) pickled_.emplace(archive_.read(name));
+    pickled_name_ = name;
+    return *pickled_;
+  }
+
+  // `inner` is a record of the pickle `name`.
+  std::string_view read(const std::string& name, const std::string& inner) {
+    name_.clear();
+    return bytes_ = pickled(name).archive().read(inner);
+  }
+
  private:
   const Archive& archive_;
+  std::string pickled_name_;
+  std::optional<PickledTensors> pickled_;
   std::string name_;
   std::string bytes_;
 };
@@ -48,8 +63,13 @@ class ProgramReader {
         member(as_array(member(file_.module(), "module_call_graph"), "a list").at(0), "signature");
     const std::vector<Json> arguments = read_inputs(signature);
     if (const Json* guards = optional_member(file_.program(), "guards_code")) {
-      for (const Json& guard : as_array(*guards, "\"guards_code\""))
-        add_exported_guard(graph_, as_string(guard, "a guard"));
+      for (const Json& guard : as_array(*guards, "\"guards_code\"")) {
+        const std::string& code = as_string(guard, "a guard");
+        add_exported_guard(graph_, code);
+        if (code.find(".stride()") != std::string::npos ||
+            code.find(".storage_offset()") != std::string::npos)
+          recorder_.layouts().note_that_inputs_matter();
+      }
     }
     nodes_.run();
     read_mutations();
@@ -107,6 +127,10 @@ class ProgramReader {
         const std::string& name = placeholders_[label] = text_in(member(value, "arg"), "name");
         if (kind != "tensor_constant") registered_.push_back(label);
         nodes_.define(name, [=, this, kind = kind] { return add_stored(label, kind); });
+        if (file_.pickled(label) == nullptr) continue;
+        nodes_.define_wrapper(name, [=, this, kind = kind](const std::string& path) {
+          return add_inner_tensor(label, kind, path);
+        });
       } else {
         fail<UnsupportedError>("the model takes a {}, which no graph can hold", kind);
       }
@@ -160,6 +184,19 @@ class ProgramReader {
                                         : StoredTensor::Section::Weights,
          .may_be_a_buffer = is_constant,
          .requires_grad = payload.meta->value("requires_grad", Json()) == true});
+  }
+
+  Value* add_inner_tensor(const std::string& label, const std::string& kind,
+                          const std::string& path) {
+    const std::string& record = file_.pickled(label)->record;
+    const PickledTensors::Part part = in_context([&] { return fmt::format("'{}.{}'", label, path); },
+                                                 [&] { return records_.pickled(record).part(path); });
+    return stored_.value_of(
+        {.label = label + "." + path,
+         .role = kind == "parameter" ? Input::Role::Parameter : Input::Role::Buffer,
+         .type = part.type,
+         .storage = record + "/" + part.record,
+         .bytes = [&records = records_, &record, part] { return records.read(record, part.record); }});
   }
 
   // A functional program gives the new values of what it updates as outputs.

@@ -126,9 +126,9 @@ ExportedFile::ExportedFile(const Archive& archive) {
     if (!archive.has(file)) continue;
     const Json& config = configs_[section] = parse_document(archive.read(file));
     for (const auto& [label, entry] : member(config, "config").items()) {
-      if (member(entry, "use_pickle") != false) continue;
-      payloads_.emplace(label, Payload{folder + text_in(entry, "path_name"),
-                                       &member(entry, "tensor_meta"), section == "constants"});
+      Payload payload{folder + text_in(entry, "path_name"), nullptr, section == "constants"};
+      if (member(entry, "use_pickle") == false) payload.meta = &member(entry, "tensor_meta");
+      (payload.meta != nullptr ? payloads_ : pickled_).emplace(label, std::move(payload));
     }
   }
 }
@@ -137,8 +137,12 @@ const ExportedFile::Payload& ExportedFile::payload(const std::string& label) con
   if (payloads_.contains(label)) return payloads_.at(label);
   fail<UnsupportedError>(
       "'{}' is stored as a pickle, which graphopt does not load\n  help: export plain tensors, "
-      "and save them with PyTorch 2.9 or later",
+      "and save them with PyTorch 2.9 or later; run_decompositions() takes a tensor subclass apart",
       label);
+}
+
+const ExportedFile::Payload* ExportedFile::pickled(const std::string& label) const {
+  return pickled_.contains(label) ? &pickled_.at(label) : nullptr;
 }
 
 DType ExportedFile::default_dtype() const {

@@ -48,6 +48,8 @@ class ExportedFile {
     return list_in(member(module(), "signature"), key);
   }
   [[nodiscard]] const Payload& payload(const std::string& label) const;
+  // Null unless it is pickled, as a tensor subclass is.
+  [[nodiscard]] const Payload* pickled(const std::string& label) const;
   // Those that are not pickled, by label.
   [[nodiscard]] const std::map<std::string, Payload>& payloads() const { return payloads_; }
 
@@ -58,6 +60,7 @@ class ExportedFile {
   Json program_;
   std::map<std::string, Json> configs_;
   std::map<std::string, Payload> payloads_;
+  std::map<std::string, Payload> pickled_;
 };
 
 }  // namespace graphopt::readers

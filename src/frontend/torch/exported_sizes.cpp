@@ -136,7 +136,8 @@ void ExportedSizes::learn_example(const Json& size, Graph& graph) {
   const int64_t example = (floordiv(wanted - at_one, slope) + 1).example();
   if (value_at(example) != wanted) return;
   Interval range = bounds(*unknown.begin());
-  if (range.min == 0 && example > 0) range.min = 1;
+  // Export gives every dynamic size a lower bound of 2, which its loaded module does not check.
+  if ((range.min == 0 || range.min == 2) && example > 0) range.min = 1;
   SymbolScope scope;
   graph.symbols.push_back(declare_symbol(scope, *unknown.begin(), range, example));
   bind(*unknown.begin(), graph.symbols.back());

@@ -41,6 +41,17 @@ bool may_view_or_copy(const Call& call, Value* result) {
   return std::ranges::count(kEither, name) > 0;
 }
 
+// Whether the result has one layout whatever its operands' are.
+bool has_own_layout(const Call& call) {
+  const std::string_view name = call.op().family();
+  if (name == "aten.clone" || name.ends_with("_like")) {
+    return call.has("memory_format") &&
+           call.arg("memory_format").as<Tag>().name != "preserve_format";
+  }
+  return is_among(name, "aten.linear aten.mm aten.addmm aten.bmm aten.baddbmm aten.embedding") ||
+         name.starts_with("aten.new_");
+}
+
 [[noreturn]] void refuse(std::string_view observer, const std::optional<TensorType>& eager,
                          const TensorType& own) {
   fail<UnsupportedError>(
@@ -81,6 +92,23 @@ const std::optional<TensorType>& Layouts::in_eager(Value* value) {
   return eager_.at(value);
 }
 
+void Layouts::note_observed(Value* value) {
+  for (std::vector<Value*> pending = {value}; !pending.empty();) {
+    const Value* next = pending.back();
+    pending.pop_back();
+    if (!observed_.insert(next).second) continue;
+    inputs_matter_ = inputs_matter_ || next->kind() == Value::Kind::Input;
+    const auto maker = makers_.find(next);
+    if (maker != makers_.end()) {
+      const Step& step = *maker->second;
+      if (has_own_layout({recorder_.graph(), *step.op, step.args})) continue;
+      std::ranges::copy(values_in(step.args), std::back_inserter(pending));
+    } else if (next->producer() != nullptr) {
+      std::ranges::copy(next->producer()->operands(), std::back_inserter(pending));
+    }
+  }
+}
+
 void Layouts::find_results(const Step& step) {
   const Op& op = *step.op;
   const std::vector<Value*> operands = values_in(step.args);
@@ -112,12 +140,14 @@ void Layouts::find_results(const Step& step) {
 }
 
 void Layouts::require_strides(Value* value, std::string_view observer) {
+  note_observed(value);
   const std::optional<TensorType>& eager = in_eager(value);
   if (!eager || !same_strides(eager->sizes, eager->strides, at_examples(value->type()).strides))
     refuse(observer, eager, value->type());
 }
 
 void Layouts::require_offset(Value* value, std::string_view observer) {
+  note_observed(value);
   const std::optional<TensorType>& eager = in_eager(value);
   if (!eager || eager->offset != value->type().offset.example())
     refuse(observer, eager, value->type());
@@ -183,6 +213,7 @@ void Layouts::check_writes(const std::unordered_set<const Node*>& writers) {
 
 void Layouts::check_sharing(const Step& step) {
   Value* source = step.args[0].as<Value*>();
+  note_observed(source);
   const bool is_view = step.results[0].as<Value*>()->base() == source->base();
   const auto views_in_eager = [&](const TensorType& type, const Sym::Substitution& sizes) {
     const std::vector<RealResult> found = run_on_made_up_data(

@@ -35,6 +35,10 @@ class Layouts {
   // For reshape and its like, which give a view or a copy, if a write could tell which.
   void check_writes(const std::unordered_set<const Node*>& writers);
 
+  // Whether a layout that the model observes may follow from an input's.
+  [[nodiscard]] bool inputs_matter() const { return inputs_matter_; }
+  void note_that_inputs_matter() { inputs_matter_ = true; }
+
  private:
   struct Step {
     const Op* op;
@@ -46,6 +50,7 @@ class Layouts {
 
   // At the example sizes. Nothing if libtorch cannot tell.
   const std::optional<TensorType>& in_eager(Value* value);
+  void note_observed(Value* value);
   void find_results(const Step& step);
   void check_sharing(const Step& step);
   void exclude_ones(const TensorType& type,
@@ -56,6 +61,8 @@ class Layouts {
   std::deque<Step> steps_;
   std::unordered_map<const Value*, const Step*> makers_;
   std::unordered_map<const Value*, std::optional<TensorType>> eager_;
+  std::unordered_set<const Value*> observed_;  // with those that their layouts follow from
+  bool inputs_matter_ = false;
 };
 
 }  // namespace graphopt::readers

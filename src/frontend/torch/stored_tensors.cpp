@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "format/weights.h"
+#include "frontend/torch/conventions.h"
 #include "frontend/torch/effects.h"
 #include "support/format.h"
 
@@ -226,6 +227,7 @@ std::unique_ptr<Graph> record_model(const std::shared_ptr<OpTable>& ops,
     if (stored.find_more_state(state)) continue;
     stored.refuse_forgotten_sharing();
     recorder.finish();
+    if (!recorder.layouts().inputs_matter()) allow_any_strides(*graph);
     return graph;
   }
 }
