@@ -289,6 +289,7 @@ def correct_logsumexp_types(graph: fx.Graph) -> None:
 
 # Symbolic sizes
 
+assume = torch._check  # Tracing records the condition, for a check at run time.
 sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]
 
 # The files through which a question about a symbolic number reaches its ShapeEnv.

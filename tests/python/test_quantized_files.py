@@ -65,7 +65,7 @@ def test_a_quantized_model_needs_no_preparation(name, route, tmp_path):
     assert [*report["routines"]] == [ROUTINES[name]]
     for owner in (model, None) if route == "pt2" else (model,):
         fast = graphopt.load(tmp_path / "out.so", owner)
-        for x in (torch.randn(1, 3, 96), torch.randn(5, 3, 96)):
+        for x in (torch.randn(5, 3, 96), torch.randn(1, 3, 96), torch.randn(2, 96, 3).mT):
             torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
 
 

@@ -50,7 +50,7 @@ MODELS = {
     "rearranges": lambda: rearranges,
     "encoder": lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True),
     "convolutions": lambda: nn.Sequential(
-        nn.Unflatten(2, (1, 4)), Swap(), nn.Conv2d(4, 4, 3, padding=1), nn.GroupNorm(2, 4)
+        nn.Unflatten(2, (1, 4)), Swap(), nn.Conv2d(4, 4, 3, padding=1), nn.GroupNorm(1, 4)
     ),
 }
 
@@ -100,7 +100,7 @@ DIFFERENT_AT_ONE = {
     "is_contiguous": lambda x: x + (x * 2).t().is_contiguous(),
     "clamped slice": lambda x: x[:2].sum(0) / x[:2].shape[0],
     "empty slice": lambda x: (x[:, 1:] - x[:, :-1]).sum(1),
-    "minimum": lambda x: x / min(x.shape[0], 2) + max(x.shape[1], 2),
+    "minimum": lambda x: x / min(2, x.shape[0]) + max(x.shape[1], 2),
     "count of pieces": lambda x: x * len((x * 2)[:2].unbind()),
 }
 
@@ -285,7 +285,7 @@ def test_one_graph_serves_an_unbacked_size(first, trains):
     model, reports = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.LayerNorm(8), nn.Linear(8, 2)), []
     options = {"fallback": False, "on_report": reports.append}
     fast = torch.compile(model, backend="graphopt", fullgraph=True, options=options)
-    for batch in (first, 1, 5, 2):
+    for batch in (first, 1, 5, 0, 2):
         x = leaf(batch, 3, 4)
         mark_unbacked(x, 0)
         if trains:
@@ -295,3 +295,31 @@ def test_one_graph_serves_an_unbacked_size(first, trains):
             with torch.no_grad():
                 assert_close(fast(x), model(x))
     assert len(reports) == 1
+
+
+@torch.no_grad()
+def test_two_unbacked_sizes():
+    def model(x):
+        mixed = (x @ x.mT).softmax(-1) @ x
+        return F.layer_norm(mixed.transpose(0, 1), [4]).reshape(-1, 4).cumsum(0), x.mean(1)
+
+    reports = []
+    fast = torch.compile(model, backend="graphopt", options={"on_report": reports.append})
+    for sizes in SIZES:
+        x = torch.randn(*sizes, 4)
+        mark_unbacked(x, 0)
+        mark_unbacked(x, 1)
+        assert_close(fast(x), model(x))
+    assert len(reports) == 1
+
+
+@pytest.mark.parametrize("name", ["squeeze of a dim", "rank alone", "contiguous", "reshape"])
+def test_an_unbacked_size_at_which_eager_differs_is_refused(name):
+    function = DIFFERENT_AT_ONE[name]
+    fast = torch.compile(function, backend="graphopt", fullgraph=True)
+    large, small = torch.randn(3, 4), torch.randn(1, 1)
+    for x, dim in itertools.product((large, small), (0, 1)):
+        mark_unbacked(x, dim)
+    assert_close(fast(large), function(large))
+    with pytest.raises(RuntimeError, match=r"x_size\d != 1"):
+        fast(small)

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from graphopt._backend.dynamo_calls import DynamoCalls
 from graphopt._backend.target import target_file
+from graphopt._backend.unbacked import unbacked_sizes
 from graphopt._capture import writer
 from graphopt._capture.keep import checked_keep
 from graphopt._capture.layouts import calls_in
@@ -95,6 +96,7 @@ class Driver:
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self.placeholders = module.graph.find_nodes(op="placeholder")
         self.calls = calls_in(module)
+        self.unbacked = unbacked_sizes(self.placeholders)
         self.options = options
         self._module_calls = DynamoCalls(module) if options.rules or options.plugins else None
 
@@ -119,6 +121,7 @@ class Driver:
                     guarded=False,
                     size_names=sizes,
                     module_calls=self._module_calls.calls if self._module_calls else {},
+                    unbacked=self.unbacked,
                 )
                 if pair.backward and options.rules:
                     written.document["metadata"] = {"python": {"frozen": self._frozen(pair.inputs)}}

@@ -15,6 +15,7 @@ from graphopt._backend.handoff import Handoff
 from graphopt._backend.hook_guards import guard_against_new_hooks
 from graphopt._backend.objects import Objects
 from graphopt._backend.target import ops_to_trace_whole, target_file
+from graphopt._backend.unbacked import exclude_ones
 from graphopt._capture.checkpoints import eagerly
 from graphopt._capture.checks import tracing_checks_plainly
 from graphopt._capture.effects import check_no_setters
@@ -88,6 +89,7 @@ def compile_graph(
     try:
         check_no_setters(driver.calls)
         check_observed_layouts(driver.calls)
+        differs_at_one = bool(driver.unbacked) and exclude_ones(driver.calls, [*driver.unbacked])
         with (
             tracing_whole(whole),
             tracing_checks_plainly(),
@@ -100,7 +102,9 @@ def compile_graph(
         driver.leave_to_pytorch(error)
         return eagerly(module)
     call = compilation.direct_call or wrapped
-    if compilation.writes_inputs or any(each.name == "as_strided" for each in driver.calls):
+    views_storage = any(each.name == "as_strided" for each in driver.calls)
+    # Dynamo's graph is no stand-in for eager at 1, since it has fixed such things as a result's ndim.
+    if (compilation.writes_inputs or views_storage or driver.unbacked) and not differs_at_one:
         return _eagerly_if_refused(call, module, driver)
     return _eagerly_if_failed(call, module) if compilation.has_deferred_writes else call
 
@@ -124,7 +128,7 @@ def _eagerly_if_failed(call: Callable[..., Any], module: fx.GraphModule) -> Call
 def _eagerly_if_refused(
     call: Callable[..., Any], module: fx.GraphModule, driver: Driver
 ) -> Callable[..., Any]:
-    """Dynamo guards neither an input's storage offset nor that inputs share no memory."""
+    """Dynamo does not guard a storage offset, an unbacked size, or that inputs share no memory."""
 
     def run(*inputs: Any) -> Any:
         try:

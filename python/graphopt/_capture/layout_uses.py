@@ -86,6 +86,7 @@ def _is_sharing_seen(run: Run, place: int) -> bool:
         return True
     # No write can tell if the source's elements are only reached through the result from here on.
     derived = {id(call.result)}
+    older = {id(source), *(id(x) for each in run.calls[:place] for x in tensors_in(each.result))}
 
     def reaches_source(tensors: Sequence[Tensor]) -> bool:
         return any(id(x) not in derived and storages_of(x) == storage for x in tensors)
@@ -93,5 +94,5 @@ def _is_sharing_seen(run: Run, place: int) -> bool:
     for later in run.calls[place + 1 :]:
         if reaches_source(later.operands):
             return True
-        derived.update(map(id, tensors_in(later.result)))
+        derived |= {id(x) for x in tensors_in(later.result)} - older  # A view's base is older.
     return reaches_source(run.results)

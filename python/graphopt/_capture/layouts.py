@@ -94,6 +94,13 @@ def check_observed_layouts(calls: Sequence[Call]) -> None:
             observed.update(map(id, call.operands))
 
 
+def layout_may_matter(call: Call) -> bool:
+    """Whether it reads its operand's strides, or may view an operand that is written at any time."""
+    if call.name in MAY_BE_VIEW and (call.name != "to" or "memory_format" in call.kwargs):
+        return any(map(_is_written, call.operands + tensors_in(call.result)))
+    return call.name in READS_STRIDES
+
+
 def _check_no_write_through_expand(calls: Sequence[Call]) -> None:
     """PyTorch traces one by adding a difference, which rounds, makes NaNs and promotes integers."""
     expanded: set[int] = set()

@@ -41,8 +41,14 @@ class Symbols:
     """The symbols that a graph's inputs define, renamed in the order in which they appear."""
 
     def __init__(
-        self, env: ShapeEnv | None, sizes: Iterable[Any], names: Mapping[str, torch.SymInt]
+        self,
+        env: ShapeEnv | None,
+        sizes: Iterable[Any],
+        names: Mapping[str, torch.SymInt],
+        unbacked: Mapping[sympy.Symbol, int] | None = None,
     ) -> None:
+        """`unbacked` has the inputs' sizes of which `env` has no example, each with one."""
+        self._unbacked = unbacked or {}
         self._env = env
         self._late: list[sympy.Symbol] = []  # those that come from data
         self._renamed: dict[sympy.Symbol, sympy.Symbol] = {}
@@ -96,7 +102,7 @@ class Symbols:
 
     def stride(self, value: int | torch.SymInt) -> int | str:
         """PyTorch counts a size of 0 as 1 in strides, which only an empty tensor would notice."""
-        if isinstance(value, torch.SymInt) and self._late:
+        if isinstance(value, torch.SymInt) and (self._late or self._unbacked):
             expr = value.node.expr.replace(
                 lambda x: type(x).__name__ == "Max" and len(x.args) == 2 and x.args[0] == 1,
                 lambda x: x.args[1],
@@ -110,7 +116,8 @@ class Symbols:
 
     def guards(self, only_late: bool) -> list[str]:
         """What tracing assumed of the symbols, beyond their ranges."""
-        remaining = [c for c in self._conditions() if not only_late or c.has(*self._late)]
+        unknown = (*self._unbacked, *self._late)
+        remaining = [c for c in self._conditions() if not only_late or c.has(*unknown)]
         return sorted({self._text(c) for c in remaining if not self._follows_from_ranges(c)})
 
     def _conditions(self) -> list[sympy.Basic]:
@@ -132,11 +139,14 @@ class Symbols:
             return {}
         known = self._env.backed_var_to_val
         examples = {s: int(known[s]) for s in self._names if s in known and s not in self._late}
-        conditions = self._conditions() if self._late else []
-        for position, symbol in enumerate(self._late):
+        unknown = [s for s in self._names if s in self._unbacked] + self._late
+        conditions = self._conditions() if unknown else []
+        for position, symbol in enumerate(unknown):
             bounds = self._env.var_to_range[symbol]
             ends = [int(end) for end in (bounds.lower, bounds.upper) if end.is_Integer]
-            for value in [7 + position, *range(2, 1025), 1, 0, *examples.values(), *ends]:
+            # The compiler would take an example of 1 for a size that is broadcast.
+            given = [size] if (size := self._unbacked.get(symbol, 0)) > 1 else []
+            for value in [*given, 7 + position, *range(2, 1025), 1, 0, *examples.values(), *ends]:
                 trial = examples | {symbol: value}
                 if value in bounds and all(c.subs(trial) is not sympy.false for c in conditions):
                     examples = trial

@@ -61,6 +61,7 @@ def write(
     guarded: bool,
     size_names: Mapping[str, torch.SymInt],
     module_calls: Mapping[str, ModuleCall],
+    unbacked: Mapping[Any, int] | None = None,
 ) -> Written:
     """`guarded` asks for the conditions that tracing assumed, which Dynamo checks for itself."""
     sizes: list[object] = []
@@ -71,7 +72,7 @@ def write(
         else:
             sizes.append(value)
     origins = Origins(module_calls, has_backward=pair.backward is not None)
-    shared = _Shared(pair.module, Symbols(env, sizes, size_names), origins)
+    shared = _Shared(pair.module, Symbols(env, sizes, size_names, unbacked), origins)
     return _write_pair(shared, pair, inputs, keep, guarded)
 
 

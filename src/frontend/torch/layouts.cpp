@@ -211,10 +211,33 @@ void Layouts::check_writes(const std::unordered_set<const Node*>& writers) {
   }
 }
 
+// Whether the source's elements are reached only through the view from then on. A copy in its place
+// would then give the same results.
+bool Layouts::is_only_way_in(const Step& view) const {
+  Value* result = view.results[0].as<Value*>();
+  const Value* base = result->base();
+  if (recorder_.outlasts_call(base) || view.args[0] == view.results[0]) return false;
+  std::unordered_set<const Value*> derived = {result};
+  const auto goes_around = [&](Value* x) { return x->base() == base && !derived.contains(x); };
+  auto later = std::ranges::find(steps_, &view, [](const Step& step) { return &step; });
+  for (++later; later != steps_.end(); ++later) {
+    if (std::ranges::any_of(values_in(later->args), goes_around)) return false;
+    for (const Value* made : values_in(later->results)) derived.insert(made);
+  }
+  // A branch or a loop is no step, so its operands are found among the nodes.
+  const auto takes_it = [&](const Node* node) {
+    return node->op().name_space() == "higher_order" &&
+           std::ranges::any_of(node->operands(), goes_around);
+  };
+  const Graph& graph = recorder_.graph();
+  return std::ranges::none_of(graph.nodes(), takes_it) &&
+         std::ranges::none_of(graph.exits(), goes_around, &Exit::value);
+}
+
 void Layouts::check_sharing(const Step& step) {
   Value* source = step.args[0].as<Value*>();
-  note_observed(source);
   const bool is_view = step.results[0].as<Value*>()->base() == source->base();
+  if (!is_view || !is_only_way_in(step)) note_observed(source);
   const auto views_in_eager = [&](const TensorType& type, const Sym::Substitution& sizes) {
     const std::vector<RealResult> found = run_on_made_up_data(
         recorder_, *step.op, with_sizes(step.args, sizes),

@@ -52,6 +52,7 @@ class Layouts {
   const std::optional<TensorType>& in_eager(Value* value);
   void note_observed(Value* value);
   void find_results(const Step& step);
+  [[nodiscard]] bool is_only_way_in(const Step& view) const;
   void check_sharing(const Step& step);
   void exclude_ones(const TensorType& type,
                     const std::function<bool(const Sym::Substitution&)>& differs,
