@@ -1,11 +1,30 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+
 #include <iostream>
 
 #include "commands.h"
+#include "format/weights.h"
 #include "graphopt/library.h"
+#include "support/descriptor.h"
 #include "support/file_kinds.h"
 #include "support/format.h"
 
 namespace graphopt::cli {
+namespace {
+
+// The file is mapped, since its writer still holds all the weights in memory.
+void print_checksums(const std::string& path) {
+  const size_t size = std::filesystem::file_size(path);
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  void* start = file ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0) : MAP_FAILED;
+  if (start == MAP_FAILED) fail<SystemError>("cannot read {}: {}", path, describe_errno(errno));
+  for (const std::string& checksum : checksums_of({static_cast<const char*>(start), size}))
+    std::cout << checksum << '\n';
+  munmap(start, size);
+}
+
+}  // namespace
 
 void inspect_command(int argc, char** argv) {
   CLI::App app("Describes a graph or a compiled library, without running any of it.",
@@ -25,7 +44,11 @@ void identify_command(int argc, char** argv) {
   CLI::App app("Says what a file is, if its first bytes tell.", "graphopt identify");
   std::string file;
   app.add_option("FILE", file)->required()->check(CLI::ExistingPath);
+  bool wants_checksums = false;
+  // For graphopt.export, which writes weights files too.
+  app.add_flag("--checksums", wants_checksums)->group("");
   if (!parse(app, argc, argv)) return;
+  if (wants_checksums) return print_checksums(file);
   const auto [noun, help] = describe(kind_of_file(file));
   if (!noun.empty()) std::cout << noun << '\n';
   if (!help.empty()) std::cout << "  help: " << help << '\n';

@@ -124,6 +124,13 @@ bool is_unedited(const Graph& graph, std::string_view file) try {
   return false;
 }
 
+std::vector<std::string> checksums_of(std::string_view file) try {
+  const Safetensors parsed = parse_safetensors(file);
+  return {checksum_of<Digest>(parsed), checksum_of<MurmurDigest>(parsed)};
+} catch (const InputError&) {
+  return {};
+}
+
 std::string to_safetensors(const Graph& graph) {
   Safetensors file{.metadata = {{"format", "pt"}, {kId, identify_weights(graph)}}};
   std::list<std::string> row_major_copies;

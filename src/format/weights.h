@@ -21,6 +21,9 @@ std::optional<std::string> weights_id_of(std::string_view file);
 bool holds_weights_of(const Graph& graph, std::string_view file);
 // Whether the file is as graphopt wrote it, for this graph or another.
 bool is_unedited(const Graph& graph, std::string_view file);
+// The checksums that the file's metadata may hold if it is unedited: today's, and then the first
+// release's. There are none for a damaged file.
+std::vector<std::string> checksums_of(std::string_view file);
 
 // Gives each parameter and buffer its value.
 void read_safetensors(Graph& graph, std::string_view file);

@@ -41,15 +41,17 @@ def capture(
     *,
     method: str | None = None,
     cases_with_backward: bool = False,
+    stores_state: bool = False,
 ) -> Captured:
     """`method` names what to trace in place of `forward`.
 
     `cases_with_backward` asks for the graphs for sizes of 1 even if the model has a backward.
+    `stores_state` traces each parameter and buffer as a library would hold it: dense, on its own.
     """
     kept = checked_keep(keep)
     model = uncompiled(model)
     arguments = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}), method
-    call, examples = FlatCall(model, *arguments), Examples()
+    call, examples = FlatCall(model, *arguments), Examples(stores_state)
     with (
         tracing_whole(kept),
         tracing_checks_plainly(),

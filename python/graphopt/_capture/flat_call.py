@@ -100,7 +100,8 @@ class FlatCall:
         for tensor, about in zip(self.tensors, self.inputs, strict=True):
             request = about.role == "argument" and request_at(dynamic, about.label.split("."))
             dims = requested_dims(request, tensor, about.label)
-            fakes.append(examples.fake(tensor, dims, about.label))
+            fake = examples.fake(tensor, dims, about.label)
+            fakes.append(fake if about.role == "argument" else examples.as_held(fake))
         return fakes
 
     def run(self, inputs: Sequence[Tensor]) -> list[Any]:

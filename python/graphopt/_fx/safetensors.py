@@ -1,13 +1,14 @@
-"""Reads safetensors without its package, which few users would otherwise need."""
+"""Reads and writes safetensors without its package, which few users would otherwise need."""
 
 import json
 import struct
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from graphopt._errors import Error
+from graphopt._errors import Error, UnsupportedError
 from graphopt._file_kinds import SAFETENSORS, read_kind
 
 _DTYPES = {
@@ -22,6 +23,9 @@ _DTYPES = {
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_METADATA = "__metadata__"
+_ALIGNMENT = 8
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
@@ -37,7 +41,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
 def _parse(file: bytearray) -> tuple[dict[str, str], dict[str, Tensor]]:
     header_end = 8 + struct.unpack_from("<Q", file)[0]
     header = json.loads(file[8:header_end])
-    metadata = header.pop("__metadata__", None) or {}
+    metadata = header.pop(_METADATA, None) or {}
     covered = 0
     for (start, end), name in sorted((entry["data_offsets"], n) for n, entry in header.items()):
         if not covered == start <= end:
@@ -52,3 +56,45 @@ def _parse(file: bytearray) -> tuple[dict[str, str], dict[str, Tensor]]:
             elements = data[slice(*entry["data_offsets"])].clone()
             tensors[name] = elements.view(dtype).view(entry["shape"])
     return metadata, tensors
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Reads only the header. The result is empty if that is not one of a safetensors file."""
+    with path.open("rb") as file:
+        if not SAFETENSORS.match(file.peek()):
+            return {}
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            return dict(json.loads(file.read(min(length, path.stat().st_size)))[_METADATA])
+        except (KeyError, TypeError, ValueError):
+            return {}
+
+
+def header_of(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+    """The start of a file, which `contents_of` completes."""
+    header: dict[str, object] = {_METADATA: dict(metadata)}
+    end = 0
+    for name, tensor in _in_file_order(tensors):
+        if tensor.dtype not in _DTYPE_NAMES:
+            raise UnsupportedError(f"'{name}' is {tensor.dtype}, which safetensors cannot hold")
+        if tensor.is_meta or tensor.untyped_storage().device.type == "meta":
+            raise Error(f"'{name}' has no values to store, since it is a meta or fake tensor")
+        start, end = end, end + tensor.nbytes
+        dtype = _DTYPE_NAMES[tensor.dtype]
+        header[name] = {"dtype": dtype, "shape": [*tensor.shape], "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _ALIGNMENT)
+    return struct.pack("<Q", len(text)) + text
+
+
+def contents_of(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
+    """One tensor at a time. Each is copied only if it is not row-major and on the CPU."""
+    for _, tensor in _in_file_order(tensors):
+        if tensor.numel() > 0:
+            plain = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+            yield plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def _in_file_order(tensors: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
+    """The format allows no gaps, so tensors stay aligned only if the widest elements come first."""
+    return sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))
