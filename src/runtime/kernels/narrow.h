@@ -65,6 +65,9 @@ struct StripFormat {
   int64_t offsets_start = 0;
   int64_t words_start = 0;
   int64_t bytes = 0;
+  // Plain floats may lie as the other products read them: this many strips side by side, in a
+  // panel.
+  int64_t panel_strips = 1;
 };
 
 // out = a b, for whole strips of b.

@@ -97,7 +97,10 @@ struct Tile {
 template <Code Type, Correction Corrects, int Height, int Strips>
 [[gnu::noinline]] void multiply_tile(const StripProduct& product, int64_t row, int64_t strip) {
   const StripFormat format = *product.format;
-  const char* const b = product.b + (strip * format.bytes);
+  const int64_t in_panel = strip % format.panel_strips;
+  const char* const b = product.b + ((strip - in_panel) * format.bytes) + (in_panel * vector_bytes);
+  const int64_t step = format.panel_strips * vector_bytes;
+  const int64_t apart = format.panel_strips > 1 ? vector_bytes : format.bytes;  // of the strips
   const float* a[Height];
   GRAPHOPT_UNROLL
   for (int r = 0; r < Height; ++r) a[r] = product.a.data + ((row + r) * product.a.stride);
@@ -109,9 +112,10 @@ template <Code Type, Correction Corrects, int Height, int Strips>
   constexpr int64_t distance = 8192 / Strips;  // twice what a core has in flight
   Prefetch* const prefetch = row == 0 ? product.prefetch : nullptr;
   const bool has_next = strip + Strips < product.strips + product.later_strips;
-  const char* const end = b + format.bytes;
-  const char* ahead = b + smaller(format.words_start + distance, format.bytes - vector_bytes);
-  int64_t pace = row == 0 && prefetch == nullptr ? vector_bytes : 0;
+  const char* const end = b + (format.bytes * format.panel_strips);
+  const char* ahead = b + (format.panel_strips *
+                           smaller(format.words_start + distance, format.bytes - vector_bytes));
+  int64_t pace = row == 0 && prefetch == nullptr ? step : 0;
   for (int64_t at = 0; pace > 0 && has_next && at < format.words_start; at += cache_line) {
     for (int s = 0; s < Strips; ++s)
       __builtin_prefetch(b + ((Strips + s) * format.bytes) + at, 0, 2);
@@ -124,15 +128,15 @@ template <Code Type, Correction Corrects, int Height, int Strips>
     for (int64_t left = format.group_words; left > 0; --left) {
       if (prefetch != nullptr) prefetch->advance();
       GRAPHOPT_UNROLL
-      for (int s = 0; s < Strips; ++s) __builtin_prefetch(ahead + (s * format.bytes), 0, 2);
+      for (int s = 0; s < Strips; ++s) __builtin_prefetch(ahead + (s * apart), 0, 2);
       ahead += pace;
       if (ahead == end) [[unlikely]] {
         ahead = has_next ? b + (Strips * format.bytes) + format.words_start : b;
         if (!has_next) pace = 0;
       }
-      tile.add(a, at, words, format.bytes);
+      tile.add(a, at, words, apart);
       at += codes_in_word(Type);
-      words += vector_bytes;
+      words += step;
     }
     GRAPHOPT_UNROLL
     for (int s = 0; s < Strips; ++s) {
@@ -147,7 +151,7 @@ template <Code Type, Correction Corrects, int Height, int Strips>
 
 template <Code Type, Correction Corrects = Correction::None>
 void multiply_as(const StripProduct& product) {
-  constexpr int most_strips = vector_registers / 8;
+  constexpr int most_strips = vector_registers / 8;  // as many as a panel has
   for (int64_t strip = 0; strip < product.strips;) {
     const bool is_wide = strip + most_strips <= product.strips;
     for (int64_t row = 0; row < product.rows; row += tile_height) {

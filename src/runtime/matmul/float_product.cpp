@@ -1,7 +1,7 @@
 // Products in f32 and f64. Each thread takes a box of the iteration space and packs what it needs
 // itself, so no thread waits for another.
 #include "runtime/matmul/blocked_product.h"
-#include "runtime/matmul/problem.h"
+#include "runtime/matmul/kept_panels.h"
 
 namespace graphopt::runtime {
 namespace {
@@ -26,17 +26,11 @@ class FloatProduct final : public Routine {
   [[nodiscard]] size_t scratch_bytes() const override { return scratch_.bytes(); }
 
   [[nodiscard]] PackedForm packed_form() const override {
-    if (!keeps_b_) return {};
-    const auto [rows, columns, depth] = problem_.sizes;
-    return {sizeof(T) * packed_size(kernels_, depth, columns),
-            problem_.b.slot,
-            "product",
-            {sizeof(T), depth, columns, problem_.b.row_stride, problem_.b.column_stride}};
+    return keeps_b_ ? KeptPanels<T>(problem_, sizeof(T)).form() : PackedForm();
   }
 
   void prepack(void* const* data, std::byte* /*scratch*/, std::byte* packed) const override {
-    pack(kernels_, problem_.b.matrix<const T>(data, 0), problem_.sizes.depth,
-         problem_.sizes.columns, reinterpret_cast<T*>(packed));
+    KeptPanels<T>(problem_, sizeof(T)).pack(data, threads_, packed);
   }
 
   void run(void* const* data, std::byte* scratch) const override { run_with(data, scratch, {}); }

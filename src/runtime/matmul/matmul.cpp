@@ -73,6 +73,10 @@ class SkippingZeros final : public Routine {
 
 RoutinePointer make_own(const Routines::Matmul& matmul, int threads) {
   if (RoutinePointer routine = try_word_product(matmul, threads)) return routine;
+  // Frozen halves are widened in registers, so that they need no second form for many rows.
+  if (matmul.b.is_frozen && matmul.b.dtype.bits == 16) {
+    if (RoutinePointer routine = try_strip_product(matmul, threads, INT64_MAX)) return routine;
+  }
   if (matmul.out.dtype.code == kDLInt && matmul.a.dtype.bits == 8 && matmul.a.sizes.back() == 0)
     return std::make_unique<EmptySum>(matmul, threads);
   Routines::Matmul wide = matmul;
@@ -90,7 +94,7 @@ RoutinePointer make_own(const Routines::Matmul& matmul, int threads) {
 }  // namespace
 
 RoutinePointer make_matmul(const Routines::Matmul& matmul, int threads) {
-  if (RoutinePointer routine = try_strip_product(matmul, threads)) return routine;
+  if (RoutinePointer routine = try_strip_product(matmul, threads, tile_height)) return routine;
   if (has_matrix_instructions(multiplies_bf16(matmul) ? kBf16 : matmul.a.dtype) &&
       Problem(matmul).work() >= least_onednn_work) {
     if (RoutinePointer routine = try_onednn_matmul(matmul, threads))

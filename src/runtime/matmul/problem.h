@@ -96,6 +96,6 @@ RoutinePointer make_float_product(const Routines::Matmul& matmul, int threads);
 
 // These two return null for a product that they do not suit.
 RoutinePointer try_word_product(const Routines::Matmul& matmul, int threads);
-RoutinePointer try_strip_product(const Routines::Matmul& matmul, int threads);
+RoutinePointer try_strip_product(const Routines::Matmul& matmul, int threads, int64_t most_rows);
 
 }  // namespace graphopt::runtime

@@ -2,13 +2,14 @@
 // weights. The weights cross the memory bus once, at their own width, and all arithmetic is in f32.
 #include <cstring>
 
+#include "runtime/matmul/kept_panels.h"
 #include "runtime/matmul/strips.h"
 #include "runtime/support/precision.h"
 
 namespace graphopt::runtime {
 namespace {
 
-// The packed form starts with its Fit, which only the values decide.
+// The packed form of integers starts with its Fit, which only the values decide.
 constexpr int64_t header_bytes = round_up(sizeof(Strips::Fit), cache_line);
 // Strips that are multiplied between two calls of the epilogue, or that are packed together.
 constexpr int64_t kept_strips_at_once = 16;
@@ -26,7 +27,12 @@ class StripProductRoutine final : public Routine {
             problem_.work() +
                 static_cast<double>(strips_.count() * strips_.general_format().bytes * byte_cost),
             threads)),
-        boxes_(problem_, threads_, {1, strips_.width(), 0}),
+        panel_strips_(
+            strips_.holds_floats() && strips_.is_frozen()
+                ? packed_width(best_kernels<MatrixKernels<float>>(), problem_.sizes.columns) /
+                      strips_.width()
+                : 1),
+        boxes_(problem_, threads_, {1, std::max<int64_t>(panel_strips_, 1) * strips_.width(), 0}),
         // Room for the zeros that fill the last word.
         a_stride_(WordPacker::padded(problem_.sizes.depth + codes_in_word(Code::I4))),
         block_rows_(
@@ -41,13 +47,13 @@ class StripProductRoutine final : public Routine {
 
   [[nodiscard]] PackedForm packed_form() const override {
     if (!strips_.is_frozen() || problem_.batch == 0) return {};
-    const auto layout = strips_.layout();
+    if (strips_.holds_floats()) return panels().form();
     return {static_cast<size_t>(header_bytes + (strips_.count() * strips_.general_format().bytes)),
-            problem_.b.slot, "strips", layout.value_or(std::vector<int64_t>()),
-            /*uses_other_operands=*/!layout};
+            problem_.b.slot, "strips", strips_.layout(), /*uses_other_operands=*/true};
   }
 
   void prepack(void* const* data, std::byte* /*scratch*/, std::byte* packed) const override {
+    if (strips_.holds_floats()) return panels().pack_as(strips_.stored(), data, threads_, packed);
     const Strips::Fit fit = strips_.fit(data);
     std::memcpy(packed, &fit, sizeof fit);
     for_each_task(threads_, strips_.count(), [&](int64_t strip, int) {
@@ -60,17 +66,25 @@ class StripProductRoutine final : public Routine {
 
   void run_with(void* const* data, std::byte* scratch, const Extras& extras) const override {
     Strips::Fit fit{strips_.general_format()};
-    if (extras.packed != nullptr) std::memcpy(&fit, extras.packed, sizeof fit);
+    Extras past_header = extras;
+    if (extras.packed != nullptr && strips_.holds_floats()) {
+      fit.format.panel_strips = panel_strips_;
+    } else if (extras.packed != nullptr) {
+      std::memcpy(&fit, extras.packed, sizeof fit);
+      past_header.packed += header_bytes;
+    }
     for_each_task(threads_, problem_.batch * boxes_.per_matrix(), [&](int64_t task, int worker) {
       const Box box = boxes_[task];
       for (int64_t first = box.rows.begin; first < box.rows.end; first += block_rows_) {
-        multiply(data, scratch, worker, extras, fit, block_at(first, block_rows_, box.rows),
+        multiply(data, scratch, worker, past_header, fit, block_at(first, block_rows_, box.rows),
                  box.columns);
       }
     });
   }
 
  private:
+  [[nodiscard]] KeptPanels<float> panels() const { return {problem_, bytes_of(strips_.stored())}; }
+
   [[nodiscard]] int64_t sum_stride() const {
     return WordPacker::padded(kept_strips_at_once * strips_.width());
   }
@@ -101,7 +115,7 @@ class StripProductRoutine final : public Routine {
       Prefetch prefetch;
       product.strips = strips.size();
       if (const auto* packed = reinterpret_cast<const char*>(extras.packed)) {
-        product.b = packed + header_bytes + (first * fit.format.bytes);
+        product.b = packed + (first * fit.format.bytes);
         product.later_strips = mine.end - strips.end;
       } else {
         strips_.pack(data, fit, strips, b_memory_.in(scratch, worker));
@@ -126,6 +140,7 @@ class StripProductRoutine final : public Routine {
   Problem problem_;
   Strips strips_;
   int threads_;
+  int64_t panel_strips_;
   Boxes boxes_;
   int64_t a_stride_;
   int64_t block_rows_;
@@ -137,14 +152,14 @@ class StripProductRoutine final : public Routine {
 
 }  // namespace
 
-RoutinePointer try_strip_product(const Routines::Matmul& matmul, int threads) {
+RoutinePointer try_strip_product(const Routines::Matmul& matmul, int threads, int64_t most_rows) {
   const Problem problem(matmul);
   const DLDataType a = matmul.a.dtype;
   const DLDataType b = matmul.b.dtype;
   // The product in f32 reads weights that are not frozen where they lie.
   const bool gains = b.bits == 16 || (is_f32(b) && (matmul.b.is_frozen || is_bf16(a)));
   const bool rounds_a = is_bf16(b) && is_f32(a);
-  if (!gains || rounds_a || matmul.out.sizes.size() != 2 || problem.sizes.rows > tile_height ||
+  if (!gains || rounds_a || matmul.out.sizes.size() != 2 || problem.sizes.rows > most_rows ||
       problem.is_transposed || problem.sizes.depth == 0 || problem.a.column_stride != 1 ||
       problem.addend.column_stride != 1 || !problem.b.has_contiguous_lines())
     return nullptr;

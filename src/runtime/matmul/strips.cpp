@@ -66,10 +66,8 @@ bool Strips::is_frozen() const {
   return codes_.is_frozen && is_fixed(zeros_) && is_fixed(scales_) && is_fixed(offsets_);
 }
 
-std::optional<std::vector<int64_t>> Strips::layout() const {
-  if (general_.has_scales || general_.has_shifts || general_.has_offsets) return std::nullopt;
-  return std::vector<int64_t>{static_cast<int64_t>(stored_), depth_, columns_, codes_.row_stride,
-                              codes_.column_stride};
+std::vector<int64_t> Strips::layout() const {
+  return {static_cast<int64_t>(stored_), depth_, columns_, codes_.row_stride, codes_.column_stride};
 }
 
 Strips::Fit Strips::fit(void* const* data) const {

@@ -13,9 +13,10 @@ class Strips {
   [[nodiscard]] int64_t width() const { return packer_.matrices.lanes; }
   [[nodiscard]] int64_t count() const { return ceil_div(columns_, width()); }
   [[nodiscard]] bool is_frozen() const;
-  // Every number, other than the codes, on which the packed bytes depend; or nothing if those also
-  // depend on other operands.
-  [[nodiscard]] std::optional<std::vector<int64_t>> layout() const;
+  [[nodiscard]] Element stored() const { return stored_; }
+  [[nodiscard]] bool holds_floats() const { return general_.code != Code::I8; }
+  // Every number, other than the operands' values, on which the packed bytes depend.
+  [[nodiscard]] std::vector<int64_t> layout() const;
 
   // One that holds any values.
   [[nodiscard]] const StripFormat& general_format() const { return general_; }

@@ -2,7 +2,7 @@
 // are finished, so no conversion is a pass over memory.
 #include <array>
 
-#include "runtime/matmul/problem.h"
+#include "runtime/matmul/kept_panels.h"
 #include "runtime/support/precision.h"
 
 namespace graphopt::runtime {
@@ -55,18 +55,11 @@ class WordProduct final : public Routine {
   [[nodiscard]] bool takes_epilogue() const override { return !problem_.is_transposed; }
 
   [[nodiscard]] PackedForm packed_form() const override {
-    if (!keeps_b_) return {};
-    const auto [rows, columns, depth] = problem_.sizes;
-    return {
-        sizeof(float) * packed_size(packer_.matrices, words_in(depth), columns),
-        problem_.b.slot,
-        "words",
-        {problem_.b.dtype.bits, depth, columns, problem_.b.row_stride, problem_.b.column_stride}};
+    return keeps_b_ ? KeptPanels<float>(problem_, bytes_of(b_type_)).form() : PackedForm();
   }
 
   void prepack(void* const* data, std::byte* /*scratch*/, std::byte* packed) const override {
-    packer_.pack_right(problem_.b.any(data, 0), b_type_, problem_.sizes.depth,
-                       problem_.sizes.columns, reinterpret_cast<float*>(packed));
+    KeptPanels<float>(problem_, bytes_of(b_type_)).pack_as(b_type_, data, threads_, packed);
   }
 
   void run(void* const* data, std::byte* scratch) const override { run_with(data, scratch, {}); }
