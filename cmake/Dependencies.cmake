@@ -53,7 +53,7 @@ endif()
 # Bundles get their copy of the C headers from here too.
 set(GRAPHOPT_C_HEADERS ${PROJECT_BINARY_DIR}/lib/graphopt/include)
 configure_file(${GRAPHOPT_DLPACK_HEADER} ${GRAPHOPT_C_HEADERS}/dlpack/dlpack.h COPYONLY)
-foreach(header abi.h kernel.h)
+foreach(header abi.h kernel.h run.h run_tensor.h)
   configure_file(include/graphopt/${header} ${GRAPHOPT_C_HEADERS}/graphopt/${header} COPYONLY)
 endforeach()
 add_library(graphopt_abi INTERFACE)

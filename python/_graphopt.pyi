@@ -27,8 +27,11 @@ class Port(Protocol):
     def is_saved(self) -> bool: ...
     @property
     def is_state(self) -> bool: ...
+    @property
+    def is_written(self) -> bool: ...
 
 class Library:
+    name: str
     description: str
     inputs: list[Port]
     outputs: list[Port]
@@ -37,6 +40,12 @@ class Library:
     held_count: int
 
     def __init__(self, path: str) -> None: ...
+    def entry_points(self) -> list[Library]:
+        """This one, which must be the first, and the others. They share their packed weights."""
+
+    def open_weights_beside(self) -> None:
+        """Maps the safetensors file beside the library, whose tensors then count as stored."""
+
     def copy(self) -> Library:
         """Shares the code, but has frozen weights of its own."""
 

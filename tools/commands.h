@@ -15,6 +15,7 @@ void compile_command(int argc, char** argv);
 void inspect_command(int argc, char** argv);
 void bundle_command(int argc, char** argv);
 void identify_command(int argc, char** argv);
+void run_command(int argc, char** argv);
 void ops_command(int argc, char** argv);
 void setup_command(int argc, char** argv);
 
@@ -25,12 +26,11 @@ void add_repeatable(CLI::App& app, const char* name, const char* value,
 
 // What it takes to read a graph.
 struct InputFlags {
-  std::string path;
   std::vector<std::string> shapes;
   std::vector<std::string> rule_files;
   std::vector<std::string> plugins;
 
-  void declare(CLI::App& app, const char* help);
+  void declare(CLI::App& app);
   [[nodiscard]] std::vector<ShapeHint> hints() const;
   [[nodiscard]] std::optional<RuleSet> load_rules() const;
 };

@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "commands.h"
+#include "driver/entry_points.h"
 #include "driver/file_job.h"
 #include "driver/reuse.h"
 #include "graphopt/compile.h"
@@ -14,6 +15,7 @@ namespace graphopt::cli {
 namespace {
 
 struct Command {
+  std::vector<std::string> graphs;
   InputFlags input;
   std::string output;
   std::string depfile;
@@ -24,6 +26,7 @@ struct Command {
   std::vector<std::string> expectations;
   std::vector<std::string> budgets;
   std::vector<std::string> dumps;
+  bool has_weights_beside = false;
   bool no_fallback = false;
   bool quiet = false;
   std::string reuse_key;
@@ -97,6 +100,8 @@ void declare_output(CLI::App& app, Command& command) {
   app.add_flag("--train", options.train, "Derive the backward of a graph that has none");
   app.add_flag("--freeze", options.freeze,
                "For inference: fold and pack the weights once, not on each call");
+  app.add_flag("--weights-beside", command.has_weights_beside,
+               "Write the stored weights to OUT.safetensors, not into the library");
 }
 
 void declare_checks(CLI::App& app, Command& command) {
@@ -189,12 +194,25 @@ void watch(Command& command) {
   };
 }
 
+// "FILE", or "NAME=FILE" unless a file has that whole name.
+EntryFile entry_file(const std::string& argument, bool is_alone) {
+  const std::filesystem::path path = argument;
+  const size_t equals = argument.find('=');
+  std::error_code missing;
+  if (equals != std::string::npos && equals > 0 && argument.find('/') > equals &&
+      !exists(path, missing))
+    return {argument.substr(0, equals), argument.substr(equals + 1)};
+  return {is_alone ? kOnlyEntryPoint : path.stem().string(), path};
+}
+
 FileJob files_of(const Command& command) {
-  FileJob job{.input = command.input.path,
-              .output = command.output,
+  FileJob job{.output = command.output,
               .reports = {command.reports.begin(), command.reports.end()},
               .depfile = command.depfile,
-              .depfile_for = command.depfile_for};
+              .depfile_for = command.depfile_for,
+              .has_weights_beside = command.has_weights_beside};
+  for (const std::string& graph : command.graphs)
+    job.entries.push_back(entry_file(graph, command.graphs.size() == 1));
   for (const auto* files : {&command.input.rule_files, &command.input.plugins})
     job.other_inputs.insert(job.other_inputs.end(), files->begin(), files->end());
   if (command.target != "cpu" && command.target != "cuda")
@@ -202,7 +220,7 @@ FileJob files_of(const Command& command) {
   return job;
 }
 
-void run(Command& command) {
+void compile_as(Command& command) {
   CompileOptions& options = command.options;
   if (!command.opset.empty() && (options.emit == Emit::Library || options.emit == Emit::Source))
     fail("--opset goes with --emit json, ir or dot");
@@ -228,7 +246,7 @@ void run(Command& command) {
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   const bool is_taken = command.output == "-" || std::ranges::count(command.reports, "-") > 0;
   (is_taken ? std::cerr : std::cout)
-      << fmt::format("{} -> {} in {:.2f} s\n{}", command.input.path, command.output,
+      << fmt::format("{} -> {} in {:.2f} s\n{}", fmt::join(command.graphs, ", "), command.output,
                      elapsed.count(), summarize(report));
 }
 
@@ -239,18 +257,22 @@ void compile_command(int argc, char** argv) {
   app.footer(
       "Other commands, each with its own --help:\n"
       "  graphopt inspect FILE              describes a graph or a compiled library\n"
+      "  graphopt run LIB.so                calls a library, and times it\n"
       "  graphopt identify FILE             says what kind of file it is\n"
       "  graphopt bundle LIB.so -o FOLDER   makes a folder that runs elsewhere\n"
       "  graphopt ops                       lists the built-in ops\n"
       "  graphopt setup                     builds ahead of time what must match PyTorch");
   app.set_version_flag("--version", fmt::format("graphopt {}", version()));
   Command command;
-  command.input.declare(app,
-                        "A graph as JSON or text, a .pt2 file or TorchScript; - is standard input");
+  app.add_option("INPUT", command.graphs,
+                 "A graph as JSON or text, a .pt2 file or TorchScript; - is standard input. "
+                 "Several become entry points, named after their files or as NAME=FILE")
+      ->required();
+  command.input.declare(app);
   declare_output(app, command);
   declare_checks(app, command);
   declare_hidden(app, command);
-  if (parse(app, argc, argv)) run(command);
+  if (parse(app, argc, argv)) compile_as(command);
 }
 
 }  // namespace graphopt::cli

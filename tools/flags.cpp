@@ -26,8 +26,7 @@ void add_repeatable(CLI::App& app, const char* name, const char* value,
       ->allow_extra_args(false);
 }
 
-void InputFlags::declare(CLI::App& app, const char* help) {
-  app.add_option("INPUT", path, help)->required();
+void InputFlags::declare(CLI::App& app) {
   add_repeatable(app, "--shape", "INPUT=SIZES", shapes,
                  "Fix or name an input's sizes, as in 0=Nx3x224x224 or ids=8xS:i64");
   add_repeatable(app, "--rules", "FILE", rule_files, "Read the ops and rules in FILE");

@@ -1,42 +1,26 @@
-#include <fcntl.h>
-#include <sys/mman.h>
-
 #include <iostream>
 
 #include "commands.h"
 #include "format/weights.h"
 #include "graphopt/library.h"
-#include "support/descriptor.h"
 #include "support/file_kinds.h"
+#include "support/files.h"
 #include "support/format.h"
 
 namespace graphopt::cli {
-namespace {
-
-// The file is mapped, since its writer still holds all the weights in memory.
-void print_checksums(const std::string& path) {
-  const size_t size = std::filesystem::file_size(path);
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  void* start = file ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0) : MAP_FAILED;
-  if (start == MAP_FAILED) fail<SystemError>("cannot read {}: {}", path, describe_errno(errno));
-  for (const std::string& checksum : checksums_of({static_cast<const char*>(start), size}))
-    std::cout << checksum << '\n';
-  munmap(start, size);
-}
-
-}  // namespace
 
 void inspect_command(int argc, char** argv) {
   CLI::App app("Describes a graph or a compiled library, without running any of it.",
                "graphopt inspect");
   InputFlags input;
-  input.declare(app, "A compiled library, or a graph in any format");
+  std::string path;
+  app.add_option("INPUT", path, "A compiled library, or a graph in any format")->required();
+  input.declare(app);
   bool as_json = false;
   app.add_flag("--json", as_json, "Print JSON");
   if (!parse(app, argc, argv)) return;
   const std::optional<RuleSet> rules = input.load_rules();
-  const std::string json =
-      inspect(input.path, {input.hints()}, rules ? rules->ops() : standard_ops());
+  const std::string json = inspect(path, {input.hints()}, rules ? rules->ops() : standard_ops());
   std::cout << (as_json ? json : summarize_inspection(json));
 }
 
@@ -48,7 +32,11 @@ void identify_command(int argc, char** argv) {
   // For graphopt.export, which writes weights files too.
   app.add_flag("--checksums", wants_checksums)->group("");
   if (!parse(app, argc, argv)) return;
-  if (wants_checksums) return print_checksums(file);
+  if (wants_checksums) {
+    for (const std::string& checksum : checksums_of(map_file(file).view))
+      std::cout << checksum << '\n';
+    return;
+  }
   const auto [noun, help] = describe(kind_of_file(file));
   if (!noun.empty()) std::cout << noun << '\n';
   if (!help.empty()) std::cout << "  help: " << help << '\n';

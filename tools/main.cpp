@@ -16,11 +16,8 @@ int main(int argc, char** argv) try {
 #endif
   graphopt::clean_up_on_signals();
   const std::map<std::string_view, void (*)(int, char**)> commands = {
-      {"inspect", inspect_command},
-      {"identify", identify_command},
-      {"bundle", bundle_command},
-      {"ops", ops_command},
-      {"setup", setup_command}};
+      {"inspect", inspect_command}, {"identify", identify_command}, {"bundle", bundle_command},
+      {"run", run_command},         {"ops", ops_command},           {"setup", setup_command}};
   const auto command = commands.find(argc > 1 ? argv[1] : "");
   command != commands.end() ? command->second(argc - 1, argv + 1) : compile_command(argc, argv);
   return 0;

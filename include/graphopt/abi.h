@@ -1,8 +1,9 @@
 /* The C interface of a library that graphopt compiled.
  *
  * A library exports one function, graphopt_entry. It keeps no state between calls except a cache
- * of plans and each thread's observer, and the caller owns all memory, so every function may be
- * called from any thread. Later versions only append members, to structs that the library fills. */
+ * of plans, each thread's observer, and the instances and packs that the caller opens. Every
+ * function may be called from any thread. Later versions only append members, to structs that the
+ * library fills. */
 #ifndef GRAPHOPT_ABI_H
 #define GRAPHOPT_ABI_H
 
@@ -24,6 +25,7 @@ extern "C" {
 #define GRAPHOPT_ABI_TELLS_DETERMINISM 5
 #define GRAPHOPT_ABI_TAKES_ABSENT_TANGENTS 5
 #define GRAPHOPT_ABI_TELLS_VIEWS 5
+#define GRAPHOPT_ABI_HAS_INSTANCES 6
 #define GRAPHOPT_ENTRY_NAME "graphopt_entry"
 #define GRAPHOPT_ARENA_ALIGNMENT 64
 
@@ -141,7 +143,16 @@ typedef struct {
   void (*end)(void* context);
 } graphopt_observer;
 
-typedef struct {
+/* What the library has computed and packed from FROZEN inputs, for all sizes and entry points. */
+typedef struct graphopt_packs graphopt_packs;
+
+/* A value for each parameter and buffer. Its state, which is those that some entry point writes, is
+ * its own. The rest are its weights, which it shares with other instances until it replaces them.
+ */
+typedef struct graphopt_instance graphopt_instance;
+
+/* One entry point. graphopt_entry gives the first. */
+typedef struct graphopt_library {
   uint32_t abi_version;
   int32_t input_count, output_count, tangent_count, gradient_count;
   const graphopt_port *inputs, *outputs, *tangents, *gradients;
@@ -183,6 +194,45 @@ typedef struct {
   const graphopt_observer* (*observe)(const graphopt_observer* observer);
   int32_t held_count; /* from version 4 */
   uint32_t varying;   /* from version 5: GRAPHOPT_VARYING_ flags */
+
+  /* The rest is from version 6. All of its functions serve every entry point, on the CPU alone. */
+  const char* name;
+  int32_t entry_count;
+  const struct graphopt_library* const* entries;
+
+  /* Null if memory has run out. Packs hold for as long as no FROZEN input changes. */
+  graphopt_packs* (*open_packs)(void);
+  void (*close_packs)(graphopt_packs* packs);
+  /* As `forward`, but needs neither `freeze` nor the call's `frozen`. It adds to `packs` what they
+   * lack for this plan. Calls on several threads may share them. */
+  graphopt_status (*forward_packed)(const graphopt_plan* plan, const graphopt_call* call,
+                                    graphopt_packs* packs, graphopt_error* error);
+
+  /* The new instance has the values of `original`, or if that is null the stored ones. */
+  graphopt_status (*open_instance)(const graphopt_instance* original, graphopt_instance** instance,
+                                   graphopt_error* error);
+  void (*close_instance)(graphopt_instance* instance);
+  /* Fills in those of the entry point's inputs that are parameters or buffers, and gives the packs
+   * that go with them. Both last until the instance is next set, loaded or closed. */
+  graphopt_status (*bind_instance)(const graphopt_instance* instance,
+                                   const struct graphopt_library* entry, DLTensor* inputs,
+                                   graphopt_packs** packs, graphopt_error* error);
+  /* Describes the instance's own memory, which is only to be read, and lasts as long. */
+  graphopt_status (*get_tensor)(const graphopt_instance* instance, const char* name,
+                                DLTensor* tensor, graphopt_error* error);
+  /* Writes a safetensors file of all values, or of the state. It replaces `path` whole, or fails.
+   */
+  graphopt_status (*save_tensors)(const graphopt_instance* instance, const char* path,
+                                  int32_t only_state, graphopt_error* error);
+  /* These three must not run while the instance is in use. If one fails, it has changed nothing. */
+  graphopt_status (*set_tensor)(graphopt_instance* instance, const char* name,
+                                const DLTensor* value, graphopt_error* error);
+  /* Takes the values in a safetensors file. Weights stay mapped from it, so until the instance is
+   * closed the file may be removed or renamed over, but not written to. */
+  graphopt_status (*load_tensors)(graphopt_instance* instance, const char* path,
+                                  graphopt_error* error);
+  /* Gives the state its stored values again; or if it has none, the first that it was given. */
+  graphopt_status (*reset_state)(graphopt_instance* instance, graphopt_error* error);
 } graphopt_library;
 
 typedef const graphopt_library* (*graphopt_entry_function)(void);

@@ -279,8 +279,9 @@ ForwardResult run_forward(const Library& library, const Tensors& inputs) {
       library.is_for_gpu() ? with_scalars_in_place(library, inputs, device) : Tensors();
   const Tensors& operands = library.is_for_gpu() ? moved : inputs;
   DLTensors described_inputs = describe_all(library, operands, library.inputs());
-  for (size_t i = 0; library.abi().weights != nullptr && i < operands.size(); ++i) {
-    if (!operands[i].defined()) described_inputs[i] = library.stored(i);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!operands[i].defined() && library.stored_data(i) != nullptr)
+      described_inputs[i] = library.stored(i);
   }
   Plan plan = library.prepare(described_inputs.data());
   library.lender().before_forward();
@@ -298,7 +299,10 @@ ForwardResult run_forward(const Library& library, const Tensors& inputs) {
   graphopt_call call{.inputs = described_inputs.data(), .outputs = described_outputs.data()};
   const at::Tensor seed = complete(call, library, result.arena, library.abi().forward_is_random);
   c10::Storage frozen;
-  if (plan->frozen_bytes > 0) {
+  std::shared_ptr<graphopt_packs> packs;
+  if (plan->frozen_bytes > 0 && library.has_packs()) {
+    packs = library.packed_weights().current(library, operands);
+  } else if (plan->frozen_bytes > 0) {
     frozen = library.frozen_weights().current(library, plan, operands, call, device);
     call.frozen = frozen.mutable_data();
   }
@@ -306,7 +310,8 @@ ForwardResult run_forward(const Library& library, const Tensors& inputs) {
   for (size_t i = 0; i < fresh.size(); ++i) {
     if (plan->outputs[i].storage == GRAPHOPT_OWN_STORAGE) fresh[i] = result.outputs[i];
   }
-  library.forward(plan, call, operands, {&result.held, &fresh, described_outputs.data()});
+  library.forward(plan, call, packs.get(), operands,
+                  {&result.held, &fresh, described_outputs.data()});
   if (library.is_for_gpu()) library.note_queued(result.arena);
   if (library.abi().has_late_sizes) {
     plan = library.resume(result.arena.header());

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -12,7 +13,26 @@
 
 namespace graphopt::python {
 
-// A library's frozen memory, which is filled again whenever the plan or a frozen input has changed.
+// What a library has packed for all its entry points, which is dropped when a frozen input changes.
+class PackedWeights {
+ public:
+  std::shared_ptr<graphopt_packs> current(const Library& library, const Tensors& inputs);
+
+ private:
+  // An entry that holds no watch is a weight that is read in the library.
+  using Watches = std::map<std::pair<std::string_view, int>, std::optional<Watch>>;
+
+  // Adds the entry point's frozen inputs that no call has had yet.
+  [[nodiscard]] bool are_unchanged(const Library& library, const Tensors& inputs);
+
+  std::mutex mutex_;
+  Watches watches_;  // by name, and by how many earlier inputs have that name
+  std::map<const graphopt_library*, std::vector<std::optional<Watch>*>> of_entry_;
+  std::shared_ptr<graphopt_packs> packs_;
+};
+
+// For a library without packs, its frozen memory, which is filled again whenever the plan or a
+// frozen input has changed.
 class FrozenWeights {
  public:
   // `call` has the inputs and an arena. The storage stays valid for as long as it is held.

@@ -32,7 +32,9 @@ void check(graphopt_status status, const graphopt_error& error) {
 
 }  // namespace
 
-Library::Library(const std::string& path) : frozen_weights_(std::make_unique<FrozenWeights>()) {
+Library::Library(const std::string& path)
+    : frozen_weights_(std::make_unique<FrozenWeights>()),
+      packed_weights_(std::make_shared<PackedWeights>()) {
   void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   TORCH_CHECK(handle, dlerror());
   handle_.reset(handle, dlclose);
@@ -51,6 +53,7 @@ Library::Library(const std::string& path) : frozen_weights_(std::make_unique<Fro
   lend_ = reinterpret_cast<decltype(lend_)>(dlsym(handle_.get(), "graphopt_torch_lend"));
   offer_ = reinterpret_cast<decltype(offer_)>(dlsym(handle_.get(), "graphopt_torch_offer"));
   map_image(path);
+  find_weights();
   ++libraries_loaded;
 }
 
@@ -61,8 +64,37 @@ Library::Library(const Library& other)
       lend_(other.lend_),
       offer_(other.offer_),
       abi_(other.abi_),
-      frozen_weights_(std::make_unique<FrozenWeights>()) {
+      beside_(other.beside_),
+      weights_(other.weights_),
+      frozen_weights_(std::make_unique<FrozenWeights>()),
+      packed_weights_(std::make_shared<PackedWeights>()) {
   ++libraries_loaded;
+}
+
+Library::Library(const Library& other, int entry) : Library(other) {
+  TORCH_CHECK_INDEX(entry >= 0 && entry < entry_count(), "there is no entry point ", entry);
+  if (has_instances()) abi_ = abi_->entries[entry];
+  packed_weights_ = other.packed_weights_;
+  find_weights();
+}
+
+void Library::find_weights() {
+  weights_.clear();
+  if (abi_->weights != nullptr) weights_.assign(abi_->weights, abi_->weights + abi_->input_count);
+  if (!beside_) return;
+  std::vector<DLTensor> bound(abi_->input_count);
+  graphopt_packs* packs = nullptr;
+  graphopt_error error;
+  check(abi_->bind_instance(beside_.get(), abi_, bound.data(), &packs, &error), error);
+  for (const DLTensor& tensor : bound) weights_.push_back(tensor.data);
+}
+
+void Library::open_weights_beside() {
+  graphopt_instance* instance = nullptr;
+  graphopt_error error;
+  check(abi_->open_instance(nullptr, &instance, &error), error);
+  beside_.reset(instance, abi_->close_instance);
+  find_weights();
 }
 
 Library::~Library() {
@@ -83,15 +115,15 @@ void Library::map_image(const std::string& path) {
 }
 
 bool Library::reads_in_place(size_t input) const {
-  return abi_->weights != nullptr && abi_->weights[input] != nullptr &&
-         abi_->abi_version >= GRAPHOPT_ABI_TELLS_VIEWS && !is_for_gpu() && !calls_torch() &&
-         tangents().empty() && !(inputs()[input].flags & GRAPHOPT_MUTATED) &&
+  return stored_data(input) != nullptr && abi_->abi_version >= GRAPHOPT_ABI_TELLS_VIEWS &&
+         !is_for_gpu() && !calls_torch() && tangents().empty() &&
+         !(inputs()[input].flags & GRAPHOPT_MUTATED) &&
          std::ranges::count(outputs(), static_cast<int32_t>(input), &graphopt_port::of) == 0;
 }
 
 DLTensor Library::stored(size_t input) const {
   const graphopt_port& port = inputs()[input];
-  return {.data = const_cast<void*>(abi_->weights[input]),
+  return {.data = const_cast<void*>(stored_data(input)),
           .device = {kDLCPU, 0},
           .ndim = port.rank,
           .dtype = port.dtype,
@@ -133,26 +165,29 @@ void Library::freeze(const Plan& plan, const graphopt_call& call) const {
   if (is_for_gpu()) check(abi_->synchronize(plan.get(), &call, &error), error);
 }
 
-void Library::run(decltype(graphopt_library::forward) pass, const Plan& plan,
-                  const graphopt_call& call, const Tensors& lent,
-                  const GraphoptTorchOffer& offer) const {
+template <class Pass>
+void Library::run(const Pass& pass, const Tensors& lent, const GraphoptTorchOffer& offer) const {
   graphopt_error error;
   const void* outer = lend_ != nullptr ? lend_(&lent) : nullptr;
   if (offer_ != nullptr) offer_(&offer);
-  const graphopt_status status = pass(plan.get(), &call, &error);
+  const graphopt_status status = pass(&error);
   if (offer_ != nullptr) offer_(nullptr);
   if (lend_ != nullptr) lend_(outer);
   check(status, error);
 }
 
-void Library::forward(const Plan& plan, const graphopt_call& call, const Tensors& lent,
-                      const GraphoptTorchOffer& offer) const {
-  run(abi_->forward, plan, call, lent, offer);
+void Library::forward(const Plan& plan, const graphopt_call& call, graphopt_packs* packs,
+                      const Tensors& lent, const GraphoptTorchOffer& offer) const {
+  const auto pass = [&](graphopt_error* error) {
+    return packs != nullptr ? abi_->forward_packed(plan.get(), &call, packs, error)
+                            : abi_->forward(plan.get(), &call, error);
+  };
+  run(pass, lent, offer);
 }
 
 void Library::backward(const Plan& plan, const graphopt_call& call, const Tensors& lent,
                        const GraphoptTorchOffer& offer) const {
-  run(abi_->backward, plan, call, lent, offer);
+  run([&](graphopt_error* error) { return abi_->backward(plan.get(), &call, error); }, lent, offer);
 }
 
 void Library::note_queued(const Arena& arena) const {

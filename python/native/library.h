@@ -18,6 +18,7 @@
 namespace graphopt::python {
 
 class FrozenWeights;
+class PackedWeights;
 
 // The library did not accept its arguments, and has written nothing.
 class Refusal : public std::runtime_error {
@@ -34,6 +35,8 @@ class Library {
   explicit Library(const std::string& path);
   // Shares the code, but has frozen weights of its own.
   Library(const Library& other);
+  // Another entry point, which shares the packed weights.
+  Library(const Library& other, int entry);
   Library& operator=(const Library&) = delete;
   ~Library();
 
@@ -56,6 +59,15 @@ class Library {
   // one can change such a weight, so it needs no copy and no watch.
   [[nodiscard]] bool reads_in_place(size_t input) const;
   [[nodiscard]] DLTensor stored(size_t input) const;
+  // Null if it has no stored value.
+  [[nodiscard]] const void* stored_data(size_t input) const {
+    return weights_.empty() ? nullptr : weights_.at(input);
+  }
+  // Maps the file beside the library, whose tensors then count as stored.
+  void open_weights_beside();
+  [[nodiscard]] int entry_count() const { return has_instances() ? abi_->entry_count : 1; }
+  [[nodiscard]] std::string name() const { return has_instances() ? abi_->name : "forward"; }
+  [[nodiscard]] bool has_packs() const { return has_instances() && !is_for_gpu(); }
 
   // Throws, or warns, if PyTorch's settings ask for repeatable results that it may not give.
   void check_determinism() const;
@@ -63,11 +75,12 @@ class Library {
   [[nodiscard]] Plan prepare(const DLTensor* inputs) const;
   [[nodiscard]] Plan resume(const void* header) const;
   [[nodiscard]] FrozenWeights& frozen_weights() const { return *frozen_weights_; }
+  [[nodiscard]] PackedWeights& packed_weights() const { return *packed_weights_; }
   [[nodiscard]] Lender& lender() const { return lender_; }
   void freeze(const Plan& plan, const graphopt_call& call) const;
   // A custom op whose operand lies in one of `lent` is given that tensor's own storage.
-  void forward(const Plan& plan, const graphopt_call& call, const Tensors& lent,
-               const GraphoptTorchOffer& offer) const;
+  void forward(const Plan& plan, const graphopt_call& call, graphopt_packs* packs,
+               const Tensors& lent, const GraphoptTorchOffer& offer) const;
   void backward(const Plan& plan, const graphopt_call& call, const Tensors& lent,
                 const GraphoptTorchOffer& offer) const;
 
@@ -96,8 +109,12 @@ class Library {
     return {first, static_cast<size_t>(count)};
   }
 
-  void run(decltype(graphopt_library::forward) pass, const Plan& plan, const graphopt_call& call,
-           const Tensors& lent, const GraphoptTorchOffer& offer) const;
+  [[nodiscard]] bool has_instances() const {
+    return abi_->abi_version >= GRAPHOPT_ABI_HAS_INSTANCES;
+  }
+  template <class Pass>
+  void run(const Pass& pass, const Tensors& lent, const GraphoptTorchOffer& offer) const;
+  void find_weights();
 
   void map_image(const std::string& path);
 
@@ -108,7 +125,10 @@ class Library {
   decltype(&graphopt_torch_lend) lend_ = nullptr;
   decltype(&graphopt_torch_offer) offer_ = nullptr;
   const graphopt_library* abi_;
+  std::shared_ptr<graphopt_instance> beside_;  // holds the weights that lie beside the library
+  std::vector<const void*> weights_;           // for each input; or empty
   std::unique_ptr<FrozenWeights> frozen_weights_;
+  std::shared_ptr<PackedWeights> packed_weights_;
   mutable Lender lender_;
 
   mutable std::mutex last_call_mutex_;

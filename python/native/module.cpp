@@ -74,6 +74,15 @@ Handle open_library(const std::string& path) {
   END_HANDLE_TH_ERRORS_PYBIND
 }
 
+std::vector<Handle> entry_points(const Handle& library) {
+  HANDLE_TH_ERRORS
+  std::vector<Handle> entries = {library};
+  while (std::ssize(entries) < library->entry_count())
+    entries.push_back(std::make_shared<Library>(*library, static_cast<int>(entries.size())));
+  return entries;
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
 py::tuple call_with_autograd(const Handle& library, const py::args& values) {
   HANDLE_TH_ERRORS
   const Tensors inputs = to_inputs(*library, values);
@@ -124,14 +133,14 @@ void synchronize(const Library& library) {
 // A copy on the library's device, since the stored value is read-only and on the host.
 std::optional<at::Tensor> stored_weight(const Library& library, size_t input) {
   HANDLE_TH_ERRORS
-  const void* const* weights = library.abi().weights;
-  if (weights == nullptr || input >= library.inputs().size() || weights[input] == nullptr)
+  if (input >= library.inputs().size() || library.stored_data(input) == nullptr)
     return std::nullopt;
   const graphopt_port& port = library.inputs()[input];
   const auto rank = static_cast<size_t>(port.rank);
   at::Tensor copy = at::detail::empty_strided_cpu(
       {port.example_shape, rank}, {port.example_strides, rank}, bridge::to_torch(port.dtype));
-  if (copy.nbytes() > 0) std::memcpy(copy.mutable_data_ptr(), weights[input], copy.nbytes());
+  if (copy.nbytes() > 0)
+    std::memcpy(copy.mutable_data_ptr(), library.stored_data(input), copy.nbytes());
   if (!library.is_for_gpu()) return copy;
   return without_gil([&] { return copy.to(gpu().current_device()); });
   END_HANDLE_TH_ERRORS_PYBIND
@@ -187,6 +196,11 @@ PYBIND11_MODULE(_graphopt, module) {
       .def_readonly("of", &Port::of)
       .def_property_readonly("is_saved",
                              [](const Port& p) { return (p.flags & GRAPHOPT_SAVED) != 0; })
+      .def_property_readonly(
+          "is_written",
+          [](const Port& p) {
+            return (p.flags & (GRAPHOPT_MUTATED | GRAPHOPT_MUTATED_IN_BACKWARD)) != 0;
+          })
       .def_property_readonly("is_state", [](const Port& p) {
         return (p.flags & (GRAPHOPT_PARAMETER | GRAPHOPT_BUFFER)) != 0;
       });
@@ -198,6 +212,9 @@ PYBIND11_MODULE(_graphopt, module) {
       .def_property_readonly("tangents", &ports<&Library::tangents>)
       .def_property_readonly("gradients", &ports<&Library::gradients>)
       .def_property_readonly("held_count", &Library::held_count)
+      .def_property_readonly("name", &Library::name)
+      .def("entry_points", &entry_points)
+      .def("open_weights_beside", &Library::open_weights_beside)
       .def("copy", [](const Library& l) { return std::make_shared<Library>(l); })
       .def("image", [](const Library& l) { return py::bytes(l.image().data(), l.image().size()); })
       .def("synchronize", &synchronize)

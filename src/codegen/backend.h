@@ -7,6 +7,7 @@
 
 #include "codegen/kernel_source.h"
 #include "codegen/source.h"
+#include "support/files.h"
 
 namespace graphopt {
 
@@ -43,9 +44,9 @@ class Backend {
   // What those definitions need before them.
   [[nodiscard]] virtual std::string prelude(std::span<const KernelText> kernels) const = 0;
 
-  // Returns the library's bytes. It holds the stored weights of `inputs`. The files that its native
-  // kernels are made of go into `kernel_files`.
-  [[nodiscard]] virtual std::string build(
+  // Returns the library's bytes. It holds the stored weights of `inputs`, which are each entry
+  // point's in turn. The files that its native kernels are made of go into `kernel_files`.
+  [[nodiscard]] virtual SharedBytes build(
       const Source& source, const std::vector<Input>& inputs, const Progress& progress,
       std::vector<std::filesystem::path>& kernel_files) const = 0;
 };

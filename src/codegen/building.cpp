@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <future>
+#include <map>
 #include <mutex>
 
 #include "support/cache.h"
@@ -75,28 +76,52 @@ void Workshop::compile(const std::vector<Unit>& units, const std::string& identi
   cache.trim();
 }
 
-// Assembles the table that the runtime calls graphopt_weights. The linker puts .lrodata last, so
-// that its size is no obstacle to addressing the rest.
+// Assembles the table that the runtime calls graphopt_weights. The linker puts .lbss and .lrodata
+// last, so that their size is no obstacle to addressing the rest.
 void Workshop::add_weights(const std::vector<Input>& inputs) {
   if (std::ranges::none_of(inputs, [](const Input& input) { return input.weight != nullptr; }))
     return;
+  // The assembler and the linker each hold one object's data at a time.
+  constexpr size_t kBytesPerObject = size_t{32} << 20;
+  std::string text;
+  std::vector<std::filesystem::path> included;
+  size_t bytes = 0;
+  const auto assemble = [&] {
+    objects_.push_back(fmt::format("weights_{}.o", objects_.size()));
+    write_file(folder() / "weights.s", ".section .note.GNU-stack,\"\",%progbits\n" + text);
+    run({host_compiler(), "-c", "weights.s", "-o", objects_.back()});
+    for (const std::filesystem::path& file : included) std::filesystem::remove(file);
+    included.clear();
+    text.clear();
+    bytes = 0;
+  };
   std::string table =
       ".section .data.rel.ro,\"aw\"\n.globl graphopt_weights\n"
       ".hidden graphopt_weights\n.balign 8\ngraphopt_weights:\n";
-  std::string data = ".section .note.GNU-stack,\"\",%progbits\n.section .lrodata,\"a\"\n";
+  std::map<const std::string*, std::string> names = {{nullptr, "0"}};
   for (const Input& input : inputs) {
-    const std::string name = fmt::format("weight_{}", input.value->index());
-    table += fmt::format(".quad {}\n", input.weight ? name : "0");
-    if (!input.weight) continue;
-    write_file(folder() / name, *input.weight);
-    data += fmt::format(".balign 64\n{0}:\n.incbin \"{0}\"\n", name);
+    const auto [entry, is_new] =
+        names.emplace(input.weight.get(), fmt::format("graphopt_weight_{}", names.size()));
+    const std::string& name = entry->second;
+    table += fmt::format(".quad {}\n", name);
+    if (!is_new) continue;
+    const std::string label = fmt::format(".balign 64\n.globl {0}\n.hidden {0}\n{0}:\n", name);
+    // An empty cache, or a new optimizer's state, takes no room in the file.
+    if (input.weight->find_first_not_of('\0') == std::string::npos) {
+      text += fmt::format(".section .lbss,\"aw\",%nobits\n{}.skip {}\n", label,
+                          input.weight->size() + 1);
+      continue;
+    }
+    if (bytes > 0 && bytes + input.weight->size() > kBytesPerObject) assemble();
+    write_file(included.emplace_back(folder() / name), *input.weight);
+    text += fmt::format(".section .lrodata,\"a\"\n{}.incbin \"{}\"\n", label, name);
+    bytes += input.weight->size();
   }
-  write_file(folder() / "weights.s", table + data);
-  run({host_compiler(), "-c", "weights.s", "-o", "weights.o"});
-  objects_.emplace_back("weights.o");
+  text += table;
+  assemble();
 }
 
-std::string Workshop::link(Command command, const Command& options, const std::string& search_path,
+SharedBytes Workshop::link(Command command, const Command& options, const std::string& search_path,
                            bool calls_torch) const {
   const std::string own = library_directory().string();
   write_file(folder() / "exports.map", "{ global: graphopt_entry; local: *; };\n");
@@ -123,7 +148,7 @@ std::string Workshop::link(Command command, const Command& options, const std::s
       throw;
     fail("the kernels' files do not link: {}", log);
   }
-  return read_file(folder() / "out.so");
+  return map_file(folder() / "out.so");
 }
 
 }  // namespace graphopt

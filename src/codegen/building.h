@@ -29,7 +29,7 @@ class Workshop {
   void add_weights(const std::vector<Input>& inputs);
   // `command` is given the objects, the runtime, and then `options`. A bundle can replace
   // `search_path`.
-  std::string link(Command command, const Command& options, const std::string& search_path,
+  SharedBytes link(Command command, const Command& options, const std::string& search_path,
                    bool calls_torch) const;
 
   bool has_users_code = false;  // If so, a name that is missing or doubled is the user's fault.

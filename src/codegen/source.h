@@ -23,12 +23,23 @@ struct KernelText {
 
 struct Source {
   std::vector<KernelText> kernels;
-  std::string tables;              // defines `program`, which needs program.h
+  std::string tables;              // Those of a graph define `program`. They need program.h.
   std::set<std::string> routines;  // whose factories the tables name; no other is linked in
   std::vector<std::shared_ptr<const NativeFunction>> natives;  // that the tables call
   std::vector<int> kernel_of;  // for each launch, its place among `kernels`, or -1
   std::string description;     // the JSON that the library gives about itself
+
+  // Adds the kernels, routines and native functions that this one lacks.
+  void add_code_of(const Source& other);
 };
+
+struct EntrySource {
+  std::string name;
+  std::vector<Source> cases;  // The first has the description.
+};
+
+// A whole library, from its graphs.
+Source join_entry_points(const std::vector<EntrySource>& entries, bool has_weights_beside);
 
 // What the tables call the function's NativeEntry.
 std::string entry_name(const NativeFunction& function);

@@ -7,6 +7,7 @@
 #include "codegen/formula_writer.h"
 #include "codegen/launch_cost.h"
 #include "codegen/symbol_binding.h"
+#include "format/json_text.h"
 #include "graphopt/abi.h"
 #include "ir/dlpack_types.h"
 #include "loops/magnitudes.h"
@@ -38,6 +39,12 @@ std::string byte_literal(std::string_view bytes) {
   for (const char byte : bytes)
     fmt::format_to(std::back_inserter(text), "\\x{:02x}", static_cast<uint8_t>(byte));
   return text + '"';
+}
+
+// Only what captured the graph knows whether the model looks at its inputs' strides.
+bool takes_any_strides(const Graph& graph) {
+  const Json metadata = Json::parse(graph.metadata, nullptr, false);
+  return metadata.is_object() && metadata.value("any_strides", Json()) == true;
 }
 
 class TableWriter {
@@ -100,12 +107,9 @@ class TableWriter {
     subprograms_.entries.push_back(fmt::format("&{}::program", name));
     source_.tables +=
         fmt::format("namespace {0} {{\n\n{1}}}  // namespace {0}\n\n", name, subgraph.tables);
-    source_.routines.insert(subgraph.routines.begin(), subgraph.routines.end());
-    std::ranges::copy(subgraph.natives, std::back_inserter(source_.natives));
-    for (const KernelText& kernel : subgraph.kernels) {
-      if (kernel_numbers_.emplace(kernel.body, source_.kernels.size()).second)
-        source_.kernels.push_back(kernel);
-    }
+    source_.add_code_of(subgraph);
+    for (size_t i = kernel_numbers_.size(); i < source_.kernels.size(); ++i)
+      kernel_numbers_.emplace(source_.kernels[i].body, i);
   }
 
   // Puts the values side by side in the table of integers, and returns the first one's position.
@@ -236,6 +240,13 @@ class TableWriter {
                        place({bindings_.room_for(program_.buffers[view.buffer].bytes())}), more);
   }
 
+  // Whether another input or an output shares its storage, and would not share a copy's.
+  [[nodiscard]] bool is_aliased(int input) const {
+    return graph_.inputs()[input].aliases >= 0 ||
+           std::ranges::count(graph_.inputs(), input, &Input::aliases) > 0 ||
+           std::ranges::count(program_.outputs, input, &Strided::buffer) > 0;
+  }
+
   // The inputs' buffers come first, in their order.
   void add_inputs() {
     for (const Exit& mutation : graph_.exits(Exit::Kind::Mutation)) {
@@ -243,6 +254,7 @@ class TableWriter {
                                     ? GRAPHOPT_MUTATED
                                     : GRAPHOPT_MUTATED_IN_BACKWARD | GRAPHOPT_SAVED;
     }
+    const bool copies_inputs = backend_.name() == "cpu" && takes_any_strides(graph_);
     std::vector<int> groups;
     for (const Input& input : graph_.inputs()) {
       const int index = input.value->index();
@@ -257,8 +269,10 @@ class TableWriter {
       const bool is_checked =
           input.integer || std::ranges::count(program_.inputs_with_fixed_offset, index) > 0;
       view.type.offset = is_checked ? input.integer.value_or(view.type.offset) : 0;
+      const bool may_be_copied = copies_inputs && !is_checked && !is_aliased(index);
       inputs_.entries.push_back(
-          port(input.label, view, flags, -1, fmt::format(", {}, {}", groups.back(), is_checked)));
+          port(input.label, view, flags, -1,
+               fmt::format(", {}, {}, {}", groups.back(), is_checked, may_be_copied)));
     }
   }
 

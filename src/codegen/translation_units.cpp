@@ -54,8 +54,7 @@ std::string tables(const Backend& backend, const Source& source) {
   text += native_entries(source);
   for (const KernelText& kernel : source.kernels)
     text += fmt::format("{} {};\n", backend.kernel_type(), kernel.name());
-  return fmt::format("{}\n{}extern \"C\" const Program graphopt_program = program;\n\n", text,
-                     source.tables);
+  return text + "\n" + source.tables;
 }
 
 }  // namespace

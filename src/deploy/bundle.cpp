@@ -4,6 +4,7 @@
 #include <map>
 #include <sstream>
 
+#include "format/weight_files.h"
 #include "graphopt/library.h"
 #include "libtorch/parts.h"
 #include "report/description.h"
@@ -133,17 +134,21 @@ void check_libraries(const fs::path& library, const std::vector<fs::path>& extra
 }
 
 void fill(const fs::path& draft, const fs::path& library, const std::vector<fs::path>& extras) {
-  const std::string description =
-      in_context([&] { return library.string(); },
-                 [&] { return description_in(read_user_file(library, SIZE_MAX)).dump(1); });
+  const Json description = in_context([&] { return library.string(); },
+                                      [&] { return description_in(map_file(library).view); });
   Bundler bundler(draft);
   bundler.add(library, library.filename(), "$ORIGIN/lib");
+  if (description.contains("weights_beside")) {
+    const fs::path weights = weights_path(library);
+    replace_files({{draft / weights.filename(), map_file(weights).view, false, {weights}}});
+  }
   for (const fs::path& extra : extras) bundler.add(extra, "lib" / extra.filename(), "$ORIGIN");
-  for (const char* header : {"graphopt/abi.h", "graphopt/kernel.h", "dlpack/dlpack.h"}) {
+  for (const char* header : {"graphopt/abi.h", "graphopt/kernel.h", "graphopt/run.h",
+                             "graphopt/run_tensor.h", "dlpack/dlpack.h"}) {
     fs::create_directories((draft / "include" / header).parent_path());
     fs::copy_file(library_directory() / "graphopt/include" / header, draft / "include" / header);
   }
-  replace_files({{draft / kMarker, description + "\n", false, {library}}});
+  replace_files({{draft / kMarker, description.dump(1) + "\n", false, {library}}});
 }
 
 // The files appear together. An empty folder that exists stays, and with it its permissions.

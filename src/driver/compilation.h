@@ -1,17 +1,17 @@
 // The steps of compile(), for callers that read and write files around them.
 #pragma once
 
-#include <filesystem>
-
+#include "driver/entry_points.h"
 #include "driver/stages.h"
 #include "graphopt/compile.h"
+#include "support/files.h"
 
 namespace graphopt {
 
 void check_options(const CompileOptions& options);
 
-// Checks no budget. `archive` is the .pt2 or TorchScript file that `graph` was read from, or empty.
-Compilation compile_in(Stages& stages, Graph& graph, const CompileOptions& options,
-                       const std::filesystem::path& archive);
+// Returns what `emit` asks for, and leaves the report in `stages`. Checks no budget.
+SharedBytes compile_in(Stages& stages, std::vector<EntryPoint>& entries,
+                       const CompileOptions& options, bool has_weights_beside = false);
 
 }  // namespace graphopt

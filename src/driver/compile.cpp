@@ -1,145 +1,26 @@
 // The stages in their order. Those over the graph are in optimization.cpp.
 #include "graphopt/compile.h"
 
-#include "codegen/cpu/backend.h"
-#include "codegen/cuda/backend.h"
+#include <algorithm>
+#include <deque>
+
 #include "driver/compilation.h"
+#include "driver/generation.h"
 #include "driver/optimization.h"
-#include "format/weights.h"
+#include "frontend/cases.h"
 #include "frontend/training.h"
-#include "graphopt/json.h"
 #include "graphopt/text.h"
-#include "loops/freezing.h"
-#include "loops/lowering.h"
-#include "ops/native_calls.h"
 #include "ops/torch_ops.h"
-#include "passes/contiguous_ports.h"
 #include "passes/decomposition.h"
 #include "report/budgets.h"
 #include "report/description.h"
 #include "report/program_survey.h"
-#include "support/files.h"
 #include "support/format.h"
-#include "targets/kernels.h"
 #include "targets/queries.h"
 #include "verify/verification.h"
 
 namespace graphopt {
 namespace {
-
-// For the compilations that serve another.
-CompileOptions unobserved(CompileOptions options) {
-  options.expect.clear();
-  options.explain.clear();
-  options.wants_page = false;
-  options.on_progress = nullptr;
-  options.after_pass = nullptr;
-  return options;
-}
-
-std::unique_ptr<Backend> backend_for(const CompileOptions& options) {
-  const std::string name = targets::backend_of(*options.target);
-  if (name == "cpu") return cpu::make_backend(options.arch);
-  if (name != "cuda") fail("there is no code generator named '{}'", name);
-  return cuda::make_backend(
-      {options.arch, options.tf32_products, options.tf32_convolutions, options.deterministic,
-       options.deterministic || options.deterministic_convolutions, options.cuda_graphs});
-}
-
-void lower_opaque(const Target& target, Lowering& lowering, const Node& node) {
-  if (auto function = targets::function_for(target, node))
-    return ops::lower_natively(lowering, node, std::move(function));
-  if (const Op& op = node.op(); !op.kernels.empty() && !op.is_registered) {
-    const std::string refusal = targets::refusal_by_kernels(node.call());
-    fail<UnsupportedError>(
-        "{}\n  help: give the op another kernel or a formula, or 'kernel registered' if libtorch "
-        "has it",
-        refusal.empty()
-            ? fmt::format("{} has no kernel for target '{}'", short_op_name(op), target.name)
-            : refusal);
-  }
-  ops::lower_in_torch(lowering, node);
-}
-
-// With sizes from the data, one call runs several plans, which do not share what they hold.
-bool gains_from_holding(const std::vector<Launch>& launches) {
-  const auto calls = [&]<class Routine>() {
-    return std::ranges::any_of(launches, [](const Launch& launch) {
-      const auto* call = std::get_if<RoutineCall>(&launch.work);
-      return call != nullptr && call->is<Routine>();
-    });
-  };
-  return calls.operator()<Routines::TorchCall>() && !calls.operator()<BindSize>();
-}
-
-Source generate(const Graph& graph, const CompileOptions& options, Stages& stages,
-                bool is_subgraph);
-
-Source generate_subgraph(const Graph& subgraph, const Graph& outer, CompileOptions options,
-                         Report& outer_report) {
-  const std::unique_ptr<Graph> graph = subgraph.clone();
-  make_ports_contiguous(*graph);
-  graph->keep = outer.keep;
-  options.rules.reset();
-  options.freeze = false;
-  options.most_rewrites.reset();
-  rules::Engine engine = start_engine(*graph, options);
-  Stages stages(options);
-  optimize(*graph, engine, options, stages);
-  Source source = generate(*graph, options, stages, true);
-  add_calls(outer_report, stages.report);
-  return source;
-}
-
-Source generate(const Graph& graph, const CompileOptions& options, Stages& stages,
-                bool is_subgraph) {
-  const std::unique_ptr<Backend> backend = backend_for(options);
-  backend->check_devices(graph);
-  LoopProgram loops = stages.run("lower", [&] {
-    return Lowering::run(graph, std::bind_front(lower_opaque, std::cref(*options.target)),
-                         backend->lowering_style());
-  });
-  // On a GPU the caller copies the stored weights itself, so they are frozen only on request.
-  const bool freezes = options.freeze || (has_weights(graph) && backend->name() == "cpu");
-  if (freezes && !graph.has_backward) freeze_weights(loops, graph);
-  const std::vector<Launch> launches = stages.run("fuse", [&] { return backend->schedule(loops); });
-  const MemoryPlan memory = stages.run("plan", [&] {
-    return plan_memory(loops.buffers, launches, !is_subgraph && gains_from_holding(launches));
-  });
-  std::vector<Source> subgraphs;
-  subgraphs.reserve(loops.subgraphs.size());
-  for (const Subgraph& subgraph : loops.subgraphs)
-    subgraphs.push_back(generate_subgraph(*subgraph, graph, unobserved(options), stages.report));
-  Source source = stages.run(
-      "emit", [&] { return emit_source(*backend, graph, loops, launches, memory, subgraphs); });
-  source.description = describe_library(graph, options, stages.report);
-  survey_program(launches, memory, source, stages.report);
-  if (options.wants_page) {
-    report::add_steps(stages.details, loops, launches, memory, source.kernel_of);
-    for (const KernelText& kernel : source.kernels) stages.details.sources.push_back(kernel.body);
-  }
-  return source;
-}
-
-std::string run_stages(Graph& graph, rules::Engine& engine, const CompileOptions& options,
-                       Stages& stages) {
-  optimize(graph, engine, options, stages);
-  // Another target's kernels are verified as one more rewrite.
-  if (options.target != cpu_target())
-    stages.report.rewrites.push_back(fmt::format("target '{}'", options.target->name));
-  if (options.emit == Emit::Json) return to_json(graph);
-  if (options.emit == Emit::Ir) return to_text(graph);
-  if (options.emit == Emit::Dot) return to_dot(graph);
-  const Source source = generate(graph, options, stages, false);
-  const std::unique_ptr<Backend> backend = backend_for(options);
-  if (options.emit == Emit::Source) return single_unit(*backend, source);
-  const auto progress = [&](int done, int total) {
-    if (options.on_progress) options.on_progress("build", done, total);
-  };
-  return stages.run("build", [&] {
-    return backend->build(source, graph.inputs(), progress, stages.report.kernel_files);
-  });
-}
 
 // Adds what the caller, or a plugin, has registered with libtorch.
 void complete_custom_ops(OpTable& ops, const CompileOptions& options) {
@@ -159,13 +40,88 @@ void complete_custom_ops(OpTable& ops, const CompileOptions& options) {
   }
 }
 
-double verify_rewrites(Graph& original, const std::filesystem::path& archive,
-                       const std::vector<std::string>& rewrites, const std::string& artifact,
+// Returns the graph as it was before any rewrite, if it is to be verified.
+std::unique_ptr<Graph> rewrite(Graph& graph, const CompileOptions& options, Stages& stages) {
+  if (options.after_pass) options.after_pass("read", graph);
+  targets::declare_ops(*options.target, graph.ops());
+  complete_custom_ops(graph.ops(), options);
+  if (options.train) stages.pass("differentiate", graph, make_trainable);
+  std::unique_ptr<Graph> original = options.verify ? graph.clone() : nullptr;
+  rules::Engine engine = start_engine(graph, options);
+  if (options.wants_page) engine.log_to(stages.details.rewrites);
+  optimize(graph, engine, options, stages);
+  // Another target's kernels are verified as one more rewrite.
+  if (options.target != cpu_target())
+    stages.report.rewrites.push_back(fmt::format("target '{}'", options.target->name));
+  return original;
+}
+
+// A case that cannot be compiled is left out, and the main graph's guard refuses its sizes.
+void rewrite_cases(EntryPoint& entry, CompileOptions options, Report& report) {
+  options = unobserved(std::move(options));
+  options.verify = false;
+  if (entry.graph->has_backward || options.emit == Emit::Ir || options.emit == Emit::Dot)
+    entry.cases.clear();
+  std::erase_if(entry.cases, [&](Graph* graph) {
+    Stages stages(options);
+    try {
+      rewrite(*graph, options, stages);
+    } catch (const UnsupportedError&) {
+      return true;
+    }
+    // The report is of the main graph, and must not hide that the library needs libtorch.
+    const auto adds_fallback = [&](const auto& call) {
+      return !report.fallbacks.contains(call.first);
+    };
+    return !have_same_ports(*entry.graph, *graph) ||
+           std::ranges::any_of(stages.report.fallbacks, adds_fallback);
+  });
+}
+
+// `stages` has one for each entry point.
+SharedBytes emit(const std::vector<EntryPoint>& entries, const CompileOptions& options,
+                 const std::vector<Stages*>& stages, bool has_weights_beside) {
+  const EntryPoint& first = entries.front();
+  if (options.emit == Emit::Json) return SharedBytes::of(to_json(*first.graph, first.cases));
+  if (options.emit == Emit::Ir) return SharedBytes::of(to_text(*first.graph));
+  if (options.emit == Emit::Dot) return SharedBytes::of(to_dot(*first.graph));
+
+  const Surroundings around{.changing = state_labels(entries)};
+  const CompileOptions quiet = unobserved(options);
+  std::vector<EntrySource> sources;
+  std::vector<Json> descriptions;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const Graph& graph = *entries[i].graph;
+    sources.push_back({entries[i].name, {generate(graph, options, *stages[i], around)}});
+    for (const Graph* other : entries[i].cases) {
+      Stages own(quiet);
+      sources.back().cases.push_back(generate(*other, quiet, own, around));
+    }
+    descriptions.push_back(
+        describe_entry_point(entries[i].name, graph, entries[i].cases, options, stages[i]->report));
+    sources.back().cases.front().description = to_ascii(descriptions.back());
+  }
+  Source source = join_entry_points(sources, has_weights_beside);
+  source.description = to_ascii(describe_library(std::move(descriptions), has_weights_beside));
+  const std::unique_ptr<Backend> backend = backend_for(options);
+  if (options.emit == Emit::Source) return SharedBytes::of(single_unit(*backend, source));
+  const auto progress = [&](int done, int total) {
+    if (options.on_progress) options.on_progress("build", done, total);
+  };
+  return stages[0]->run("build", [&] {
+    return backend->build(source, has_weights_beside ? std::vector<Input>() : all_inputs(entries),
+                          progress, stages[0]->report.kernel_files);
+  });
+}
+
+// `library` is empty unless it is that of this graph alone, with its weights.
+double verify_rewrites(const Graph& original, const std::filesystem::path& archive,
+                       const std::vector<std::string>& rewrites, std::string_view library,
                        const CompileOptions& options) {
   const std::unique_ptr<Graph> reference = original.clone();
   spell_out_formulas(*reference, [](const Op& op) { return !ops::is_registered_here(op); });
   return verify_against_torch(*reference, archive, rewrites, [&](size_t steps) {
-    if (steps == rewrites.size() && options.emit == Emit::Library) return artifact;
+    if (steps == rewrites.size() && !library.empty()) return std::string(library);
     CompileOptions partial = unobserved(options);
     if (steps < rewrites.size()) partial.target = cpu_target();
     partial.most_rewrites = steps;
@@ -174,7 +130,8 @@ double verify_rewrites(Graph& original, const std::filesystem::path& archive,
     const std::unique_ptr<Graph> copy = original.clone();
     rules::Engine stopping = start_engine(*copy, partial);
     Stages stages(partial);
-    return run_stages(*copy, stopping, partial, stages);
+    optimize(*copy, stopping, partial, stages);
+    return std::string(emit({{kOnlyEntryPoint, copy.get()}}, partial, {&stages}, false).view);
   });
 }
 
@@ -196,33 +153,52 @@ void check_options(const CompileOptions& options) {
   }
 }
 
-Compilation compile_in(Stages& stages, Graph& graph, const CompileOptions& options,
-                       const std::filesystem::path& archive) {
-  if (options.after_pass) options.after_pass("read", graph);
-  targets::declare_ops(*options.target, graph.ops());
-  complete_custom_ops(graph.ops(), options);
-  if (options.train) stages.pass("differentiate", graph, make_trainable);
-  const std::unique_ptr<Graph> original = options.verify ? graph.clone() : nullptr;
-  rules::Engine engine = start_engine(graph, options);
-  if (options.wants_page) engine.log_to(stages.details.rewrites);
-  std::string artifact = run_stages(graph, engine, options, stages);
-  Report& report = stages.report;
-  if (options.verify) {
-    report.verified_error = stages.run("verify", [&] {
-      return verify_rewrites(*original, archive, report.rewrites, artifact, options);
+SharedBytes compile_in(Stages& stages, std::vector<EntryPoint>& entries,
+                       const CompileOptions& options, bool has_weights_beside) {
+  std::deque<Stages> later;
+  std::vector<Stages*> all = {&stages};
+  while (all.size() < entries.size()) all.push_back(&later.emplace_back(options));
+  std::vector<CompileOptions> own(entries.size(), options);
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (reads_others_state(entries[i], entries)) own[i].disable.emplace_back("fold_weights");
+  }
+  std::vector<std::unique_ptr<Graph>> originals;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const auto rewrite_all = [&] {
+      originals.push_back(rewrite(*entries[i].graph, own[i], *all[i]));
+      rewrite_cases(entries[i], own[i], all[i]->report);
+    };
+    entries.size() == 1 ? rewrite_all() : in_context([&] { return entries[i].name; }, rewrite_all);
+  }
+  share_weights(entries);  // those that rules have made
+
+  SharedBytes artifact = emit(entries, options, all, has_weights_beside);
+  const bool is_alone = entries.size() == 1 && options.emit == Emit::Library && !has_weights_beside;
+  for (size_t i = 0; options.verify && i < entries.size(); ++i) {
+    all[i]->report.verified_error = stages.run("verify", [&] {
+      return verify_rewrites(*originals[i], entries[i].archive, all[i]->report.rewrites,
+                             is_alone ? artifact.view : "", own[i]);
     });
   }
-  if (options.wants_page) report.page = report::to_html(graph, report, stages.details);
+  Report& report = stages.report;
+  if (options.wants_page) report.page = report::to_html(*entries[0].graph, report, stages.details);
+  for (const Stages& other : later) add_entry_point(report, other.report);
+  if (!later.empty()) {
+    report.weight_bytes = 0;
+    const std::unique_ptr<Graph> weights = gather_weights(entries);
+    for (const Input& input : weights->inputs()) report.weight_bytes += std::ssize(*input.weight);
+  }
   if (options.on_report) options.on_report(report);
-  return {std::move(artifact), std::move(report)};
+  return artifact;
 }
 
 Compilation compile(Graph& graph, const CompileOptions& options) {
   check_options(options);
   Stages stages(options);
-  Compilation compilation = compile_in(stages, graph, options, {});
-  check_budgets(options, compilation.report);
-  return compilation;
+  std::vector<EntryPoint> entries = {{kOnlyEntryPoint, &graph}};
+  const SharedBytes artifact = compile_in(stages, entries, options);
+  check_budgets(options, stages.report);
+  return {std::string(artifact.view), std::move(stages.report)};
 }
 
 }  // namespace graphopt

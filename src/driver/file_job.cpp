@@ -8,6 +8,8 @@
 #include "graphopt/error.h"
 #include "ops/shapes.h"
 #include "report/budgets.h"
+#include "runtime/program.h"
+#include "support/format.h"
 #include "support/outputs.h"
 #include "targets/queries.h"
 
@@ -21,7 +23,8 @@ bool is_page(const fs::path& report) {
 
 std::vector<fs::path> inputs_of(const FileJob& job) {
   std::vector<fs::path> inputs = {library_directory() / "libgraphopt.so",
-                                  library_directory() / "libgraphopt_runtime.a", job.input};
+                                  library_directory() / "libgraphopt_runtime.a"};
+  for (const EntryFile& entry : job.entries) inputs.push_back(entry.path);
   inputs.insert(inputs.end(), job.other_inputs.begin(), job.other_inputs.end());
   return inputs;
 }
@@ -39,41 +42,91 @@ Model read_input(const fs::path& input, const CompileOptions& options) {
                     options.rules ? options.rules->ops() : standard_ops());
 }
 
+void check_job(const FileJob& job, const CompileOptions& options) {
+  const bool is_program = options.emit == Emit::Library || options.emit == Emit::Source;
+  if (job.entries.size() > 1 && !is_program)
+    fail("a graph file has one entry point\n  help: give --emit one input at a time");
+  if (job.entries.size() > runtime::kMostEntryPoints)
+    fail<UnsupportedError>("a library has at most {} entry points", runtime::kMostEntryPoints);
+  for (const EntryFile& entry : job.entries) {
+    if (std::ranges::count(job.entries, entry.name, &EntryFile::name) > 1)
+      fail("two entry points are named '{}'\n  help: name each, as in decode=in.json", entry.name);
+  }
+  if (job.has_weights_beside && (options.emit != Emit::Library || is_stream(job.output) ||
+                                 targets::backend_of(*options.target) != "cpu"))
+    fail("--weights-beside is for a library for the CPU that is written to a file");
+}
+
+// What has been read.
+struct Models {
+  std::vector<Model> models;
+  std::vector<EntryPoint> entries;
+  std::vector<fs::path> weight_sources;
+};
+
+Models read_entries(const FileJob& job, const CompileOptions& options) {
+  Models read;
+  for (const auto& [name, path] : job.entries) {
+    const Model& model = read.models.emplace_back(read_input(path, options));
+    EntryPoint& entry = read.entries.emplace_back(name, model.graph.get());
+    entry.archive = model.archive;
+    for (const auto& other : model.cases) entry.cases.push_back(other.get());
+    if (!model.graph->weights_id.empty())
+      read.weight_sources.push_back(model.weights.empty() ? path : model.weights);
+    share_weights(read.entries);
+  }
+  return read;
+}
+
 }  // namespace
 
 Report compile_files(const FileJob& job, CompileOptions options) {
   options.wants_page = options.wants_page || std::ranges::any_of(job.reports, is_page);
   check_options(options);
+  check_job(job, options);
   std::vector<fs::path> inputs = inputs_of(job);
   std::vector<fs::path> outputs = outputs_of(job);
   check_outputs(outputs, inputs);
 
   Stages stages(options);
-  const Model model = stages.run("read", [&] { return read_input(job.input, options); });
-  Graph& graph = *model.graph;
+  Models read = stages.run("read", [&] { return read_entries(job, options); });
+  Graph& graph = *read.entries.front().graph;
 
-  // Only the graph can tell whether files of weights are among the inputs and the outputs.
-  if (!model.weights.empty()) inputs.push_back(model.weights);
-  std::vector<fs::path> weight_sources;
-  if (!graph.weights_id.empty())
-    weight_sources.push_back(model.weights.empty() ? job.input : model.weights);
+  // Only the graphs can tell whether files of weights are among the inputs and the outputs.
+  for (const Model& model : read.models) {
+    if (!model.weights.empty()) inputs.push_back(model.weights);
+  }
+  std::vector<fs::path> weight_sources = read.weight_sources;
+  if (job.has_weights_beside && weight_sources.empty())
+    fail("there are no stored weights to put beside the library\n  help: export with weights=True");
   if (is_stream(job.output) || options.emit == Emit::Dot) graph.weights_id.clear();
   const fs::path weights = weights_path(job.output);
-  bool writes_weights = false;
-  if (options.emit != Emit::Library && !graph.weights_id.empty()) {
+  const auto must_write = [&](Graph& holder) {
+    check_outputs(ops::joined(outputs, {weights}), {});
+    if (adopt_weights_file(holder, weights)) return false;
     outputs.push_back(weights);
-    check_outputs(outputs, {});
-    writes_weights = !adopt_weights_file(graph, weights);
-    if (!writes_weights) outputs.pop_back();
-  }
+    check_outputs(outputs, inputs);
+    check_replaceable(holder, weights);
+    return true;
+  };
   check_outputs(outputs, inputs);
-  if (writes_weights) check_replaceable(graph, weights);
+  bool writes_weights =
+      options.emit != Emit::Library && !graph.weights_id.empty() && must_write(graph);
   const auto list_dependencies = [&] {
     return job.depfile.empty() ? "" : to_depfile(job.output, inputs, job.depfile_for);
   };
   std::string dependencies = list_dependencies();
 
-  auto [artifact, report] = compile_in(stages, graph, options, model.archive);
+  const SharedBytes artifact = compile_in(stages, read.entries, options, job.has_weights_beside);
+  Report report = std::move(stages.report);
+
+  // A library's are known only now, since rules may have transformed them.
+  std::unique_ptr<Graph> gathered = job.has_weights_beside ? gather_weights(read.entries) : nullptr;
+  if (gathered) writes_weights = must_write(*gathered);
+  const std::string tensors = writes_weights ? to_safetensors(gathered ? *gathered : graph) : "";
+  // Writing a library brings its weights into memory again.
+  gathered.reset();
+  read = {};
 
   if (!report.kernel_files.empty()) {
     inputs = ops::joined(inputs, report.kernel_files);
@@ -90,8 +143,8 @@ Report compile_files(const FileJob& job, CompileOptions options) {
     replace_files(files);
     throw;
   }
-  const OutputFile output = {job.output, artifact, options.emit == Emit::Library, weight_sources};
-  const std::string tensors = writes_weights ? to_safetensors(graph) : "";
+  const OutputFile output = {job.output, artifact.view, options.emit == Emit::Library,
+                             weight_sources};
   weight_sources.push_back(job.output);
   if (writes_weights) files.push_back({weights, tensors, false, weight_sources});
   if (!job.depfile.empty()) files.push_back({job.depfile, dependencies});
@@ -101,7 +154,7 @@ Report compile_files(const FileJob& job, CompileOptions options) {
 }
 
 Report compile_file(const fs::path& input, const fs::path& output, const CompileOptions& options) {
-  return compile_files({.input = input, .output = output}, options);
+  return compile_files({.entries = {{kOnlyEntryPoint, input}}, .output = output}, options);
 }
 
 }  // namespace graphopt

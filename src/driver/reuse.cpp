@@ -43,7 +43,9 @@ std::string describe_processor() {
 }  // namespace
 
 std::string describe_inputs(const FileJob& job) {
-  std::string text = fmt::format("{:x}", stable_hash(read_user_file(job.input)));
+  std::string text;
+  for (const auto& [name, path] : job.entries)
+    text += fmt::format(" {}={:x}", name, stable_hash(read_user_file(path)));
   for (const fs::path& file : job.other_inputs)
     text += fmt::format(" {:x}", stable_hash(read_user_file(file)));
   return text;

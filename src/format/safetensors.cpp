@@ -1,6 +1,7 @@
 #include "format/safetensors.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 #include <vector>
@@ -50,6 +51,14 @@ void check_coverage(std::vector<Range> ranges, int64_t data_bytes) {
 }
 
 }  // namespace
+
+const char* safetensors_name(DType dtype) {
+  // In the order of DType.
+  constexpr std::array kNames = {"BOOL", "U8",   "I8",  "I16", "I32",     "I64",
+                                 "F16",  "BF16", "F32", "F64", "U16",     "U32",
+                                 "U64",  "",     "C64", "",    "F8_E4M3", "F8_E5M2"};
+  return kNames.at(static_cast<size_t>(dtype));
+}
 
 Safetensors parse_safetensors(std::string_view file) {
   if (file.size() <= kLengthBytes || file[kLengthBytes] != '{')

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "format/json_text.h"
+#include "graphopt/type.h"
 
 namespace graphopt {
 
@@ -19,6 +20,9 @@ struct Safetensors {
   std::map<std::string, std::string> metadata;
   std::map<std::string, StoredTensor> tensors;
 };
+
+// Empty for a dtype that the format lacks.
+const char* safetensors_name(DType dtype);
 
 // Throws an InputError unless each byte after the header belongs to exactly one tensor.
 Safetensors parse_safetensors(std::string_view file);

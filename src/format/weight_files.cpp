@@ -21,27 +21,28 @@ fs::path read_weights_beside(Graph& graph, const fs::path& graph_file) {
   }
   check_kind(path, kind_of_file(path), {FileKind::Safetensors},
              {"a safetensors file", "write the weights with safetensors.torch.save_file"});
-  const std::string file = read_user_file(path, SIZE_MAX);
+  const SharedBytes file = map_file(path);
   const auto where = [&] { return path.string(); };
-  const auto id = in_context(where, [&] { return weights_id_of(file); });
+  const auto id = in_context(where, [&] { return weights_id_of(file.view); });
   if (id && *id != graph.weights_id)
     fail("{} holds the weights of another graph than {}", path.string(), graph_file.string());
-  in_context(where, [&] { read_safetensors(graph, file); });
+  in_context(where, [&] { read_safetensors(graph, file.view, evict); });
   graph.weights_id = identify_weights(graph);
   return path;
 }
 
 bool adopt_weights_file(Graph& graph, const fs::path& file) {
   if (kind_of_file(file) != FileKind::Safetensors) return false;
-  const std::string bytes = read_file(file);
-  if (!holds_weights_of(graph, bytes)) return false;
-  graph.weights_id = weights_id_of(bytes).value_or(graph.weights_id);
+  const SharedBytes bytes = map_file(file);
+  if (!holds_weights_of(graph, bytes.view)) return false;
+  graph.weights_id = weights_id_of(bytes.view).value_or(graph.weights_id);
   return true;
 }
 
 void check_replaceable(const Graph& graph, const fs::path& file) {
   if (std::error_code missing; !fs::exists(file, missing)) return;
-  if (kind_of_file(file) == FileKind::Safetensors && is_unedited(graph, read_file(file))) return;
+  if (kind_of_file(file) == FileKind::Safetensors && is_unedited(graph, map_file(file).view))
+    return;
   fail(
       "the weights would replace {}, which graphopt did not write, or which was changed since\n"
       "  help: give the output another name, or remove that file",

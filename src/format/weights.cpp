@@ -1,7 +1,6 @@
 #include "format/weights.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <list>
 
@@ -17,13 +16,9 @@ namespace {
 constexpr const char* kId = "graphopt";
 constexpr const char* kChecksum = "graphopt_checksum";
 
-const char* safetensors_name(const Input& input) {
-  // In the order of DType.
-  constexpr std::array kNames = {"BOOL", "U8",   "I8",  "I16", "I32",     "I64",
-                                 "F16",  "BF16", "F32", "F64", "U16",     "U32",
-                                 "U64",  "",     "C64", "",    "F8_E4M3", "F8_E5M2"};
+const char* dtype_name(const Input& input) {
   const DType dtype = input.value->type().dtype;
-  const char* name = kNames.at(static_cast<size_t>(dtype));
+  const char* name = safetensors_name(dtype);
   if (*name == '\0')
     fail<UnsupportedError>("'{}' is {}, which safetensors cannot hold", input.label, dtype);
   return name;
@@ -42,7 +37,7 @@ std::string value_in(const Safetensors& file, const Input& input) {
   if (found == file.tensors.end())
     fail("it lacks '{}', which the graph takes as {}", input.label, type);
   const StoredTensor& tensor = found->second;
-  if (tensor.dtype != safetensors_name(input) || tensor.shape != sizes_of(input)) {
+  if (tensor.dtype != dtype_name(input) || tensor.shape != sizes_of(input)) {
     fail("'{}' is {} {}, but the graph takes {}", input.label, tensor.dtype, tensor.shape.dump(),
          type);
   }
@@ -142,18 +137,19 @@ std::string to_safetensors(const Graph& graph) {
         same_strides(type.sizes, type.strides, twin.strides)
             ? *input.weight
             : row_major_copies.emplace_back(relaid(*input.weight, type, twin));
-    file.tensors[input.label] = {safetensors_name(input), sizes_of(input), bytes};
+    file.tensors[input.label] = {dtype_name(input), sizes_of(input), bytes};
   }
   file.metadata[kChecksum] = checksum_of<Digest>(file);
   return to_bytes(file);
 }
 
-void read_safetensors(Graph& graph, std::string_view file) {
+void read_safetensors(Graph& graph, std::string_view file, void (*was_read)(std::string_view)) {
   const Safetensors parsed = parse_safetensors(file);
   for (int index = 0; index < std::ssize(graph.inputs()); ++index) {
     const Input& input = graph.inputs()[index];
-    if (input.role != Input::Role::Argument)
-      graph.set_weight(index, std::make_shared<const std::string>(value_in(parsed, input)));
+    if (input.role == Input::Role::Argument) continue;
+    graph.set_weight(index, std::make_shared<const std::string>(value_in(parsed, input)));
+    was_read(parsed.tensors.at(input.label).bytes);
   }
 }
 

@@ -25,8 +25,8 @@ bool is_unedited(const Graph& graph, std::string_view file);
 // release's. There are none for a damaged file.
 std::vector<std::string> checksums_of(std::string_view file);
 
-// Gives each parameter and buffer its value.
-void read_safetensors(Graph& graph, std::string_view file);
+// Gives each parameter and buffer its value. `was_read` is told of each part that it is done with.
+void read_safetensors(Graph& graph, std::string_view file, void (*was_read)(std::string_view));
 
 // The type itself if it is dense, and otherwise the row-major one; at the start of its storage.
 TensorType dense_type_like(TensorType type);

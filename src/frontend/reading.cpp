@@ -4,6 +4,7 @@
 
 #include "format/weight_files.h"
 #include "frontend/archive_reader.h"
+#include "frontend/cases.h"
 #include "frontend/specialization.h"
 #include "graphopt/json.h"
 #include "graphopt/read.h"
@@ -31,13 +32,12 @@ std::unique_ptr<Graph> read_archive(const std::filesystem::path& path, const std
   return rest.shapes.empty() ? std::move(graph) : specialize(*graph, rest.shapes, ops);
 }
 
-std::unique_ptr<Graph> read_text(const std::string& text, const std::filesystem::path& path,
-                                 const std::string& name, std::shared_ptr<OpTable> ops) {
+bool holds_json(const std::string& text, const std::filesystem::path& path,
+                const std::string& name) {
   const Lexer start(text, name);
   if (start.at_end())
     fail("{}: the file is empty, or has only comments\n  help: {}", name, kHowToSave);
-  const bool is_json = start.at("{") || start.at("[") || path.extension() == ".json";
-  return is_json ? parse_json(text, std::move(ops), name) : parse_text(text, std::move(ops), name);
+  return start.at("{") || start.at("[") || path.extension() == ".json";
 }
 
 }  // namespace
@@ -65,9 +65,11 @@ Model read_model(const std::filesystem::path& path, const ReadOptions& options,
     return model;
   }
   const std::string text = decode_text(std::exchange(bytes, {}), name);
-  model.graph = read_text(text, path, name, ops);
+  const bool is_json = holds_json(text, path, name);
+  model.graph = is_json ? parse_json(text, ops, name) : parse_text(text, ops, name);
   model.weights = read_weights_beside(*model.graph, path);
-  if (!options.shapes.empty()) model.graph = specialize(*model.graph, options.shapes, ops);
+  if (is_json) read_cases(model, text, name);
+  if (!options.shapes.empty()) specialize_cases(model, options.shapes);
   return model;
 }
 

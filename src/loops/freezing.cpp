@@ -16,9 +16,33 @@ bool is_repeatable(const Step& step) {
   return !draws;
 }
 
+bool depends_on_sizes(const Step& step) {
+  bool has_symbol = false;
+  const auto look_at = [&](const auto&... numbers) {
+    (numbers.visit([&](const Atom& atom) { has_symbol |= atom.kind == Atom::Kind::Symbol; }), ...);
+  };
+  if (const auto* computation = std::get_if<Computation>(&step.work)) {
+    std::ranges::for_each(computation->extents, look_at);
+    computation->for_each_node(
+        [&](const ExprNode& node) { look_at(node.index, node.real, node.guard); });
+    return has_symbol;
+  }
+  const EncodedRoutine routine = std::get<RoutineCall>(step.work).encoded();
+  std::ranges::for_each(routine.integers, look_at);
+  std::ranges::for_each(routine.reals, look_at);
+  for (const std::optional<Strided>& tensor : routine.tensors) {
+    if (!tensor) continue;
+    look_at(tensor->type.offset);
+    std::ranges::for_each(tensor->type.sizes, look_at);
+    std::ranges::for_each(tensor->type.strides, look_at);
+  }
+  return has_symbol;
+}
+
 }  // namespace
 
-void freeze_weights(LoopProgram& program, const Graph& graph) {
+void freeze_weights(LoopProgram& program, const Graph& graph,
+                    const std::set<std::string>& changing) {
   // With a size that comes from the data, one call runs several plans. Each would lay out the
   // frozen memory differently, so nothing is frozen.
   if (std::ranges::any_of(program.steps, [](const Step& step) {
@@ -37,6 +61,7 @@ void freeze_weights(LoopProgram& program, const Graph& graph) {
     buffer.is_frozen =
         buffer.kind == Buffer::Kind::Input
             ? graph.inputs()[buffer.index].role != Input::Role::Argument &&
+                  !changing.contains(graph.inputs()[buffer.index].label) &&
                   !(mutates && is_aliased[buffer.index])
             : buffer.kind == Buffer::Kind::Temporary || buffer.kind == Buffer::Kind::Constant;
   }
@@ -45,7 +70,7 @@ void freeze_weights(LoopProgram& program, const Graph& graph) {
 
   std::vector<Accesses> touched;
   for (Step& step : program.steps) {
-    step.is_frozen = is_repeatable(step);
+    step.is_frozen = is_repeatable(step) && !depends_on_sizes(step);
     touched.push_back(accesses(step));
   }
   // A step is frozen only if all its buffers are, and a buffer only if all its writers are. A late

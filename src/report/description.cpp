@@ -28,6 +28,15 @@ Json describe_inputs(const Graph& graph) {
   return inputs;
 }
 
+std::string describe_arguments(const Graph& graph) {
+  std::vector<std::string> arguments;
+  for (const Input& input : graph.inputs()) {
+    if (input.role == Input::Role::Argument)
+      arguments.push_back(fmt::format("{}: {}", input.label, input.value->type()));
+  }
+  return fmt::format("{}", fmt::join(arguments, ", "));
+}
+
 Json describe_guards(const Graph& graph) {
   Json guards = Json::array();
   for (const Sym& symbol : graph.symbols) {
@@ -68,16 +77,33 @@ Json describe_graph(const Graph& graph, const Report& report) {
           {"fallbacks", std::move(fallbacks)}};
 }
 
-std::string describe_library(const Graph& graph, const CompileOptions& options,
-                             const Report& report) {
+Json describe_entry_point(const std::string& name, const Graph& graph,
+                          const std::vector<Graph*>& cases, const CompileOptions& options,
+                          const Report& report) {
   Json description = describe_graph(graph, report);
   description.erase("format");
-  description["abi"] = GRAPHOPT_ABI_TELLS_DETERMINISM;
+  description["name"] = name;
+  for (const Graph* other : cases) description["cases"].push_back(describe_arguments(*other));
+  description["abi"] = GRAPHOPT_ABI_HAS_INSTANCES;
   description["target"] = options.target->name;
   description["device"] = targets::backend_of(*options.target);
   description["arch"] = options.arch;
   if (Json metadata = Json::parse(graph.metadata, nullptr, false); !metadata.is_discarded())
     description["metadata"] = std::move(metadata);
+  return description;
+}
+
+Json describe_library(std::vector<Json> entry_points, bool has_weights_beside) {
+  Json description = std::move(entry_points.front());
+  for (size_t i = 1; i < entry_points.size(); ++i) {
+    entry_points[i].erase("metadata");
+    description["more_entries"].push_back(std::move(entry_points[i]));
+  }
+  if (has_weights_beside) description["weights_beside"] = true;
+  return description;
+}
+
+std::string to_ascii(const Json& description) {
   return description.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 

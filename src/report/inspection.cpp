@@ -10,9 +10,9 @@ namespace graphopt {
 namespace {
 
 Json inspect_library(const std::filesystem::path& file) {
-  const std::string image = read_file(file);
-  Json description = description_in(image);
-  description["needs"] = elf::needed_libraries(image);
+  const SharedBytes image = map_file(file);
+  Json description = description_in(image.view);
+  description["needs"] = elf::needed_libraries(image.view);
   return description;
 }
 
@@ -70,17 +70,21 @@ std::string summarize_inspection(const std::string& json) {
   row("versions", fmt::format("graphopt {}, {} {}, PyTorch {}", field("compiler"),
                               is_library ? "ABI" : "format", field(is_library ? "abi" : "format"),
                               field("torch")));
-  for (const auto& [key, name] : {std::pair("inputs", "inputs"),
-                                  {"outputs", "outputs"},
-                                  {"saved", "saved"},
-                                  {"guards", "guards"},
-                                  {"fallbacks", "libtorch"},
-                                  {"needs", "loads"}}) {
-    if (!description.contains(key)) continue;
-    if (description[key].empty()) row(name, "none");
-    for (const Json& entry : description[key])
-      row(&entry == &description[key].front() ? name : "", entry_text(entry));
+  const auto rows = [&](const Json& object, const char* key, const char* name) {
+    if (!object.contains(key)) return;
+    if (object[key].empty()) row(name, "none");
+    for (const Json& entry : object[key])
+      row(&entry == &object[key].front() ? name : "", entry_text(entry));
+  };
+  Json entries = description.value("more_entries", Json::array());
+  entries.insert(entries.begin(), description);
+  for (const Json& entry : entries) {
+    if (entries.size() > 1) row("entry", plain(member(entry, "name")));
+    for (const char* key : {"inputs", "outputs", "saved", "guards", "cases"}) rows(entry, key, key);
+    rows(entry, "fallbacks", "libtorch");
   }
+  if (description.contains("weights_beside")) row("weights", "beside it, as safetensors");
+  rows(description, "needs", "loads");
   const Json patterns = description.value("patterns", Json::object());
   const char* label = "patterns";
   for (const auto& [name, count] : patterns.items())

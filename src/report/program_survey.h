@@ -12,4 +12,7 @@ void survey_program(const std::vector<Launch>& launches, const MemoryPlan& memor
 // Counts the calls of a subgraph among those of the graph around it.
 void add_calls(Report& outer, const Report& inner);
 
+// Sums the counts, and keeps the larger arena.
+void add_entry_point(Report& all, const Report& other);
+
 }  // namespace graphopt

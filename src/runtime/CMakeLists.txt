@@ -12,7 +12,8 @@ add_library(graphopt_runtime STATIC ${sources} ${onednn_sources})
 target_include_directories(graphopt_runtime PUBLIC ${PROJECT_SOURCE_DIR}/src
                                                    ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(graphopt_runtime PUBLIC graphopt_abi OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS}
-                                              $<$<BOOL:${GRAPHOPT_ONEDNN_DIR}>:DNNL::dnnl>)
+                                              $<$<BOOL:${GRAPHOPT_ONEDNN_DIR}>:DNNL::dnnl>
+                                       PRIVATE nlohmann_json::nlohmann_json)
 set_target_properties(graphopt_runtime PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 # The kernels are compiled once per instruction set, and optimized in every kind of build.

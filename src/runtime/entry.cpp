@@ -1,31 +1,50 @@
 // The C interface of a compiled library.
-#include <cstdio>
+#include <dlfcn.h>
 
+#include <array>
+#include <cstdio>
+#include <utility>
+
+#include "runtime/entry_points.h"
 #include "runtime/failure.h"
-#include "runtime/plan_cache.h"
+#include "runtime/instance.h"
 #include "runtime/trace.h"
 
 // Generated source defines this.
-extern "C" const graphopt::runtime::Program graphopt_program;
-// Only a library with stored weights defines this.
+extern "C" const graphopt::runtime::Library graphopt_tables;
+// Only a library with stored weights defines this. It covers each entry point's inputs in turn.
 extern "C" [[gnu::weak, gnu::visibility("hidden")]] const void* const graphopt_weights[];
 
 namespace graphopt::runtime {
 namespace {
 
-const Program& program = graphopt_program;
+namespace fs = std::filesystem;
 
-PlanCache& plans() {
-  static PlanCache cache(program);
-  return cache;
+// Made when the library is first asked for its entry points.
+struct OpenLibrary {
+  OpenLibrary();
+
+  std::deque<OpenEntryPoint> entry_points;
+  std::vector<const graphopt_library*> entries;
+  fs::path file;
+  std::mutex stored_mutex;
+  std::optional<Slots> slots;
+  std::unique_ptr<Instance> stored;  // of which all others are copies, which so share its packs
+};
+
+OpenLibrary& library() {
+  static OpenLibrary open;
+  return open;
 }
+
+const Program& first_program() { return *graphopt_tables.entry_points[0].cases[0]; }
 
 void require(bool holds, const char* message) {
   if (!holds) throw Failure(GRAPHOPT_BAD_ARGUMENT, message);
 }
 
 void check_processor() {
-  if (const char* name = program.missing_extension()) {
+  if (const char* name = first_program().missing_extension()) {
     throw Failure(GRAPHOPT_FAILED, std::string("this library needs ") + name +
                                        ", which this CPU lacks; compile it with another --arch");
   }
@@ -45,25 +64,35 @@ graphopt_status reporting_to(graphopt_error* error, const Action& action) noexce
   }
 }
 
-graphopt_status prepare(const DLTensor* inputs, const graphopt_plan** plan, graphopt_error* error) {
+graphopt_status prepare(int entry, const DLTensor* inputs, const graphopt_plan** plan,
+                        graphopt_error* error) {
   return reporting_to(error, [&] {
     check_processor();
-    require(plan != nullptr && (inputs != nullptr || program.inputs.count == 0),
+    OpenEntryPoint& entry_point = library().entry_points[entry];
+    require(plan != nullptr && (inputs != nullptr || entry_point.abi.input_count == 0),
             "prepare was given a null pointer");
-    *plan = plans().for_inputs(inputs, program.device().context_for(program, inputs)).release();
+    *plan = entry_point.prepare(inputs).release();
   });
+}
+
+// No argument says which entry point is prepared, so each has a function of its own.
+template <int... Entries>
+constexpr auto prepare_functions(std::integer_sequence<int, Entries...> /*numbers*/) {
+  return std::array<decltype(graphopt_library::prepare), sizeof...(Entries)>{
+      [](const DLTensor* inputs, const graphopt_plan** plan, graphopt_error* error) {
+        return prepare(Entries, inputs, plan, error);
+      }...};
 }
 
 graphopt_status resume(const void* arena, const graphopt_plan** plan, graphopt_error* error) {
   return reporting_to(error, [&] {
-    const auto* header = static_cast<const ArenaHeader*>(arena);
-    require(plan != nullptr && header != nullptr && header->identity == program.identity,
-            "the arena was not filled by this library's forward");
-    const auto* symbols = reinterpret_cast<const i64*>(header + 1);
-    *plan = plans()
-                .obtain({symbols, symbols + program.symbols.count}, static_cast<int>(header->stage),
-                        static_cast<int>(header->context))
-                .release();
+    PlanReference found;
+    for (OpenEntryPoint& entry_point : library().entry_points) {
+      if (!found && arena != nullptr)
+        found = entry_point.resume(*static_cast<const ArenaHeader*>(arena));
+    }
+    require(plan != nullptr && found, "the arena was not filled by this library's forward");
+    *plan = found.release();
   });
 }
 
@@ -71,15 +100,28 @@ void release(const graphopt_plan* plan) {
   if (plan != nullptr) static_cast<const Plan*>(plan)->release();
 }
 
+const Plan& checked(const graphopt_plan* plan, const graphopt_call* call) {
+  require(plan != nullptr && call != nullptr && call->arena != nullptr,
+          "the plan, the call or its arena is null");
+  require(reinterpret_cast<uintptr_t>(call->arena) % GRAPHOPT_ARENA_ALIGNMENT == 0,
+          "the arena is not aligned to 64 bytes");
+  return *static_cast<const Plan*>(plan);
+}
+
 template <void (Plan::*Phase)(const graphopt_call&) const>
 graphopt_status run(const graphopt_plan* plan, const graphopt_call* call, graphopt_error* error) {
-  return reporting_to(error, [&] {
-    require(plan != nullptr && call != nullptr && call->arena != nullptr,
-            "the plan, the call or its arena is null");
-    require(reinterpret_cast<uintptr_t>(call->arena) % GRAPHOPT_ARENA_ALIGNMENT == 0,
-            "the arena is not aligned to 64 bytes");
-    (static_cast<const Plan*>(plan)->*Phase)(*call);
-  });
+  return reporting_to(error, [&] { (checked(plan, call).*Phase)(*call); });
+}
+
+graphopt_status forward_packed(const graphopt_plan* plan, const graphopt_call* call,
+                               graphopt_packs* packs, graphopt_error* error) {
+  return reporting_to(error,
+                      [&] { checked(plan, call).forward(*call, static_cast<Packs*>(packs)); });
+}
+
+graphopt_status forward(const graphopt_plan* plan, const graphopt_call* call,
+                        graphopt_error* error) {
+  return forward_packed(plan, call, nullptr, error);
 }
 
 graphopt_status synchronize(const graphopt_plan* plan, const graphopt_call* call,
@@ -90,55 +132,134 @@ graphopt_status synchronize(const graphopt_plan* plan, const graphopt_call* call
   });
 }
 
-std::vector<graphopt_port> describe(Table<PortEntry> entries) {
-  std::vector<graphopt_port> ports;
-  for (const PortEntry& entry : entries) {
-    const ConcreteType example = concrete_type(entry.tensor, program.integers.data);
-    ports.push_back({entry.name, entry.type, example.dtype,
-                     static_cast<int32_t>(example.sizes.size()), example.sizes.data(),
-                     example.strides.data(), entry.flags, entry.of});
+graphopt_packs* open_packs() {
+  Packs* packs = nullptr;
+  reporting_to(nullptr, [&] {
+    std::unordered_set<const void*> mapped;
+    for (const graphopt_library* entry : library().entries) {
+      if (entry->weights != nullptr)
+        mapped.insert(entry->weights, entry->weights + entry->input_count);
+    }
+    packs = new Packs(std::move(mapped));
+  });
+  return packs;
+}
+
+void close_packs(graphopt_packs* packs) { delete static_cast<Packs*>(packs); }
+
+const Instance& stored_instance() {
+  OpenLibrary& open = library();
+  const std::scoped_lock lock(open.stored_mutex);
+  if (open.stored) return *open.stored;
+  require(first_program().device().is_host(), "only a library for the CPU has instances");
+  auto stored = std::make_unique<Instance>(open.slots.emplace(open.entries));
+  if (graphopt_tables.has_weights_beside)
+    stored->load(fs::path(open.file).replace_extension(".safetensors"));
+  return *(open.stored = std::move(stored));
+}
+
+// Runs `action`, unless one of its pointers is null.
+template <class Action, class... Pointers>
+graphopt_status given(graphopt_error* error, const Action& action, Pointers... pointers) {
+  return reporting_to(error, [&] {
+    require((... && (pointers != nullptr)), "an argument is null");
+    action();
+  });
+}
+
+const Instance& as_instance(const graphopt_instance* instance) {
+  return *static_cast<const Instance*>(instance);
+}
+
+Instance& as_instance(graphopt_instance* instance) { return *static_cast<Instance*>(instance); }
+
+graphopt_status open_instance(const graphopt_instance* original, graphopt_instance** instance,
+                              graphopt_error* error) {
+  const auto open = [&] {
+    *instance = new Instance(original != nullptr ? as_instance(original) : stored_instance());
+  };
+  return given(error, open, instance);
+}
+
+void close_instance(graphopt_instance* instance) { delete static_cast<Instance*>(instance); }
+
+graphopt_status bind_instance(const graphopt_instance* instance, const graphopt_library* entry,
+                              DLTensor* inputs, graphopt_packs** packs, graphopt_error* error) {
+  return given(error, [&] { *packs = as_instance(instance).bind(entry, inputs); }, instance, packs);
+}
+
+graphopt_status get_tensor(const graphopt_instance* instance, const char* name, DLTensor* tensor,
+                           graphopt_error* error) {
+  return given(error, [&] { *tensor = as_instance(instance).get(name); }, instance, name, tensor);
+}
+
+graphopt_status save_tensors(const graphopt_instance* instance, const char* path,
+                             int32_t only_state, graphopt_error* error) {
+  const auto save = [&] {
+    // The weights become no more readable than the file that they came from.
+    fs::path source = library().file;
+    if (graphopt_tables.has_weights_beside) source.replace_extension(".safetensors");
+    std::error_code missing;
+    const fs::perms readers = fs::status(source, missing).permissions();
+    const fs::perms own = fs::perms::owner_read | fs::perms::owner_write;
+    as_instance(instance).save(path, only_state != 0, missing ? own : readers | own);
+  };
+  return given(error, save, instance, path);
+}
+
+graphopt_status set_tensor(graphopt_instance* instance, const char* name, const DLTensor* value,
+                           graphopt_error* error) {
+  return given(error, [&] { as_instance(instance).set(name, *value); }, instance, name, value);
+}
+
+graphopt_status load_tensors(graphopt_instance* instance, const char* path, graphopt_error* error) {
+  return given(error, [&] { as_instance(instance).load(path); }, instance, path);
+}
+
+graphopt_status reset_state(graphopt_instance* instance, graphopt_error* error) {
+  return given(error, [&] { as_instance(instance).reset(); }, instance);
+}
+
+OpenLibrary::OpenLibrary() {
+  if (Dl_info info; dladdr(&graphopt_tables, &info) != 0) {
+    std::error_code ignored;
+    file = fs::absolute(info.dli_fname, ignored);
   }
-  return ports;
+  const void* const* weights = graphopt_weights;
+  for (const EntryPoint& entry : graphopt_tables.entry_points) {
+    entries.push_back(&entry_points.emplace_back(entry, weights).abi);
+    if (weights != nullptr) weights += entries.back()->input_count;
+  }
+  constexpr auto kPrepare = prepare_functions(std::make_integer_sequence<int, kMostEntryPoints>());
+  for (size_t i = 0; i < entries.size(); ++i) {
+    graphopt_library& abi = entry_points[i].abi;
+    abi.prepare = kPrepare.at(i);
+    abi.resume = resume;
+    abi.release = release;
+    abi.forward = forward;
+    abi.backward = run<&Plan::backward>;
+    abi.freeze = run<&Plan::freeze>;
+    abi.synchronize = synchronize;
+    abi.observe = exchange_observer;
+    abi.entry_count = static_cast<int32_t>(entries.size());
+    abi.entries = entries.data();
+    abi.open_packs = open_packs;
+    abi.close_packs = close_packs;
+    abi.forward_packed = forward_packed;
+    abi.open_instance = open_instance;
+    abi.close_instance = close_instance;
+    abi.bind_instance = bind_instance;
+    abi.get_tensor = get_tensor;
+    abi.save_tensors = save_tensors;
+    abi.set_tensor = set_tensor;
+    abi.load_tensors = load_tensors;
+    abi.reset_state = reset_state;
+  }
 }
 
 }  // namespace
 }  // namespace graphopt::runtime
 
 [[gnu::visibility("default")]] const graphopt_library* graphopt_entry() {
-  using namespace graphopt::runtime;
-  static const auto inputs = describe(program.inputs);
-  static const auto outputs = describe(program.outputs);
-  static const auto tangents = describe(program.tangents);
-  static const auto gradients = describe(program.gradients);
-  static const graphopt_library library = {
-      .abi_version = GRAPHOPT_ABI_TELLS_DETERMINISM,
-      .input_count = program.inputs.count,
-      .output_count = program.outputs.count,
-      .tangent_count = program.tangents.count,
-      .gradient_count = program.gradients.count,
-      .inputs = inputs.data(),
-      .outputs = outputs.data(),
-      .tangents = tangents.data(),
-      .gradients = gradients.data(),
-      .has_backward = program.has_backward ? 1 : 0,
-      .forward_is_random = program.forward_is_random ? 1 : 0,
-      .backward_is_random = program.backward_is_random ? 1 : 0,
-      .description = program.description,
-      .prepare = prepare,
-      .resume = resume,
-      .release = release,
-      .forward = run<&Plan::forward>,
-      .backward = run<&Plan::backward>,
-      .freeze = run<&Plan::freeze>,
-      .has_late_sizes = program.late_steps.count > 0 ? 1 : 0,
-      .weights = graphopt_weights,
-      .device_type = program.device().type,
-      .synchronize = synchronize,
-      .saved_count = program.saved.count,
-      .has_checkpoints = program.has_checkpoints ? 1 : 0,
-      .observe = exchange_observer,
-      .held_count = program.saved_held_count,
-      .varying = program.varying,
-  };
-  return &library;
+  return graphopt::runtime::library().entries.front();
 }

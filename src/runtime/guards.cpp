@@ -57,13 +57,6 @@ std::string symbol_values(const Program& program, const Sizes& sizes) {
   return text;
 }
 
-i64 stride_of(const DLTensor& tensor, int dim) {
-  if (tensor.strides != nullptr) return tensor.strides[dim];
-  i64 stride = 1;
-  for (int inner = dim + 1; inner < tensor.ndim; ++inner) stride *= tensor.shape[inner];
-  return stride;
-}
-
 i64 offset_or_value(const PortEntry& port, const DLTensor& tensor) {
   if ((port.flags & GRAPHOPT_INTEGER) == 0)
     return static_cast<i64>(tensor.byte_offset) / (tensor.dtype.bits / 8);
@@ -103,7 +96,19 @@ void check_kind(const Program& program, const PortEntry& port, const DLTensor& t
     refuse(port, role, "an integer", "a null pointer");
 }
 
+bool can_be_staged(const PortEntry& port, const ConcreteType& expected,
+                   std::span<const i64> strides) {
+  const bool is_written = (port.flags & (GRAPHOPT_MUTATED | GRAPHOPT_MUTATED_IN_BACKWARD)) != 0;
+  return port.takes_any_strides && std::ranges::min(strides) >= 0 &&
+         !may_overlap_itself(expected.sizes, expected.strides) &&
+         !(is_written && may_overlap_itself(expected.sizes, strides));
+}
+
 }  // namespace
+
+std::string describe_type(DLDataType dtype, std::span<const i64> sizes) {
+  return dtype_name(dtype) + list(sizes);
+}
 
 std::vector<i64> read_symbols(const Program& program, const DLTensor* inputs) {
   for (int i = 0; i < program.inputs.count; ++i)
@@ -131,7 +136,7 @@ void check_symbols(const Program& program, const Sizes& sizes) {
       std::string(program.guards[failed]) + ", but found " + symbol_values(program, sizes));
 }
 
-void check_tensor(const Program& program, const Sizes& sizes, const PortEntry& port,
+bool check_tensor(const Program& program, const Sizes& sizes, const PortEntry& port,
                   const DLTensor& tensor, const char* role) {
   check_kind(program, port, tensor, role);
   const ConcreteType expected = sizes.of(port.tensor);
@@ -141,11 +146,11 @@ void check_tensor(const Program& program, const Sizes& sizes, const PortEntry& p
   const std::span<const i64> shape(tensor.shape, expected.sizes.size());
   if (!std::ranges::equal(shape, expected.sizes))
     mismatch("sizes " + list(expected.sizes), list(shape));
-  if (std::ranges::count(shape, 0) > 0) return;
+  if (std::ranges::count(shape, 0) > 0) return true;
   for (int dim = 0; dim < tensor.ndim; ++dim) {
     if (shape[dim] == 1 || stride_of(tensor, dim) == expected.strides[dim]) continue;
-    std::vector<i64> strides(shape.size());
-    for (int each = 0; each < tensor.ndim; ++each) strides[each] = stride_of(tensor, each);
+    const std::vector<i64> strides = strides_of(tensor);
+    if (can_be_staged(port, expected, strides)) return false;
     mismatch("strides " + list(expected.strides), list(strides));
   }
   if (port.checks_offset && offset_or_value(port, tensor) != expected.offset) {
@@ -153,32 +158,36 @@ void check_tensor(const Program& program, const Sizes& sizes, const PortEntry& p
                  to_string(expected.offset),
              to_string(offset_or_value(port, tensor)));
   }
+  return true;
 }
 
-void check_overlap(const Program& program, const Sizes& sizes, const DLTensor* inputs,
-                   unsigned written) {
+void check_overlap(const Program& program, const DLTensor* inputs, unsigned written) {
   const auto is_written = [&](const PortEntry& port) { return (port.flags & written) != 0; };
   if (std::ranges::none_of(program.inputs, is_written)) return;
   struct Span {
     i64 begin;
     i64 end;
-    Footprint footprint;
+    const DLTensor* tensor;
     const PortEntry* port;
   };
   std::vector<Span> spans;
   for (int i = 0; i < program.inputs.count; ++i) {
-    const ConcreteType type = sizes.of(program.inputs[i].tensor);
-    if (std::ranges::count(type.sizes, 0) > 0) continue;
+    const auto bytes = static_cast<i64>(span_bytes(inputs[i]));
     const auto begin = reinterpret_cast<intptr_t>(first_element(inputs[i]));
-    const Footprint footprint{begin, type.element_bytes(), type.sizes, type.strides};
-    spans.push_back({begin, begin + footprint.reach() + 1, footprint, &program.inputs[i]});
+    if (bytes > 0) spans.push_back({begin, begin + bytes, &inputs[i], &program.inputs[i]});
   }
+  const auto may_meet = [](const Span& a, const Span& b) {
+    const auto footprint = [](const Span& span, std::span<const i64> strides) {
+      return Footprint{span.begin, span.tensor->dtype.bits / 8, sizes_of(*span.tensor), strides};
+    };
+    return may_share_bytes(footprint(a, strides_of(*a.tensor)),
+                           footprint(b, strides_of(*b.tensor)));
+  };
   std::ranges::sort(spans, {}, &Span::begin);
   for (auto a = spans.begin(); a != spans.end(); ++a) {
     for (auto b = a + 1; b != spans.end() && b->begin < a->end; ++b) {
       if ((!is_written(*a->port) && !is_written(*b->port)) ||
-          a->port->alias_group == b->port->alias_group ||
-          !may_share_bytes(a->footprint, b->footprint))
+          a->port->alias_group == b->port->alias_group || !may_meet(*a, *b))
         continue;
       throw Failure(GRAPHOPT_BAD_ARGUMENT,
                     std::string("inputs '") + a->port->name + "' and '" + b->port->name +

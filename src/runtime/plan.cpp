@@ -1,14 +1,13 @@
 #include "runtime/plan.h"
 
 #include <algorithm>
-#include <map>
-#include <tuple>
 #include <utility>
 
 #include "runtime/arena.h"
 #include "runtime/failure.h"
 #include "runtime/guards.h"
 #include "runtime/plan_cache.h"
+#include "runtime/staged_inputs.h"
 #include "runtime/work.h"
 
 namespace graphopt::runtime {
@@ -76,28 +75,6 @@ bool Plan::gains_from_a_team() const {
          bytes <= kMostBytesPerStep * steps;
 }
 
-i64 Plan::place_packed_operands(i64 start) {
-  using Key = std::tuple<Storage, int, i64, std::string_view, std::vector<i64>>;
-  std::map<Key, i64> offsets;
-  i64 end = start;
-  for (int i = program_.frozen_steps; i < program_.steps.count; ++i) {
-    Step& step = steps_[i];
-    PackedForm form = step.routine ? step.routine->packed_form() : PackedForm();
-    if (form.bytes == 0) continue;
-    if (form.uses_other_operands) form.layout.push_back(i);
-    const TensorEntry& operand =
-        program_.tensors[program_.steps[i].tensors.first + static_cast<i64>(form.operand)];
-    const auto [entry, is_new] =
-        offsets.try_emplace({operand.storage, operand.index, sizes_.of(operand).offset,
-                             form.algorithm, std::move(form.layout)},
-                            end);
-    step.packed_offset = entry->second;
-    step.fills_packed = is_new;
-    if (is_new) end += round_up(static_cast<i64>(form.bytes), GRAPHOPT_ARENA_ALIGNMENT);
-  }
-  return end;
-}
-
 void Plan::lay_out_memory() {
   const i64 start =
       round_up(static_cast<i64>(sizeof(ArenaHeader) + (sizes_.symbols.size() * sizeof(i64))),
@@ -123,9 +100,8 @@ void Plan::lay_out_memory() {
     blocks.push_back({scratch, i, i});
   }
   if (!is_addressable(blocks)) sizes_.refuse(program_, "the arena");
-  frozen_end = place_packed_operands(frozen_end);
+  list_packs(frozen_end);
   arena_bytes = arena_bytes_without_held = start + place_blocks(blocks);
-  frozen_bytes = frozen_end > start || program_.frozen_steps > 0 ? frozen_end : 0;
   for (size_t i = 0; i < places_.size(); ++i) {
     if (!places_[i].is_frozen) places_[i].offset = start + blocks[i].offset;
     const AllocationEntry& allocation = program_.allocations[static_cast<i64>(i)];
@@ -226,9 +202,11 @@ std::vector<graphopt_layout> Plan::layouts(Table<PortEntry> ports, Storage own) 
   return result;
 }
 
-// Checks the tensors that have storage of their own and all of `flags`.
-void Plan::check(Table<PortEntry> ports, const DLTensor* tensors, const char* role, Storage own,
-                 unsigned flags) const {
+// Checks the tensors that have storage of their own and all of `flags`. Returns those that must be
+// copied to get their ports' strides.
+std::vector<int> Plan::check(Table<PortEntry> ports, const DLTensor* tensors, const char* role,
+                             Storage own, unsigned flags) const {
+  std::vector<int> others;
   for (int i = 0; i < ports.count; ++i) {
     const PortEntry& port = ports[i];
     if ((port.flags & flags) != flags || port.tensor.storage != own || port.tensor.index != i)
@@ -239,7 +217,7 @@ void Plan::check(Table<PortEntry> ports, const DLTensor* tensors, const char* ro
         (tensors[i].data == nullptr && std::ranges::count(sizes_.of(port.tensor).sizes, 0) == 0)) {
       throw Failure(GRAPHOPT_BAD_ARGUMENT, std::string(role) + "'" + port.name + "' has no memory");
     }
-    check_tensor(program_, sizes_, port, tensors[i], role);
+    if (!check_tensor(program_, sizes_, port, tensors[i], role)) others.push_back(i);
     if (const DLDevice place = tensors[i].device;
         place.device_type != kDLCPU && place.device_id != context_) {
       throw Failure(GRAPHOPT_BAD_ARGUMENT, std::string(role) + "'" + port.name + "' is on GPU " +
@@ -247,6 +225,7 @@ void Plan::check(Table<PortEntry> ports, const DLTensor* tensors, const char* ro
                                                std::to_string(context_));
     }
   }
+  return others;
 }
 
 ArenaHeader* Plan::header_of(const graphopt_call& call) const {
@@ -273,54 +252,41 @@ bool Plan::is_filled(const void* memory) const {
                                                       sizes_.symbols.size()));
 }
 
-void Plan::freeze(const graphopt_call& call) const {
-  if (frozen_bytes == 0) return;
-  if (call.frozen == nullptr ||
-      reinterpret_cast<uintptr_t>(call.frozen) % GRAPHOPT_ARENA_ALIGNMENT != 0)
-    throw Failure(GRAPHOPT_BAD_ARGUMENT, "the frozen memory is null, or not aligned to 64 bytes");
-  check(program_.inputs, call.inputs, "input ", Storage::Input, GRAPHOPT_FROZEN);
-  start_header(frozen_header_of(call));
-  run(0, program_.frozen_steps, call);
-  std::vector<void*> data(most_tensors_);
-  for (int i = program_.frozen_steps; i < program_.steps.count; ++i) {
-    const Step& step = steps_[i];
-    if (!step.fills_packed) continue;
-    const Range tensors = program_.steps[i].tensors;
-    for (int t = 0; t < tensors.count; ++t) {
-      const TensorEntry& tensor = program_.tensors[tensors.first + t];
-      data[t] = tensor.is_frozen ? address(tensor, call) : nullptr;
-    }
-    device_.enter(context_, &call, [&] {
-      step.routine->prepack(data.data(), static_cast<std::byte*>(call.arena) + step.scratch_offset,
-                            static_cast<std::byte*>(call.frozen) + step.packed_offset);
-    });
-  }
-  static_cast<ArenaHeader*>(frozen_header_of(call))->is_filled = 1;
-}
-
-void Plan::forward(const graphopt_call& call) const {
-  if (frozen_bytes > 0 && !is_filled(frozen_header_of(call)))
+void Plan::forward(const graphopt_call& given, Packs* packs) const {
+  if (packs != nullptr && !device_.is_host())
+    throw Failure(GRAPHOPT_BAD_ARGUMENT, "on a GPU, call freeze and forward");
+  if (packs == nullptr && frozen_bytes > 0 && !is_filled(frozen_header_of(given)))
     throw Failure(GRAPHOPT_BAD_ARGUMENT,
                   "this library's weights are frozen: call freeze first, with this plan");
-  check(program_.inputs, call.inputs, "input ", Storage::Input, 0);
+  Call call{given};
+  const std::vector<int> others = check_inputs(call, 0);
   check(program_.outputs, call.outputs, "", Storage::Output, 0);
-  check_overlap(program_, sizes_, call.inputs, GRAPHOPT_MUTATED | GRAPHOPT_MUTATED_IN_BACKWARD);
+  check_overlap(program_, call.inputs, GRAPHOPT_MUTATED | GRAPHOPT_MUTATED_IN_BACKWARD);
+  const StagedInputs staged(program_, sizes_, others, GRAPHOPT_MUTATED, call);
+  Packs::Places places;
+  if (packs != nullptr) {
+    places = packs->obtain(
+        packs_, [&](const Packs::Places& missing) { fill_packs(call, *packs, missing); });
+    call.packs = places.data();
+  }
   start_header(header_of(call));
   run(program_.frozen_steps, program_.forward_steps, call);
   header_of(call)->is_filled = 1;
 }
 
-void Plan::backward(const graphopt_call& call) const {
+void Plan::backward(const graphopt_call& given) const {
+  Call call{given};
   if (!program_.has_backward) throw Failure(GRAPHOPT_BAD_ARGUMENT, "this library has no backward");
   if (!is_filled(header_of(call))) {
     throw Failure(
         GRAPHOPT_BAD_ARGUMENT,
         "the arena does not hold what a forward call with this plan saved; backward uses that up");
   }
-  check(program_.inputs, call.inputs, "input ", Storage::Input, GRAPHOPT_SAVED);
+  const std::vector<int> others = check_inputs(call, GRAPHOPT_SAVED);
   check(program_.outputs, call.outputs, "", Storage::Output, GRAPHOPT_SAVED);
   check(program_.tangents, call.tangents, "", Storage::Tangent, 0);
   check(program_.gradients, call.gradients, "", Storage::Gradient, 0);
+  const StagedInputs staged(program_, sizes_, others, GRAPHOPT_MUTATED_IN_BACKWARD, call);
   header_of(call)->is_filled = 0;
   run(program_.forward_steps, program_.steps.count, call);
 }

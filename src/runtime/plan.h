@@ -7,6 +7,7 @@
 #include "graphopt/abi.h"
 #include "runtime/arena.h"
 #include "runtime/device.h"
+#include "runtime/packs.h"
 #include "runtime/routine.h"
 #include "runtime/sizes.h"
 #include "runtime/zeros.h"
@@ -35,7 +36,8 @@ class Plan : public graphopt_plan {
   [[nodiscard]] int context() const { return context_; }
 
   void freeze(const graphopt_call& call) const;
-  void forward(const graphopt_call& call) const;
+  // With `packs`, the call's frozen memory is not used.
+  void forward(const graphopt_call& call, Packs* packs = nullptr) const;
   void backward(const graphopt_call& call) const;
   void synchronize(const graphopt_call& call) const { device_.synchronize(context_, call); }
 
@@ -47,21 +49,30 @@ class Plan : public graphopt_plan {
   struct Step {
     RoutinePointer routine;
     i64 scratch_offset = 0;
-    i64 packed_offset = -1;     // in the frozen memory, if the routine packs anything
-    bool fills_packed = false;  // Later steps with the same packed operand only read it.
-    bool runs_next = false;     // as its epilogue
-    bool is_deferred = false;   // to the step whose prologue it is a part of
-    int prologue = -1;          // the first step of that
+    int pack = -1;             // if the routine packs anything
+    bool runs_next = false;    // as its epilogue
+    bool is_deferred = false;  // to the step whose prologue it is a part of
+    int prologue = -1;         // the first step of that
   };
 
   struct Place {
     i64 offset = 0;
     bool is_frozen = false;  // or else in the arena
+    int pack = -1;           // of a frozen one that later steps read as it is, and not only packed
+  };
+
+  struct PackSource {
+    int step = -1;   // that packs it; or none, if it is a frozen allocation
+    i64 offset = 0;  // in the frozen memory
+  };
+
+  struct Call : graphopt_call {
+    std::byte* const* packs = nullptr;  // If null, they lie in the frozen memory.
   };
 
   // What the steps of one call share.
   struct Run {
-    const graphopt_call& call;
+    const Call& call;
     const Zeros& zeros;
     Holder* holder;          // without one, nothing is held
     std::byte* own_scratch;  // or null, if the arena has it
@@ -75,8 +86,6 @@ class Plan : public graphopt_plan {
   void check_tensor_bytes() const;
   void lay_out_memory();
   [[nodiscard]] bool gains_from_a_team() const;
-  // Returns where the frozen memory then ends.
-  i64 place_packed_operands(i64 start);
   [[nodiscard]] std::vector<ArenaBlock> gradient_blocks() const;
   [[nodiscard]] ArenaHeader* header_of(const graphopt_call& call) const;
   [[nodiscard]] void* frozen_header_of(const graphopt_call& call) const;
@@ -85,8 +94,19 @@ class Plan : public graphopt_plan {
   [[nodiscard]] RoutinePointer make_routine(const StepEntry& entry) const;
   DLTensor without_data(const TensorEntry& tensor);
   std::vector<graphopt_layout> layouts(Table<PortEntry> ports, Storage own);
-  void check(Table<PortEntry> ports, const DLTensor* tensors, const char* role, Storage own,
-             unsigned flags) const;
+  std::vector<int> check(Table<PortEntry> ports, const DLTensor* tensors, const char* role,
+                         Storage own, unsigned flags) const;
+  [[nodiscard]] std::vector<int> check_inputs(const graphopt_call& call, unsigned flags) const {
+    return check(program_.inputs, call.inputs, "input ", Storage::Input, flags);
+  }
+
+  // plan_freezing.cpp
+  // `start` is where the frozen allocations end.
+  void list_packs(i64 start);
+  [[nodiscard]] u64 key_of(const PackedForm& form, std::span<const TensorEntry> tensors) const;
+  void prepack(int step, const Call& call, std::byte* packed) const;
+  void fill_packs(Call call, const Packs& packs, const Packs::Places& missing) const;
+  [[nodiscard]] const std::byte* packed_for(int step, const Call& call) const;
 
   // plan_merging.cpp
   void merge_steps();
@@ -95,10 +115,10 @@ class Plan : public graphopt_plan {
   [[nodiscard]] Prologue prologue_of(int user, Run& run) const;
 
   // plan_steps.cpp
-  [[nodiscard]] void* address(const TensorEntry& tensor, const graphopt_call& call) const;
-  void run(int first_step, int end_step, const graphopt_call& call) const;
+  [[nodiscard]] void* address(const TensorEntry& tensor, const Call& call) const;
+  void run(int first_step, int end_step, const Call& call) const;
   // Returns the step at which it stopped: the last, or one that reads a late symbol.
-  int run_stage(int first_step, int end_step, const graphopt_call& call) const;
+  int run_stage(int first_step, int end_step, const Call& call) const;
   // Where the steps end that can be replayed together with `first_step`.
   [[nodiscard]] int end_of_replay(int first_step, int end_step) const;
   void replay(int first_step, int end_step, Run& run) const;
@@ -118,6 +138,8 @@ class Plan : public graphopt_plan {
   std::vector<Step> steps_;
   std::unique_ptr<Replayer> replayer_;
   std::vector<Place> places_;  // of the allocations
+  std::vector<Pack> packs_;
+  std::vector<PackSource> pack_sources_;
   std::vector<i64> gradient_offsets_;
   int most_tensors_ = 0;
   bool keeps_a_team_ = false;

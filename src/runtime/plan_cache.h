@@ -5,8 +5,10 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
+#include "runtime/frozen_keys.h"
 #include "runtime/plan.h"
 
 namespace graphopt::runtime {
@@ -21,6 +23,10 @@ class PlanCache {
  public:
   explicit PlanCache(const Program& program) : program_(program) {}
 
+  [[nodiscard]] const Program& program() const { return program_; }
+  // They are the same at all sizes.
+  const FrozenKeys& frozen_keys(const Sizes& sizes);
+
   // Checks the inputs.
   PlanReference for_inputs(const DLTensor* inputs, int context);
   // `check` sees the sizes before anything is planned for them.
@@ -32,7 +38,11 @@ class PlanCache {
   void* header_for(const void* frozen);
 
  private:
+  [[nodiscard]] PlanReference find(const std::vector<i64>& symbols, int stage, int context);
+
   const Program& program_;
+  std::once_flag has_frozen_keys_;
+  std::optional<FrozenKeys> frozen_keys_;
   std::mutex mutex_;
   std::list<PlanReference> recent_;
   std::map<const void*, std::vector<i64>> frozen_headers_;

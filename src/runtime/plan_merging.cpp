@@ -59,8 +59,7 @@ void Plan::hold_for_prologues(std::vector<ArenaBlock>& allocations) const {
 Prologue Plan::prologue_of(int user, Run& run) const {
   const int first = steps_[user].prologue;
   const int between = tensors_of(user).front().index;
-  Prologue prologue{.packed = static_cast<const std::byte*>(run.call.frozen) +
-                              steps_[first].packed_offset};
+  Prologue prologue{.packed = packed_for(first, run.call)};
   for (int step = first; step < user; ++step) {
     Prologue::Step& part = step == first ? prologue.product : prologue.epilogue;
     part.routine = steps_[step].routine.get();

@@ -21,7 +21,12 @@ constexpr int kShortestReplay = 3;
 
 }  // namespace
 
-void* Plan::address(const TensorEntry& tensor, const graphopt_call& call) const {
+void* Plan::address(const TensorEntry& tensor, const Call& call) const {
+  if (call.packs != nullptr && tensor.storage == Storage::Arena &&
+      places_[tensor.index].is_frozen) {
+    const int pack = places_[tensor.index].pack;
+    return pack >= 0 ? call.packs[pack] + byte_offset(tensor) : nullptr;
+  }
   const auto storage = [&]() -> char* {
     switch (tensor.storage) {
       case Storage::Arena:
@@ -55,9 +60,9 @@ int Plan::held_number(const TensorEntry& tensor, const Holder* holder) const {
   return held < program_.saved_held_count && !holder->lasts() ? -1 : held;
 }
 
-void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
+void Plan::run(int first_step, int end_step, const Call& call) const {
   PlanReference later;
-  graphopt_call moved = call;
+  Call moved = call;
   std::vector<DLTensor> moved_outputs;
   for (int step = run_stage(first_step, end_step, call); step < end_step;) {
     const Sizes& known = later ? later->sizes_ : sizes_;
@@ -79,7 +84,7 @@ void Plan::run(int first_step, int end_step, const graphopt_call& call) const {
   }
 }
 
-int Plan::run_stage(int first_step, int end_step, const graphopt_call& call) const {
+int Plan::run_stage(int first_step, int end_step, const Call& call) const {
   const AlignedBytes own_scratch = allocate_aligned(own_scratch_bytes_);
   size_t zero_bytes = 0;
   for (int i = 0; first_step >= program_.forward_steps && i < program_.tangents.count; ++i) {
@@ -194,9 +199,7 @@ void Plan::run_step(int index, Run& run, void* const* data) const {
   if (run.holder != nullptr && step.routine->brings_storage()) {
     return step.routine->run_holding(data, run.held.data(), *run.holder);
   }
-  Extras extras{.zero_slots = run.zero_slots};
-  if (step.packed_offset >= 0)
-    extras.packed = static_cast<const std::byte*>(run.call.frozen) + step.packed_offset;
+  Extras extras{.packed = packed_for(index, run.call), .zero_slots = run.zero_slots};
   std::optional<Prologue> prologue;
   if (step.prologue >= 0) extras.prologue = &prologue.emplace(prologue_of(index, run));
   if (!step.runs_next) return step.routine->run_with(data, scratch, extras);

@@ -46,9 +46,10 @@ struct PortEntry {
   TensorEntry tensor;
   unsigned flags;  // as in graphopt_port
   int of;
-  int storage_bytes;   // in the integers
-  int alias_group;     // inputs that were captured sharing storage have the same
-  bool checks_offset;  // or, of an integer input, its value, which stands in the offset's place
+  int storage_bytes;       // in the integers
+  int alias_group;         // inputs that were captured sharing storage have the same
+  bool checks_offset;      // or, of an integer input, its value, which stands in the offset's place
+  bool takes_any_strides;  // If so, an input with other strides than these is copied.
 };
 
 struct AllocationEntry {
@@ -151,6 +152,22 @@ struct Program {
   unsigned varying;      // as in graphopt_library
   bool replays;          // whether its steps go through the device's Replayer
 };
+
+// Its programs have the same ports, and a call runs the first that accepts its sizes.
+struct EntryPoint {
+  const char* name;
+  Table<const Program*> cases;
+};
+
+inline constexpr int kMostEntryPoints = 64;
+
+struct Library {
+  Table<EntryPoint> entry_points;
+  bool has_weights_beside;  // as NAME.safetensors, for the library NAME.so
+};
+
+// The input that holds a whole step's learning rates. It is state, though no step writes it.
+inline constexpr char kLearningRates[] = "optimizer.lr";
 
 // The caller deletes it.
 Holder* open_cpu_holder(int count, int context);

@@ -69,7 +69,7 @@ struct PackedForm {
   size_t operand = 0;  // the slot of the operand that it packs
   std::string_view algorithm;
   std::vector<int64_t> layout;       // every number on which those bytes depend
-  bool uses_other_operands = false;  // such as scales. Its copy is then not shared.
+  bool uses_other_operands = false;  // that are frozen, such as scales
 };
 
 // What a plan gives a routine that has offered to take it.

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -62,6 +63,30 @@ bool file_starts_with(const fs::path& path, std::string_view magic) {
   std::string start(magic.size(), '\0');
   std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
   return start == magic;
+}
+
+SharedBytes SharedBytes::of(std::string text) {
+  const auto owner = std::make_shared<const std::string>(std::move(text));
+  return {owner, *owner};
+}
+
+SharedBytes map_file(const fs::path& path) {
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  const off_t bytes = file ? lseek(file.get(), 0, SEEK_END) : -1;
+  if (bytes == 0) return {};
+  void* start =
+      bytes > 0 ? mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, file.get(), 0) : MAP_FAILED;
+  if (start == MAP_FAILED) fail("cannot read {}: {}", path.string(), describe_errno(errno));
+  return {std::shared_ptr<void>(start, [bytes](void* pages) { munmap(pages, bytes); }),
+          {static_cast<const char*>(start), static_cast<size_t>(bytes)}};
+}
+
+void evict(std::string_view mapped) {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t head = -reinterpret_cast<uintptr_t>(mapped.data()) % page;
+  if (mapped.size() < head + page) return;
+  madvise(const_cast<char*>(mapped.data()) + head, (mapped.size() - head) / page * page,
+          MADV_DONTNEED);
 }
 
 std::string read_file(const fs::path& path) { return read_or_fail<SystemError>(path, SIZE_MAX); }

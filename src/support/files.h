@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -18,6 +19,19 @@ std::string read_text_file(const std::filesystem::path& path);
 std::string read_user_file(const std::filesystem::path& path, size_t most_bytes = size_t{2} << 30);
 // False for a pipe, since a look into it would take its first bytes.
 bool file_starts_with(const std::filesystem::path& path, std::string_view magic);
+
+// Bytes that may be too many to copy.
+struct SharedBytes {
+  std::shared_ptr<const void> owner;
+  std::string_view view;
+
+  static SharedBytes of(std::string text);
+};
+
+// The mapping outlasts the file's removal.
+SharedBytes map_file(const std::filesystem::path& path);
+// Takes the pages that lie wholly in a part of such a mapping out of resident memory.
+void evict(std::string_view mapped);
 
 std::string read_file(const std::filesystem::path& path);
 // For a file in the temporary folder. The user's files are written by outputs.h.

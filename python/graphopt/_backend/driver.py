@@ -143,7 +143,7 @@ class Driver:
         with temporary_folder() as folder:
             source, library = Path(folder, "in.json"), Path(folder, "out.so")
             source.write_text(graph, encoding="utf-8")
-            job = Job(source, self.options, target_file(self.options.target), reuses=True)
+            job = Job({"": source}, self.options, target_file(self.options.target), reuses=True)
             report = compile_job(job, library, flags)
             return library.read_bytes(), report
 

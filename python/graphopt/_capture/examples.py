@@ -95,7 +95,9 @@ class Examples:
             return fake
         with self.mode:
             held = torch.empty_like(fake)
-            if fake.permute(sorted(range(fake.ndim), key=fake.stride, reverse=True)).is_contiguous():
+            if fake.permute(
+                sorted(range(fake.ndim), key=fake.stride, reverse=True)
+            ).is_contiguous():
                 held = held.new_empty_strided(fake.shape, fake.stride())  # also along sizes of 1
         return held.requires_grad_(fake.requires_grad)
 

@@ -49,7 +49,7 @@ class Rewriting:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    source: Path
+    sources: Mapping[str, Path]  # by entry point; the only one needs no name
     rewriting: Rewriting
     target: Path | None = None
     shapes: Sequence[str] = ()
@@ -64,28 +64,36 @@ def compile_job(job: Job, output: Path, flags: Sequence[str]) -> Report:
     checks += [f"--explain={name}" for name in options.explain]
     with temporary_folder() as folder:
         rules = [_as_file(rule, Path(folder), index) for index, rule in enumerate(options.rules)]
-        whole = Path(folder, "whole.so") if options.verify else output
-        if options.verify:
-            # What is emitted for another compiler has no kernels to run.
-            runnable = [flag for flag in flags if not flag.startswith(("--emit", "--opset"))]
-            rewrites = _run(job, rules, whole, [*runnable, *checks])["rewrites"]
-
-            def library_after(count: int) -> Path:
-                if count == len(rewrites):
-                    return whole
-                partial, plain = Path(folder, f"{count}.so"), dataclasses.replace(job, target=None)
-                kept = [flag for flag in runnable if flag != "--no-fallback"]
-                _run(plain, rules, partial, [*kept, f"--most-rewrites={count}"])
-                return partial
-
-            error = verify(job.source, job.shapes, job.train, rewrites, library_after)
+        # What is emitted for another compiler has no kernels to run.
+        skipped = ("--emit", "--opset", "--weights-beside")
+        runnable = [flag for flag in flags if not flag.startswith(skipped)]
+        errors = [
+            _verify(dataclasses.replace(job, sources={"": source}), rules, runnable, checks)
+            for source in (job.sources.values() if options.verify else ())
+        ]
         report = _run(job, rules, output, [*flags, *checks])
     if options.verify:
-        report["verified_error"] = error
+        report["verified_error"] = max(errors)
     for name in options.explain:
         lines = [f"graphopt: rule {name} x{report['rules'][name]['hits']}"]
         print(*lines, *report["rules"][name]["misses"], sep="\n  missed ", file=sys.stderr)
     return report
+
+
+def _verify(job: Job, rules: Sequence[Path], flags: Sequence[str], checks: Sequence[str]) -> float:
+    with temporary_folder() as folder:
+        whole = Path(folder, "whole.so")
+        rewrites = _run(job, rules, whole, [*flags, *checks])["rewrites"]
+
+        def library_after(count: int) -> Path:
+            if count == len(rewrites):
+                return whole
+            partial, plain = Path(folder, f"{count}.so"), dataclasses.replace(job, target=None)
+            kept = [flag for flag in flags if flag != "--no-fallback"]
+            _run(plain, rules, partial, [*kept, f"--most-rewrites={count}"])
+            return partial
+
+        return verify(job.sources[""], job.shapes, job.train, rewrites, library_after)
 
 
 def _as_file(rule: File | Rule, folder: Path, index: int) -> Path:
@@ -121,7 +129,16 @@ def _run(job: Job, rules: Sequence[Path], output: Path, flags: Sequence[str]) ->
     is_needed = bool(passes or derivatives or registered)
     with temporary_folder() as folder, serving(passes, is_needed) as sockets:
         report = Path(folder, "report.json")
-        command = [job.source, "-o", output, "--report", report, "--quiet", *settings]
+        inputs = [f"{name}={path}" if name else path for name, path in job.sources.items()]
+        command: list[str | Path] = [
+            *inputs,
+            "-o",
+            output,
+            "--report",
+            report,
+            "--quiet",
+            *settings,
+        ]
         command += [f"{flag}={file}" for flag, file in files]
         command += [f"--host={number}" for number in sockets]
         # The cache goes by the files' contents, and not by their names.

@@ -10,7 +10,7 @@ from graphopt._rules.rule import Rule
 
 
 def compile(
-    path: File,
+    path: File | Mapping[str, File],
     output: File,
     *,
     rules: Sequence[File | Rule] = (),
@@ -28,6 +28,7 @@ def compile(
     """Compiles a graph, a .pt2 file or TorchScript as the CLI does, and returns the JSON report.
 
     Unlike the CLI, it runs the passes, the custom ops and the derivatives of this process.
+    Several files, by name, become the entry points of one library.
     `shapes` are as for --shape, and `flags` are any others, such as `["--arch=portable"]`.
     If a check fails, `output` is left as it was.
     """
@@ -36,7 +37,12 @@ def compile(
     rewriting = Rewriting(
         rules, plugins, passes, disable, expect or {}, explain, verify, memory_budget
     )
-    job = Job(Path(path).absolute(), rewriting, shapes=shapes, train=train)
+    if isinstance(path, Mapping) and not (path and all(map(str.isidentifier, path))):
+        raise ValueError(f"the entry points need names that are identifiers, not {[*path]}")
+    named = path.items() if isinstance(path, Mapping) else [("", path)]
+    job = Job(
+        {name: Path(file).absolute() for name, file in named}, rewriting, shapes=shapes, train=train
+    )
     report = compile_job(job, Path(output).absolute(), flags)
     check_declarations(report["custom_schemas"])
     return report

@@ -1,6 +1,5 @@
-"""A compiled library, called with the model's own arguments."""
+"""A compiled library, with its stored weights. Calling it calls its first entry point."""
 
-import json
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -9,24 +8,10 @@ from torch import Tensor, nn
 
 from graphopt._errors import Error
 from graphopt._native import extension
-from graphopt._runtime import structure
 from graphopt._runtime.binding import Binding, describe_model
+from graphopt._runtime.entry_point import EntryPoint, Stored, convention_of
 from graphopt._runtime.library import LibraryFile
 from graphopt._runtime.structure import Description
-
-
-def _convention_of(library: "extension.Library") -> Description:
-    """How the model's arguments and results map to the library's inputs and outputs."""
-    metadata = json.loads(library.description).get("metadata") or {}
-    if recorded := metadata.get("python"):
-        return dict(recorded)
-    # graphopt.export did not write this graph, so it takes and returns flat tensors.
-    outputs = [{"tensor": index} for index in range(len(library.outputs))]
-    ports = enumerate(library.inputs)
-    return {
-        "arguments": [{"name": p.name, "tensor": index} for index, p in ports if not p.is_state],
-        "result": outputs[0] if len(outputs) == 1 else structure.tuple_of(outputs),
-    }
 
 
 def _exported_model(convention: Description, model: nn.Module) -> Description:
@@ -37,163 +22,92 @@ def _exported_model(convention: Description, model: nn.Module) -> Description:
     return exported
 
 
-class _WithoutBackward(torch.autograd.Function):
-    """The results need a gradient, as eager's would, and asking for it is an error."""
+def _stored_weights(libraries: list["extension.Library"]) -> Stored:
+    stored: Stored = {}
+    ports = [library.inputs for library in libraries]
+    pairs = [*zip(libraries, ports, strict=True)]
+    trained = {inputs[dx.of].name for library, inputs in pairs for dx in library.gradients}
+    for library, inputs in pairs:
+        for n, port in enumerate(inputs):
+            if library.reads_in_place(n):
+                stored.setdefault(port.name, None)
+            elif stored.get(port.name) is None and (copy := library.stored_weight(n)) is not None:
+                stored[port.name] = nn.Parameter(copy) if port.name in trained else copy
+    return stored
 
-    @staticmethod
-    def forward(ctx: Any, call: Callable[[], Any], name: str, *_: Tensor) -> Any:
-        ctx.input_name = name
-        return call()
 
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> Any:
-        raise Error(f"'{ctx.input_name}' needs a gradient, but the library has no backward")
-
-
-class Loaded:
+class Loaded(EntryPoint):
     """Users' pickles name this class, LibraryFile and Binding, and hold their __getstate__."""
 
     def __init__(self, file: LibraryFile, model: nn.Module | None) -> None:
-        ports, convention = file.library.inputs, _convention_of(file.library)
-        self._file, self._binding = file, None
-        # None stands for a weight that is read inside the library, until `weights` is asked for.
-        self._stored: dict[str, Tensor | None] = {}
-        trained = {gradient.of for gradient in file.library.gradients}
-        for n, port in enumerate(ports):
-            if file.library.reads_in_place(n):
-                self._stored[port.name] = None
-            elif (copy := file.library.stored_weight(n)) is not None:
-                self._stored[port.name] = nn.Parameter(copy) if n in trained else copy
-        state = [port.name for port in ports if port.is_state]
-        if model is not None and (folded := convention.get("folded")):
+        self._file, self._libraries = file, file.library.entry_points()
+        self._stored = _stored_weights(self._libraries)
+        self._open_entry_points([self._bind_model(each, model) for each in self._libraries])
+
+    def _bind_model(self, library: "extension.Library", model: nn.Module | None) -> Binding | None:
+        state = [port.name for port in library.inputs if port.is_state]
+        if model is None:
+            if self._stored and (missing := [name for name in state if name not in self._stored]):
+                raise Error(
+                    f"the library needs '{missing[0]}', so it must be loaded with the model"
+                )
+            return None
+        convention = convention_of(library)
+        if folded := convention.get("folded"):
             raise Error(
                 f"the library holds only what rules made of '{folded[0]}', so it cannot follow a "
                 "model's weights; load it without the model, or compile with --disable fold_weights"
             )
-        if model is not None:
-            self._binding = Binding(model, state, self.weights, _exported_model(convention, model))
-        elif self._stored and (missing := [name for name in state if name not in self._stored]):
-            raise Error(f"the library needs '{missing[0]}', so it must be loaded with the model")
-        self._prepare_calls(convention)
+        return Binding(model, state, self.weights, _exported_model(convention, model))
+
+    def _open_entry_points(self, bindings: list[Binding | None]) -> None:
+        super().__init__(self._libraries[0], self._stored, bindings[0])
+        others = zip(self._libraries[1:], bindings[1:], strict=True)
+        self._others = {x.name: EntryPoint(x, self._stored, binding) for x, binding in others}
+        self._bindings = bindings
+
+    @property
+    def entries(self) -> dict[str, Callable[..., Any]]:
+        """The entry points by name. They share `weights`."""
+        return {self._libraries[0].name: self, **self._others}
 
     @property
     def weights(self) -> dict[str, Tensor]:
         """Tensors of the stored weights, which later calls read."""
-        for n, port in enumerate(self._file.library.inputs):
-            if port.name in self._stored and self._stored[port.name] is None:
-                with torch.inference_mode(False):
-                    self._stored[port.name] = self._file.library.stored_weight(n)
+        for library in self._libraries if any(x is None for x in self._stored.values()) else []:
+            for n, port in enumerate(library.inputs):
+                if port.name in self._stored and self._stored[port.name] is None:
+                    with torch.inference_mode(False):
+                        self._stored[port.name] = library.stored_weight(n)
         return cast(dict[str, Tensor], self._stored)
 
     @weights.setter
     def weights(self, weights: dict[str, Tensor]) -> None:
-        self._stored = cast(dict[str, Tensor | None], weights)
+        self._stored = cast(Stored, weights)
+        self._open_entry_points(self._bindings)
 
     def parameters(self) -> list[Tensor]:
         """The stored weights that get gradients, for an optimizer."""
         return [weight for weight in self.weights.values() if weight.requires_grad]
 
+    @torch.no_grad()
+    def reset(self) -> None:
+        """Gives each of `weights` that an entry point writes its stored value again."""
+        if self._binding is not None:
+            raise Error("a library that was loaded with a model has the model's state; reset that")
+        for library in self._libraries:
+            for n, port in enumerate(library.inputs):
+                is_state = port.is_written or port.name == "optimizer.lr"
+                if is_state and (state := self._stored.get(port.name)) is not None:
+                    if (value := library.stored_weight(n)) is None:
+                        raise Error("the stored values lie beside the library; load it again")
+                    state.copy_(value)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {"file": self._file, "weights": self.weights, "binding": self._binding}
+        state = {"file": self._file, "weights": self.weights, "binding": self._binding}
+        return state | {"more_bindings": self._bindings[1:]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._file, self.weights, self._binding = state["file"], state["weights"], state["binding"]
-        self._prepare_calls(_convention_of(self._file.library))
-
-    def _prepare_calls(self, convention: Description) -> None:
-        library = self._file.library
-        self._call, self.synchronize = library.call, library.synchronize
-        self._names = [port.name for port in library.inputs]
-        self._result: Description = convention["result"]
-        self._assignments: list[Description] = convention.get("assignments", [])
-        self._replaced: list[str] = convention.get("replaced", [])
-        # `_frozen` lists the inputs that get no gradient from the library. Export knows them if it
-        # ran with gradients on; otherwise they are all the inputs.
-        self._has_backward = bool(library.gradients)
-        is_known = self._has_backward or convention.get("gradients", False)
-        self._frozen: list[int] = (
-            convention.get("frozen", []) if is_known else [*range(len(self._names))]
-        )
-        self._is_state = [port.is_state for port in library.inputs]
-
-        ports = enumerate(library.inputs)
-        state: list[Description] = [{"name": p.name, "tensor": n} for n, p in ports if p.is_state]
-        bound = state if self._binding or self._stored else []
-        self._bound_names = [entry["name"] for entry in bound]
-        self._bound_indices = [entry["tensor"] for entry in bound]
-        self._parameters: list[Description] = state[len(bound) :] + convention["arguments"]
-        indices = self._bound_indices + [entry.get("tensor") for entry in self._parameters]
-        self._open = sorted({*range(len(self._names))} - {*self._bound_indices})
-        gathered = self._bound_indices + self._open
-        # For each input, its place among the state and then the other inputs.
-        self._order = sorted(range(len(gathered)), key=gathered.__getitem__)
-        is_flat = None not in indices and len(indices) == len(self._names)
-        # For each input, its place among the state and the arguments, unless those are nested.
-        self._places = sorted(range(len(indices)), key=indices.__getitem__) if is_flat else None
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        binding = self._binding
-        state = binding.state() if binding else map(self._stored.__getitem__, self._bound_names)
-        if self._places is not None and not kwargs and len(args) == len(self._parameters):
-            inputs = [*map([*state, *args].__getitem__, self._places)]
-        else:
-            found = self._bind(args, kwargs)
-            inputs = [*map([*state, *map(found.__getitem__, self._open)].__getitem__, self._order)]
-        if binding is None or not (self._assignments or self._replaced):
-            return structure.build(self._result, self._run(inputs))
-        return self._run_and_assign(binding.model, inputs)
-
-    def _run(self, inputs: list[Any]) -> Any:
-        if not self._frozen or not torch.is_grad_enabled():
-            return self._call(*inputs)
-        wanting = [n for n in self._frozen if getattr(inputs[n], "requires_grad", False)]
-        if not wanting:
-            return self._call(*inputs)
-        # Weights have requires_grad by default, in inference too. So with a library that has no
-        # backward, they are an error only once a gradient is asked for.
-        for index in wanting:
-            if self._has_backward or not self._is_state[index]:
-                raise Error(
-                    f"'{self._names[index]}' needs a gradient, but did not at export; export it "
-                    "with one, or call the library under no_grad"
-                )
-        weights = (inputs[index] for index in wanting)
-        return _WithoutBackward.apply(
-            lambda: self._call(*inputs), self._names[wanting[0]], *weights
-        )
-
-    def _run_and_assign(self, model: nn.Module, inputs: list[Any]) -> Any:
-        # Where the model assigns a new buffer, the library writes in place. It gets a clone, so
-        # that whoever holds the old tensor sees no change.
-        replaced = {name: self._names.index(name) for name in self._replaced}
-        for index in replaced.values():
-            inputs[index] = inputs[index].clone()
-        outputs = self._run(inputs)
-        for name, index in replaced.items():
-            path, _, key = name.rpartition(".")
-            setattr(model.get_submodule(path), key, inputs[index])
-        for assignment in self._assignments:
-            attributes = vars(model.get_submodule(assignment["module"]))
-            value = structure.build(assignment["value"], outputs)
-            if assignment["appends"]:
-                attributes[assignment["name"]].append(value)
-            elif assignment["key"] is not None:
-                attributes[assignment["name"]][assignment["key"]] = value
-            else:
-                attributes[assignment["name"]] = value
-        return structure.build(self._result, outputs)
-
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int, Any]:
-        if len(args) > len(self._parameters):
-            raise TypeError(f"expected {len(self._parameters)} arguments, found {len(args)}")
-        names = [parameter["name"] for parameter in self._parameters]
-        if unknown := sorted(kwargs.keys() - names[len(args) :]):
-            raise TypeError(f"unexpected or repeated argument '{unknown[0]}'")
-        tensors: dict[int, Any] = {}
-        for position, (name, parameter) in enumerate(zip(names, self._parameters, strict=True)):
-            if position < len(args) or name in kwargs:
-                value = args[position] if position < len(args) else kwargs.pop(name)
-                structure.collect(parameter, value, name, tensors)
-            elif any("tensor" in leaf for leaf in structure.leaves(parameter)):
-                raise TypeError(f"missing argument '{name}'")
-        return tensors
+        self._file, self._stored = state["file"], state["weights"]
+        self._libraries = self._file.library.entry_points()
+        self._open_entry_points([state["binding"], *state.get("more_bindings", [])])

@@ -3,14 +3,21 @@
 import contextlib
 import ctypes
 import functools
+import io
+import json
 import os
+import shutil
 import struct
 from pathlib import Path
+from typing import BinaryIO
 
 from graphopt._cli import library_folder
 from graphopt._errors import Error
 from graphopt._files import temporary_folder, temporary_folder_error
 from graphopt._native import extension
+
+# The names of the symbols and the libraries that it needs come before all code and weights.
+_NAMES_END = 4 << 20
 
 
 class LibraryFile:
@@ -31,28 +38,55 @@ class LibraryFile:
 
 
 def open_library(image: bytes, name: str) -> "extension.Library":
-    if not image.startswith(b"\x7fELF") or b"graphopt_entry\0" not in image:
-        raise Error(f"cannot load {name}: it is not a library that graphopt compiled")
-    # The section headers come last. dlopen would crash on a file that ends early.
-    headers, header_size, header_count = struct.unpack_from("=Q10xHH", image.ljust(64), 40)
-    if headers + header_size * header_count > len(image):
-        raise Error(f"cannot load {name}: the file is truncated")
+    return open_copy(io.BytesIO(image), name)
+
+
+def open_copy(file: BinaryIO, name: str, with_weights: bool = False) -> "extension.Library":
+    """`with_weights` takes those that lie beside the library too, if that is where it has them."""
     # dlopen caches by name and maps the file itself. A private copy lets the original be replaced.
     with temporary_folder() as folder:
         if os.statvfs(folder).f_flag & os.ST_NOEXEC:
             raise temporary_folder_error("is mounted noexec, so no library can be loaded from it")
         private = Path(folder, Path(name).name)
-        private.write_bytes(image)
+        start = file.read(_NAMES_END)
+        with private.open("wb") as copy:
+            copy.write(start)
+            shutil.copyfileobj(file, copy, _NAMES_END)
+        _check_is_library(start, private.stat().st_size, name)
         # A bundle's libraries lie beside it.
         if (bundled := Path(name).absolute().with_name("lib")).is_dir():
             Path(folder, "lib").symlink_to(bundled)
-        if b"libgraphopt_torch.so\0" in image:
+        if b"libgraphopt_torch.so\0" in start:
             _load_bridge()
         try:
-            return extension.Library(str(private))
+            library = extension.Library(str(private))
+            if with_weights and json.loads(library.description).get("weights_beside"):
+                _copy_weights(Path(name), private)
+                library.open_weights_beside()
         except RuntimeError as error:
-            reason = str(error).removeprefix(f"{private}: ")
+            reason = (
+                str(error).removeprefix(f"{private}: ").replace(str(folder), str(Path(name).parent))
+            )
             raise Error(f"cannot load {name}: {reason}") from None
+        return library
+
+
+def _check_is_library(start: bytes, size: int, name: str) -> None:
+    if not start.startswith(b"\x7fELF") or b"graphopt_entry\0" not in start:
+        raise Error(f"cannot load {name}: it is not a library that graphopt compiled")
+    # The section headers come last. dlopen would crash on a file that ends early.
+    headers, header_size, header_count = struct.unpack_from("=Q10xHH", start.ljust(64), 40)
+    if headers + header_size * header_count > size:
+        raise Error(f"cannot load {name}: the file is truncated")
+
+
+def _copy_weights(library: Path, private: Path) -> None:
+    if not (weights := library.with_suffix(".safetensors")).is_file():
+        raise Error(
+            f"cannot load {library}: its weights belong in {weights}, which is missing\n"
+            "  help: keep the two files together"
+        )
+    shutil.copyfile(weights, private.with_suffix(".safetensors"))
 
 
 @functools.cache

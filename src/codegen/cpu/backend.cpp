@@ -66,7 +66,7 @@ class CpuBackend final : public Backend {
     return kCpuHeaders;
   }
 
-  [[nodiscard]] std::string build(const Source& source, const std::vector<Input>& inputs,
+  [[nodiscard]] SharedBytes build(const Source& source, const std::vector<Input>& inputs,
                                   const Progress& progress,
                                   std::vector<std::filesystem::path>& kernel_files) const override {
     std::vector<Unit> units = {{table_unit(*this, source), compile_command("-O0")}};

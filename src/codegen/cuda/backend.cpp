@@ -136,7 +136,7 @@ class CudaBackend final : public Backend {
     return std::string(kCudaHeaders) + (has_halves ? kCudaHalfHeaders : "");
   }
 
-  [[nodiscard]] std::string build(const Source& source, const std::vector<Input>& inputs,
+  [[nodiscard]] SharedBytes build(const Source& source, const std::vector<Input>& inputs,
                                   const Progress& progress,
                                   std::vector<std::filesystem::path>& kernel_files) const override {
     return build_library(*this, source, inputs, options_.arch, progress, kernel_files);

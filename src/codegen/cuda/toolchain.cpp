@@ -163,7 +163,7 @@ fs::path find_nvcc() {
   return {};
 }
 
-std::string build_library(const Backend& backend, const Source& source,
+SharedBytes build_library(const Backend& backend, const Source& source,
                           const std::vector<Input>& inputs, const std::string& arch,
                           const Progress& progress, std::vector<fs::path>& kernel_files) {
   const fs::path nvcc = require_nvcc();

@@ -11,7 +11,7 @@ std::filesystem::path find_nvcc();
 
 // Compiles with nvcc the kernels, and the sources of the runtime that they need. `arch` is such as
 // "sm_90", or "native" or "portable".
-std::string build_library(const Backend& backend, const Source& source,
+SharedBytes build_library(const Backend& backend, const Source& source,
                           const std::vector<Input>& inputs, const std::string& arch,
                           const Progress& progress,
                           std::vector<std::filesystem::path>& kernel_files);

@@ -1,0 +1,108 @@
+#include "driver/entry_points.h"
+
+#include <algorithm>
+#include <map>
+
+#include "format/json_text.h"
+#include "format/weights.h"
+#include "runtime/program.h"
+#include "support/format.h"
+
+namespace graphopt {
+namespace {
+
+void add_written_labels(const Graph& graph, std::set<std::string>& labels) {
+  for (const Exit& mutation : graph.exits(Exit::Kind::Mutation)) {
+    const Input& input = graph.inputs()[mutation.input];
+    if (input.role != Input::Role::Argument) labels.insert(input.label);
+  }
+}
+
+// Its writes to the parameters are made by a pass.
+bool has_optimizer(const Graph& graph) {
+  const Json metadata = Json::parse(graph.metadata, nullptr, false);
+  return metadata.is_object() && metadata.contains("optimizer");
+}
+
+void check_same(const EntryPoint& first, const Input& a, const EntryPoint& second, const Input& b) {
+  const TensorType& x = a.value->type();
+  const TensorType& y = b.value->type();
+  if (x.dtype != y.dtype || x.sizes != y.sizes || !same_strides(x.sizes, x.strides, y.strides)) {
+    fail("'{}' is {} in '{}', but {} in '{}'\n  help: entry points share what has the same name",
+         a.label, x, first.name, y, second.name);
+  }
+  if (a.weight && b.weight && a.weight != b.weight && *a.weight != *b.weight) {
+    fail(
+        "'{}' has different values in '{}' and '{}'\n  help: entry points share what has the same "
+        "name, so export all of them from the model in one state, or only one with its weights",
+        a.label, first.name, second.name);
+  }
+}
+
+}  // namespace
+
+void share_weights(const std::vector<EntryPoint>& entries) {
+  if (entries.size() < 2) return;
+  // For each label, its first input that has a stored value; or its first.
+  std::map<std::string, std::pair<const EntryPoint*, const Input*>> owners;
+  for (const EntryPoint& entry : entries) {
+    for (const Input& input : entry.graph->inputs()) {
+      if (input.role == Input::Role::Argument) continue;
+      auto& owner = owners.try_emplace(input.label, &entry, &input).first->second;
+      check_same(*owner.first, *owner.second, entry, input);
+      if (!owner.second->weight && input.weight) owner = {&entry, &input};
+    }
+  }
+  for (const EntryPoint& entry : entries) {
+    for (int i = 0; i < std::ssize(entry.graph->inputs()); ++i) {
+      const Input& input = entry.graph->inputs()[i];
+      if (input.role == Input::Role::Argument) continue;
+      const auto weight = owners.at(input.label).second->weight;
+      if (!weight) continue;
+      entry.graph->set_weight(i, weight);
+      for (Graph* other : entry.cases) other->set_weight(i, weight);
+    }
+  }
+}
+
+bool reads_others_state(const EntryPoint& entry, const std::vector<EntryPoint>& entries) {
+  std::set<std::string> own;
+  std::set<std::string> others;
+  for (const EntryPoint& each : entries) {
+    if (&each != &entry && has_optimizer(*each.graph)) return true;
+    add_written_labels(*each.graph, &each == &entry ? own : others);
+  }
+  return std::ranges::any_of(entry.graph->inputs(), [&](const Input& input) {
+    return others.contains(input.label) && !own.contains(input.label);
+  });
+}
+
+std::set<std::string> state_labels(const std::vector<EntryPoint>& entries) {
+  std::set<std::string> labels = {runtime::kLearningRates};
+  for (const EntryPoint& entry : entries) {
+    add_written_labels(*entry.graph, labels);
+    for (const Graph* other : entry.cases) add_written_labels(*other, labels);
+  }
+  return labels;
+}
+
+std::vector<Input> all_inputs(const std::vector<EntryPoint>& entries) {
+  std::vector<Input> inputs;
+  for (const EntryPoint& entry : entries)
+    std::ranges::copy(entry.graph->inputs(), std::back_inserter(inputs));
+  return inputs;
+}
+
+std::unique_ptr<Graph> gather_weights(const std::vector<EntryPoint>& entries) {
+  auto weights = std::make_unique<Graph>(entries.front().graph->shared_ops());
+  std::set<std::string> labels;
+  for (Input input : all_inputs(entries)) {
+    if (!input.weight || !labels.insert(input.label).second) continue;
+    input.aliases = -1;
+    weights->add_input(input.value->name(), input.value->type(), input);
+  }
+  weights->weights_id = identify_weights(*weights);
+  return weights;
+}
+
+}  // namespace graphopt
