@@ -41,7 +41,7 @@ if(GRAPHOPT_BUILD_TESTS)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/fuzz)
   # Never built here: the target only shows these to clang-tidy.
-  add_library(built_elsewhere OBJECT EXCLUDE_FROM_ALL benchmarks/peaks.cpp
+  add_library(built_elsewhere OBJECT EXCLUDE_FROM_ALL benchmarks/peaks.cpp benchmarks/shipping.cpp
               examples/own_pass/main.cpp examples/vendor_target/kernels.cpp
               examples/vendor_target/target.cpp src/runtime/onednn/absent.cpp)
   target_include_directories(built_elsewhere PRIVATE src)

@@ -15,8 +15,8 @@ def succeed(*arguments):
     return result.stdout
 
 
-def refusal(status, *arguments):
+def refusal(status, *arguments, **options):
     """Returns the message."""
-    result = run(*arguments)
+    result = run(*arguments, **options)
     assert result.returncode == status, result.stderr
     return result.stderr

@@ -187,3 +187,29 @@ def test_a_llama_with_c_kernels_is_small_and_needs_no_libtorch(tmp_path):
     assert report["native_kernels"]["rms_norm_backward"] == 5
     assert library.stat().st_size < 5e6
     assert "torch" not in subprocess.check_output(["ldd", library], text=True)
+
+
+def tiny_encoder():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    config = hf.BertConfig(vocab_size=50, num_hidden_layers=2, **sizes)
+    return hf.BertModel(config, add_pooling_layer=False).eval()
+
+
+def test_a_cpp_program_generates_eagers_tokens(tmp_path):
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    config = hf.LlamaConfig(90, 32, 48, initializer_range=0.5, tie_word_embeddings=True, **heads)
+    lm, module = hf.LlamaForCausalLM(config).eval(), example("generate/run.py")
+    library = module.build(lm, 32, tmp_path)
+    for prompt in ([5], [5, 17, 3], [*range(3, 20)]):
+        assert len(set(module.generate(library, lm, prompt, 12))) > 1
+    assert len((EXAMPLES / "generate/generate.cpp").read_text().splitlines()) < 60
+
+
+def test_a_cpp_program_embeds_any_batch_on_several_threads(tmp_path):
+    encoder, module = tiny_encoder(), example("embed/run.py")
+    assert module.largest_error(module.build(encoder, tmp_path), encoder, threads=4) < 1e-5
+
+
+def test_a_cpp_program_fine_tunes_stops_and_resumes(tmp_path):
+    losses, expected = example("fine_tune/run.py").both_losses(tiny_encoder(), tmp_path)
+    torch.testing.assert_close(losses, expected, rtol=1e-4, atol=0)

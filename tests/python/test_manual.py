@@ -52,3 +52,5 @@ def test_each_option_is_in_the_manual():
     helps = [run(*command, "--help").stdout for command in ([], ["inspect"], ["bundle"])]
     options = set(re.findall(r"--[a-z-]+", "".join(helps))) - {"--help", "--output"}
     assert {name for name in options if name not in (ROOT / "docs/cli.md").read_text()} == set()
+    options = set(re.findall(r"--[a-z-]+", run("run", "--help").stdout)) - {"--help", "--output"}
+    assert {name for name in options if name not in (ROOT / "docs/deploy.md").read_text()} == set()
