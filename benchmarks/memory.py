@@ -53,18 +53,22 @@ def peak_bytes_with_logits(name: str, settings: measure.Settings) -> measure.Fig
 
 
 def _rise_during(step: measure.Step) -> int:
-    # Start with nothing cached by either allocator.
+    before = restart_peak()
+    for _ in range(2):
+        step()
+    return peak_resident_bytes() - before
+
+
+def restart_peak() -> int:
+    """Returns the bytes that are resident with nothing cached by either allocator."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     extension.trim_pool()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _peak_resident_bytes()
-    for _ in range(2):
-        step()
-    return _peak_resident_bytes() - before
+    return peak_resident_bytes()
 
 
-def _peak_resident_bytes() -> int:
+def peak_resident_bytes() -> int:
     match = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert match
     return int(match[1]) << 10

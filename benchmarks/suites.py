@@ -13,6 +13,7 @@ import many_cores
 import memory
 import serving
 import training
+import whole_steps
 from measure import Figures, Settings
 from workloads import WORKLOADS
 
@@ -152,6 +153,16 @@ SUITES = {
         ratio_name="graphopt / Inductor",
         environment=memory.ENVIRONMENT,
     ),
+    "step-memory": Suite(
+        "Peak memory of an exported step, with its weights and AdamW's state",
+        whole_steps.peak_bytes,
+        cases=("smollm2",),
+        unit="MiB",
+        ratio=lambda figures: figures["graphopt"] / figures["Inductor"],
+        ratio_name="graphopt / Inductor",
+        environment=memory.ENVIRONMENT,
+    ),
+    "step-time": Suite("An exported step with AdamW", whole_steps.times, cases=("smollm2",)),
     "compile": Suite(
         "Cold first step, and the cold command line",
         compilation.times,

@@ -8,6 +8,7 @@ from graphopt._errors import Error, UnsupportedError
 from graphopt._fx.graphs import Graphs, to_fx
 from graphopt._rules.rule import Rule, rule
 from graphopt._runtime.load import load
+from graphopt._runtime.training_state import restore, save
 
 __all__ = [
     "Error",
@@ -18,6 +19,8 @@ __all__ = [
     "compile",
     "export",
     "load",
+    "restore",
     "rule",
+    "save",
     "to_fx",
 ]

@@ -154,6 +154,23 @@ def has_global_module_hooks() -> bool:
     return any(getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES)
 
 
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """A replaced `step` counts, but not the wrapper by which a scheduler notices a step."""
+    module = importlib.import_module("torch.optim.optimizer")
+    step = vars(optimizer).get("step")
+    return bool(
+        (step is not None and not hasattr(step, "_wrapped_by_lr_sched"))
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or module._global_optimizer_pre_hooks
+        or module._global_optimizer_post_hooks
+    )
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """None unless it is a view."""
     return tensor._base

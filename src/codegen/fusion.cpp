@@ -124,6 +124,10 @@ class Fuser {
     }
     std::vector<Launch> launches;
     for (const int group : order_) launches.push_back(std::move(groups_[group].launch));
+    // A whole step has no backward for its caller to run. Its phases only keep kernels apart.
+    if (program_.tangents.empty() && program_.gradients.empty()) {
+      for (Launch& launch : launches) launch.phase = Phase::Forward;
+    }
     return launches;
   }
 

@@ -5,6 +5,7 @@
 #include "codegen/cuda/backend.h"
 #include "driver/compilation.h"
 #include "driver/optimization.h"
+#include "format/optimizer.h"
 #include "format/weights.h"
 #include "frontend/training.h"
 #include "graphopt/json.h"
@@ -162,10 +163,13 @@ void complete_custom_ops(OpTable& ops, const CompileOptions& options) {
 double verify_rewrites(Graph& original, const std::filesystem::path& archive,
                        const std::vector<std::string>& rewrites, const std::string& artifact,
                        const CompileOptions& options) {
+  // A whole step is verified as its pair, since Adam magnifies the rounding of a tiny gradient.
+  const bool is_step = original.has_backward && has_optimizer(original);
+  if (is_step) remove_optimizer(original);
   const std::unique_ptr<Graph> reference = original.clone();
   spell_out_formulas(*reference, [](const Op& op) { return !ops::is_registered_here(op); });
   return verify_against_torch(*reference, archive, rewrites, [&](size_t steps) {
-    if (steps == rewrites.size() && options.emit == Emit::Library) return artifact;
+    if (steps == rewrites.size() && options.emit == Emit::Library && !is_step) return artifact;
     CompileOptions partial = unobserved(options);
     if (steps < rewrites.size()) partial.target = cpu_target();
     partial.most_rewrites = steps;

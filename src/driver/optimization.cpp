@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "driver/weight_folding.h"
+#include "format/optimizer.h"
 #include "format/weights.h"
 #include "graphopt/passes.h"
 #include "ops/default_dtype.h"
@@ -17,6 +18,7 @@
 #include "passes/gpu_pooling.h"
 #include "passes/mixed_products.h"
 #include "passes/partition.h"
+#include "passes/whole_step.h"
 #include "report/graph_survey.h"
 #include "rules/recomposition.h"
 #include "support/format.h"
@@ -72,6 +74,10 @@ bool wants_some_ops_whole(const Job& job) {
 bool has_weights_to_fold(const Job& job) {
   return has_rules(job) && has_weights(job.graph) && !job.graph.has_backward &&
          job.options.emit == Emit::Library && targets::backend_of(job.target) == "cpu";
+}
+
+bool is_pair_with_optimizer(const Job& job) {
+  return job.graph.has_backward && has_optimizer(job.graph);
 }
 
 bool has_formulas(const Job& job) {
@@ -246,6 +252,14 @@ void decompose_new_ops(Job& job) {
   decompose_additions(job.graph, job.target, job.nodes_before_packing.value_or(job.graph.nodes()));
 }
 
+void drop_gradients(Job& job) { drop_unused_gradients(job.graph); }
+
+void join_into_step(Job& job) {
+  const std::vector<Node*> settled = job.graph.nodes();
+  make_whole_step(job.graph);
+  if (opset_is_decomposed(job)) decompose_additions(job.graph, job.target, settled);
+}
+
 void expand_into_aten(Job& job) { expand_internal_ops(job.graph, job.target); }
 
 void overlap(Job& job) { overlap_collectives(job.graph); }
@@ -263,6 +277,7 @@ constexpr std::array kPasses = {
     Pass{"rewrite", apply_rules, every_time},
     Pass{"recompose", recompose_wanted_ops, wants_some_ops_whole},
     Pass{"fusions", apply_fusions, opset_is_lowered, Need::Optional},
+    Pass{"step", drop_gradients, is_pair_with_optimizer},
     Pass{"fold_weights", fold_weights, has_weights_to_fold, Need::Optional},
     Pass{"formulas", choose_formulas_or_kernels, has_formulas},
     Pass{"simplify", simplify, needs_optimizing, Need::Optional},
@@ -277,6 +292,7 @@ constexpr std::array kPasses = {
     Pass{"partition", choose_what_forward_saves, needs_optimizing},
     Pass{"pack", pack_saved_values, has_rules},
     Pass{"decompose", decompose_new_ops, may_have_new_ops_to_decompose},
+    Pass{"step", join_into_step, is_pair_with_optimizer},
     Pass{"expand", expand_into_aten, has_internal_ops_to_expand},
     Pass{"overlap", overlap, has_collectives_to_overlap, Need::Optional},
 };

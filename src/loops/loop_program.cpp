@@ -67,17 +67,19 @@ Accesses accesses(const Step& step) {
   return std::visit([](const auto& work) { return accesses(work); }, step.work);
 }
 
+bool is_check(const ExprNode& node) {
+  const bool divides = node.kind == ExprNode::Kind::Apply && is_integer(node.dtype) &&
+                       node.primitive >= Primitive::TruncDivide &&
+                       node.primitive <= Primitive::Fmod;
+  const bool may_divide_by_zero = divides && (node.operands[1]->kind != ExprNode::Kind::Integer ||
+                                              !always(not_equal(node.operands[1]->index, 0)));
+  return may_divide_by_zero || node.kind == ExprNode::Kind::Bind ||
+         node.kind == ExprNode::Kind::Require;
+}
+
 bool can_fail(const Expr& expr) {
   bool checks = false;
-  for_each_node(expr, [&](const ExprNode& node) {
-    const bool divides = node.kind == ExprNode::Kind::Apply && is_integer(node.dtype) &&
-                         node.primitive >= Primitive::TruncDivide &&
-                         node.primitive <= Primitive::Fmod;
-    const bool may_divide_by_zero = divides && (node.operands[1]->kind != ExprNode::Kind::Integer ||
-                                                !always(not_equal(node.operands[1]->index, 0)));
-    checks = checks || may_divide_by_zero || node.kind == ExprNode::Kind::Bind ||
-             node.kind == ExprNode::Kind::Require;
-  });
+  for_each_node(expr, [&](const ExprNode& node) { checks = checks || is_check(node); });
   return checks;
 }
 

@@ -65,6 +65,7 @@ Accesses accesses(const RoutineCall& call);
 Accesses accesses(const Step& step);
 
 // Whether the data can make it fail, as an index out of range does.
+bool is_check(const ExprNode& node);  // leaving its operands aside
 bool can_fail(const Expr& expr);
 bool can_fail(const Step& step);
 

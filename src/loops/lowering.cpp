@@ -1,9 +1,12 @@
 #include "loops/lowering.h"
 
 #include <algorithm>
+#include <unordered_map>
 
+#include "format/optimizer.h"
 #include "loops/in_place.h"
 #include "loops/magnitudes.h"
+#include "loops/step_phases.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -62,14 +65,32 @@ Lowering::Lowering(const Graph& graph, LoweringStyle style)
 LoopProgram Lowering::run(const Graph& graph,
                           const std::function<void(Lowering&, const Node&)>& call_in_torch,
                           LoweringStyle style) {
+  if (graph.has_backward || !has_optimizer(graph))
+    return lower_in_order(graph, call_in_torch, style, false);
+  const std::unique_ptr<Graph> pair = split_after_outputs(graph);
+  LoopProgram program = lower_in_order(*pair, call_in_torch, style, true);
+  std::unordered_map<const Node*, const Node*> originals;
+  const std::vector<Node*> nodes = graph.nodes();
+  for (size_t i = 0; const Node* node : pair->nodes()) originals[node] = nodes[i++];
+  for (Step& step : program.steps) step.node = originals[step.node];
+  return program;
+}
+
+LoopProgram Lowering::lower_in_order(
+    const Graph& graph, const std::function<void(Lowering&, const Node&)>& call_in_torch,
+    LoweringStyle style, bool is_whole_step) {
   Lowering first(graph, style);
+  first.is_whole_step_ = is_whole_step;
   first.lower_graph(call_in_torch);
   // Writes to inputs must be emitted before the next node that can fail, but only lowering a node
   // shows whether it can. So a graph that has both is lowered again, with those nodes known.
   Lowering second(graph, style);
   second.fallible_nodes_ = first.found_fallible_;
-  if (!second.fallible_nodes_.empty()) second.lower_graph(call_in_torch);
-  LoopProgram& program = (second.fallible_nodes_.empty() ? first : second).program_;
+  second.is_whole_step_ = is_whole_step;
+  if (is_whole_step) second.last_risk_ = last_risk_in_backward(first.program_);
+  const bool is_repeated = !second.fallible_nodes_.empty() || second.last_risk_ != nullptr;
+  if (is_repeated) second.lower_graph(call_in_torch);
+  LoopProgram& program = (is_repeated ? second : first).program_;
   update_in_place(program);
   return std::move(program);
 }
@@ -84,6 +105,7 @@ void Lowering::lower_graph(const std::function<void(Lowering&, const Node&)>& ca
       const size_t first_step = program_.steps.size();
       in_context([&] { return describe(*node); }, [&] { lower(*node, call_in_torch); });
       after_node(*node, first_step);
+      if (is_whole_step_ && phase == Phase::Backward) update_parameters_after(*node);
     }
     node_ = nullptr;
   };

@@ -152,6 +152,9 @@ class Lowering {
   State& state(const Value* value) { return states_[value->id()]; }
 
   // lowering.cpp: the walk over the graph, and what gets a buffer
+  static LoopProgram lower_in_order(
+      const Graph& graph, const std::function<void(Lowering&, const Node&)>& call_in_torch,
+      LoweringStyle style, bool is_whole_step);
   void lower_graph(const std::function<void(Lowering&, const Node&)>& call_in_torch);
   void lower(const Node& node, const std::function<void(Lowering&, const Node&)>& call_in_torch);
   bool deserves_buffer(const Value& base);
@@ -181,6 +184,8 @@ class Lowering {
   void start_writes();
   void before_node(const Node& node);
   void after_node(const Node& node, size_t first_step);
+  void update_parameters_after(const Node& node);
+  void write_what_is_ready();
   void write(const std::vector<Exit>& mutations);
   bool is_lowered(const Value* value);
   [[nodiscard]] Strided input_memory(int input) const;
@@ -208,6 +213,8 @@ class Lowering {
   Condition guard_;
   std::vector<Expr> binds_;  // by variable, from kFirstBoundVariable
   int random_streams_ = 0;
+  bool is_whole_step_ = false;
+  const Node* last_risk_ = nullptr;  // A whole step updates nothing until this node has run.
 };
 
 }  // namespace graphopt

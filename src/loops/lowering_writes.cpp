@@ -39,9 +39,24 @@ Strided Lowering::input_memory(int input) const {
   return {input, at_start(graph_.inputs()[input].value->type())};
 }
 
-// Before a node that can fail, emits the pending writes whose values are ready.
 void Lowering::before_node(const Node& node) {
-  if (!fallible_nodes_.contains(&node)) return;
+  if (fallible_nodes_.contains(&node)) write_what_is_ready();
+}
+
+// A whole step writes to a parameter and its state at once, which frees the parameter's gradient.
+void Lowering::update_parameters_after(const Node& node) {
+  if (&node == last_risk_) last_risk_ = nullptr;
+  if (last_risk_ != nullptr || node.results().size() != 1 || node.result() == nullptr) return;
+  const bool gives_parameter = std::ranges::any_of(node.result()->exits(), [&](int index) {
+    const Exit& exit = graph_.exits()[index];
+    return exit.kind == Exit::Kind::Mutation &&
+           graph_.inputs()[exit.input].role == Input::Role::Parameter;
+  });
+  if (gives_parameter) write_what_is_ready();
+}
+
+// Emits the pending writes whose values have been lowered.
+void Lowering::write_what_is_ready() {
   // A write to an input that shares its storage with another waits until the end of the phase,
   // since the graph reads the old values through that other input.
   const auto waits = [&](const Exit& mutation) {
@@ -89,7 +104,7 @@ void Lowering::after_node(const Node& node, size_t first_step) {
   for (const Value* result : node.results()) {
     if (result != nullptr) state(result).is_lowered = true;
   }
-  if (pending_writes_.empty() || node.is_view()) return;
+  if ((pending_writes_.empty() && !is_whole_step_) || node.is_view()) return;
   // A result that can fail is realized now. Inlined into a consumer, it could fail after a later
   // write.
   for (const Value* result : node.results()) {
@@ -97,6 +112,8 @@ void Lowering::after_node(const Node& node, size_t first_step) {
         can_fail(element(result)))
       realize(result);
   }
+  // In a whole step's backward, the writes wait for what can fail instead.
+  if (pending_writes_.empty() || (is_whole_step_ && phase_ == Phase::Backward)) return;
   if (std::ranges::any_of(std::span(program_.steps).subspan(first_step),
                           [](const Step& step) { return can_fail(step); }))
     found_fallible_.insert(&node);

@@ -18,6 +18,7 @@ from graphopt._capture.gpu import gpu_among, tracing_for_gpu
 from graphopt._capture.keep import checked_keep, tracing_whole
 from graphopt._capture.layouts import check_observed_layouts
 from graphopt._capture.pair import Pair, split
+from graphopt._capture.purpose import Purpose
 from graphopt._capture.repetition import check_calls_repeat
 from graphopt._capture.size_names import showing_sizes_as
 from graphopt._capture.tracing import trace
@@ -41,17 +42,17 @@ def capture(
     *,
     method: str | None = None,
     cases_with_backward: bool = False,
-    stores_state: bool = False,
+    purpose: Purpose | None = None,
 ) -> Captured:
     """`method` names what to trace in place of `forward`.
 
     `cases_with_backward` asks for the graphs for sizes of 1 even if the model has a backward.
-    `stores_state` traces each parameter and buffer as a library would hold it: dense, on its own.
     """
     kept = checked_keep(keep)
     model = uncompiled(model)
-    arguments = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}), method
-    call, examples = FlatCall(model, *arguments), Examples(stores_state)
+    positional = (args,) if isinstance(args, Tensor) else tuple(args)
+    arguments = positional, dict(kwargs or {}), method, purpose
+    call, examples = FlatCall(model, *arguments), Examples()
     with (
         tracing_whole(kept),
         tracing_checks_plainly(),

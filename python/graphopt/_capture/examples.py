@@ -63,8 +63,7 @@ def request_at(request: Any, keys: Sequence[str]) -> Any:
 
 
 class Examples:
-    def __init__(self, stores_state: bool = False) -> None:
-        self._stores_state = stores_state
+    def __init__(self) -> None:
         self.env = ShapeEnv(duck_shape=False)
         self.mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
         self.named_sizes: dict[str, torch.SymInt] = {}
@@ -88,16 +87,6 @@ class Examples:
                 storage = fake.new_empty(tensor.untyped_storage().nbytes() // tensor.itemsize)
                 fake = storage.as_strided(sizes, strides, offset).detach()
         return fake.requires_grad_(tensor.requires_grad)
-
-    def as_held(self, fake: Tensor) -> Tensor:
-        """A stored parameter or buffer has no gaps, and starts its own storage."""
-        if not self._stores_state:
-            return fake
-        with self.mode:
-            held = torch.empty_like(fake)
-            if fake.permute(sorted(range(fake.ndim), key=fake.stride, reverse=True)).is_contiguous():
-                held = held.new_empty_strided(fake.shape, fake.stride())  # also along sizes of 1
-        return held.requires_grad_(fake.requires_grad)
 
     def unguarded_convolution_choice(self) -> AbstractContextManager[object]:
         """Tracing asks which of PyTorch's kernels would run a convolution, to learn its layout.

@@ -19,6 +19,7 @@ from graphopt._capture.examples import Examples, request_at, requested_dims
 from graphopt._capture.layouts import Call
 from graphopt._capture.module_calls import ModuleCall
 from graphopt._capture.origins import OriginRecorder
+from graphopt._capture.purpose import Purpose
 from graphopt._capture.state import substituted, write_replacements
 from graphopt._capture.symbols import SYMBOLIC
 from graphopt._native import extension
@@ -56,8 +57,10 @@ class FlatCall:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         method: str | None = None,
+        purpose: Purpose | None = None,
     ) -> None:
         self.model = model
+        self._purpose = purpose or Purpose()
         self._function = _entry_point(model, method)
         self.inputs: list[writer.Input] = []
         self.tensors: list[Tensor] = []
@@ -101,7 +104,7 @@ class FlatCall:
             request = about.role == "argument" and request_at(dynamic, about.label.split("."))
             dims = requested_dims(request, tensor, about.label)
             fake = examples.fake(tensor, dims, about.label)
-            fakes.append(fake if about.role == "argument" else examples.as_held(fake))
+            fakes.append(fake if about.role == "argument" else self._purpose.state_as_held(fake))
         return fakes
 
     def run(self, inputs: Sequence[Tensor]) -> list[Any]:
@@ -146,6 +149,7 @@ class FlatCall:
             each.change.path: structure.map_leaves(each.change.new, each.change.path, describe)
             for each in self.assignments.repeated
         }
+        outputs = self._purpose.detach_outputs(outputs, result)
         return _separately_differentiable(write_replacements(state, replacements, outputs), inputs)
 
     def convention(self, results: list[Description]) -> Description:

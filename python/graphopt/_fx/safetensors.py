@@ -1,6 +1,7 @@
 """Reads and writes safetensors without its package, which few users would otherwise need."""
 
 import json
+import mmap
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -31,14 +32,23 @@ _ALIGNMENT = 8
 def read_safetensors(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
     """Returns its metadata, and its tensors of the dtypes that a graph can have."""
     advice = "write the weights with safetensors.torch.save_file"
-    file = bytearray(read_kind(path, SAFETENSORS, "a safetensors file", advice))
+    file = _mapped(path) or bytearray(read_kind(path, SAFETENSORS, "a safetensors file", advice))
     try:
         return _parse(file)
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError, struct.error) as error:
         raise Error(f"{path} is damaged: {error}\n  help: copy it again in binary mode") from None
 
 
-def _parse(file: bytearray) -> tuple[dict[str, str], dict[str, Tensor]]:
+def _mapped(path: Path) -> mmap.mmap | None:
+    """None unless it is a regular file that starts as it should."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        fits = SAFETENSORS.match(file.peek())
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if fits else None
+
+
+def _parse(file: bytearray | mmap.mmap) -> tuple[dict[str, str], dict[str, Tensor]]:
     header_end = 8 + struct.unpack_from("<Q", file)[0]
     header = json.loads(file[8:header_end])
     metadata = header.pop(_METADATA, None) or {}
