@@ -186,7 +186,7 @@ def test_a_language_model_keeps_its_fusions_and_returns_its_other_outputs(tmp_pa
     graph, library = tmp_path / "in.json", tmp_path / "out.so"
     graphopt.export(model, tokens, graph, kwargs={"labels": tokens}, optimizer=optimizer)
     report = graphopt.compile(graph, library, flags=["--no-fallback"])
-    assert report["fusions"] == {"attention": 1, "projected_loss": 1}
+    assert [report["fusions"][name]["hits"] for name in ("attention", "projected_loss")] == [1, 1]
     step = graphopt.load(library)
     for _ in range(5):
         found = step(tokens, labels=tokens)

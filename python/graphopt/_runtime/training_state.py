@@ -14,6 +14,7 @@ from graphopt._files import Output, replace_files
 from graphopt._fx.safetensors import contents_of, header_of, read_safetensors
 from graphopt._runtime import optimizers
 from graphopt._runtime.optimizers import COUNT, PREFIX, RATES, Trained
+from graphopt._subclasses import plain_parts
 from graphopt._torch import uncompiled
 
 
@@ -68,7 +69,8 @@ def _state_of(model: nn.Module, optimizer: Optimizer | None) -> dict[str, Tensor
     module = uncompiled(model)
     if not isinstance(module, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(module).__name__}")
-    tensors: dict[str, Tensor] = dict((*module.named_parameters(), *module.named_buffers()))
+    named = (*module.named_parameters(), *module.named_buffers())
+    tensors = {label: part for name, tensor in named for label, part in plain_parts(name, tensor)}
     if optimizer is None:
         return tensors
     return optimizers.joined(tensors, optimizers.optimizer_state(module, optimizer))
