@@ -79,8 +79,6 @@ class WholeStep:
         python["frozen"] = [n for n, entry in enumerate(inputs) if entry["role"] == "argument"]
         document["metadata"]["optimizer"] = self._description
         for graph in (document, *document.get("cases", ())):
-            if "backward" not in graph:
-                raise UnsupportedError("at some sizes of 1, the loss depends on no parameter")
             self._add_inputs(graph)
 
     def _check(self, document: Json) -> None:
