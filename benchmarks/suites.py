@@ -12,7 +12,9 @@ import kernels
 import many_cores
 import memory
 import serving
+import shipping
 import training
+import whole_steps
 from measure import Figures, Settings
 from workloads import WORKLOADS
 
@@ -59,6 +61,31 @@ SUITES = {
         columns=("memory", "llama.cpp", "graphopt"),
         ratio=lambda figures: figures["llama.cpp"] / figures["graphopt"],
         shares={"of bandwidth": lambda figures: figures["memory"] / figures["graphopt"]},
+    ),
+    "opening": Suite(
+        "From opening a library to its first answer",
+        shipping.opening_times,
+        cases=("smollm2",),
+        columns=("reading the file", "first answer"),
+        ratio=lambda figures: figures["first answer"] / figures["reading the file"],
+        ratio_name="answer / reading",
+    ),
+    "resident": Suite(
+        "Resident memory of a program that generates text",
+        shipping.resident_bytes,
+        cases=("smollm2",),
+        columns=("weights and cache", "resident"),
+        unit="MiB",
+        ratio=lambda figures: figures["resident"] / figures["weights and cache"],
+        ratio_name="resident / weights and cache",
+    ),
+    "shapes": Suite(
+        "A sentence encoder's call after one of another shape",
+        shipping.shape_times,
+        tuple(shipping.SHAPES),
+        columns=("kept", "changed"),
+        ratio=lambda figures: figures["changed"] / figures["kept"],
+        ratio_name="changed / kept",
     ),
     "many-cores": Suite(
         f"A step of 4,096 tokens, modelled for {many_cores.THREADS} threads",
@@ -152,6 +179,16 @@ SUITES = {
         ratio_name="graphopt / Inductor",
         environment=memory.ENVIRONMENT,
     ),
+    "step-memory": Suite(
+        "Peak memory of an exported step, with its weights and AdamW's state",
+        whole_steps.peak_bytes,
+        cases=("smollm2",),
+        unit="MiB",
+        ratio=lambda figures: figures["graphopt"] / figures["Inductor"],
+        ratio_name="graphopt / Inductor",
+        environment=memory.ENVIRONMENT,
+    ),
+    "step-time": Suite("An exported step with AdamW", whole_steps.times, cases=("smollm2",)),
     "compile": Suite(
         "Cold first step, and the cold command line",
         compilation.times,

@@ -7,6 +7,7 @@
 #include "driver/compilation.h"
 #include "driver/generation.h"
 #include "driver/optimization.h"
+#include "format/optimizer.h"
 #include "frontend/cases.h"
 #include "frontend/training.h"
 #include "graphopt/text.h"
@@ -115,13 +116,16 @@ SharedBytes emit(const std::vector<EntryPoint>& entries, const CompileOptions& o
 }
 
 // `library` is empty unless it is that of this graph alone, with its weights.
-double verify_rewrites(const Graph& original, const std::filesystem::path& archive,
+double verify_rewrites(Graph& original, const std::filesystem::path& archive,
                        const std::vector<std::string>& rewrites, std::string_view library,
                        const CompileOptions& options) {
+  // A whole step is verified as its pair, since Adam magnifies the rounding of a tiny gradient.
+  const bool is_step = original.has_backward && has_optimizer(original);
+  if (is_step) remove_optimizer(original);
   const std::unique_ptr<Graph> reference = original.clone();
   spell_out_formulas(*reference, [](const Op& op) { return !ops::is_registered_here(op); });
   return verify_against_torch(*reference, archive, rewrites, [&](size_t steps) {
-    if (steps == rewrites.size() && !library.empty()) return std::string(library);
+    if (steps == rewrites.size() && !library.empty() && !is_step) return std::string(library);
     CompileOptions partial = unobserved(options);
     if (steps < rewrites.size()) partial.target = cpu_target();
     partial.most_rewrites = steps;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "format/json_text.h"
+#include "format/optimizer.h"
 #include "format/weights.h"
 #include "runtime/program.h"
 #include "support/format.h"
@@ -16,12 +16,6 @@ void add_written_labels(const Graph& graph, std::set<std::string>& labels) {
     const Input& input = graph.inputs()[mutation.input];
     if (input.role != Input::Role::Argument) labels.insert(input.label);
   }
-}
-
-// Its writes to the parameters are made by a pass.
-bool has_optimizer(const Graph& graph) {
-  const Json metadata = Json::parse(graph.metadata, nullptr, false);
-  return metadata.is_object() && metadata.contains("optimizer");
 }
 
 void check_same(const EntryPoint& first, const Input& a, const EntryPoint& second, const Input& b) {

@@ -1,5 +1,7 @@
 // What a plan computes and packs from its frozen inputs, and where that is kept.
+#include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <unordered_map>
 
 #include "runtime/failure.h"
@@ -101,7 +103,11 @@ void Plan::fill_packs(Call call, const Packs& packs, const Packs::Places& missin
   run(0, program_.frozen_steps, call);
   for (int step = 0; step < program_.frozen_steps; ++step)
     std::ranges::for_each(tensors_of(step), set_aside);
-  for (size_t i = 0; i < missing.size(); ++i) {
+  // The largest go first, since each is resident twice while it is packed.
+  std::vector<size_t> order(missing.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, std::greater(), [&](size_t i) { return packs_[i].bytes; });
+  for (const size_t i : order) {
     if (missing[i] == nullptr) continue;
     const auto [step, offset] = pack_sources_[i];
     if (step < 0) {
