@@ -1,8 +1,10 @@
 #include <iostream>
 
 #include "commands.h"
+#include "format/weights.h"
 #include "graphopt/library.h"
 #include "support/file_kinds.h"
+#include "support/files.h"
 #include "support/format.h"
 
 namespace graphopt::cli {
@@ -11,13 +13,14 @@ void inspect_command(int argc, char** argv) {
   CLI::App app("Describes a graph or a compiled library, without running any of it.",
                "graphopt inspect");
   InputFlags input;
-  input.declare(app, "A compiled library, or a graph in any format");
+  std::string path;
+  app.add_option("INPUT", path, "A compiled library, or a graph in any format")->required();
+  input.declare(app);
   bool as_json = false;
   app.add_flag("--json", as_json, "Print JSON");
   if (!parse(app, argc, argv)) return;
   const std::optional<RuleSet> rules = input.load_rules();
-  const std::string json =
-      inspect(input.path, {input.hints()}, rules ? rules->ops() : standard_ops());
+  const std::string json = inspect(path, {input.hints()}, rules ? rules->ops() : standard_ops());
   std::cout << (as_json ? json : summarize_inspection(json));
 }
 
@@ -25,7 +28,15 @@ void identify_command(int argc, char** argv) {
   CLI::App app("Says what a file is, if its first bytes tell.", "graphopt identify");
   std::string file;
   app.add_option("FILE", file)->required()->check(CLI::ExistingPath);
+  bool wants_checksums = false;
+  // For graphopt.export, which writes weights files too.
+  app.add_flag("--checksums", wants_checksums)->group("");
   if (!parse(app, argc, argv)) return;
+  if (wants_checksums) {
+    for (const std::string& checksum : checksums_of(map_file(file).view))
+      std::cout << checksum << '\n';
+    return;
+  }
   const auto [noun, help] = describe(kind_of_file(file));
   if (!noun.empty()) std::cout << noun << '\n';
   if (!help.empty()) std::cout << "  help: " << help << '\n';

@@ -20,6 +20,7 @@ from graphopt._capture.keep import checked_keep, tracing_whole
 from graphopt._capture.layout_uses import layout_uses
 from graphopt._capture.layouts import check_observed_layouts
 from graphopt._capture.pair import Pair, split
+from graphopt._capture.purpose import Purpose
 from graphopt._capture.repetition import check_calls_repeat
 from graphopt._capture.size_names import showing_sizes_as
 from graphopt._capture.size_one import squeezed_sizes
@@ -44,6 +45,7 @@ def capture(
     *,
     method: str | None = None,
     cases_with_backward: bool = False,
+    purpose: Purpose | None = None,
 ) -> Captured:
     """`method` names what to trace in place of `forward`.
 
@@ -51,7 +53,8 @@ def capture(
     """
     kept = checked_keep(keep)
     model = uncompiled(model)
-    arguments = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}), method
+    positional = (args,) if isinstance(args, Tensor) else tuple(args)
+    arguments = positional, dict(kwargs or {}), method, purpose
 
     def trace_with(examples: Examples) -> Traced:
         return _trace(lambda: FlatCall(model, *arguments), examples, dynamic, kept)

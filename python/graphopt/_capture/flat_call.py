@@ -20,6 +20,7 @@ from graphopt._capture.layout_uses import Run
 from graphopt._capture.layouts import Call
 from graphopt._capture.module_calls import ModuleCall
 from graphopt._capture.origins import OriginRecorder
+from graphopt._capture.purpose import Purpose
 from graphopt._capture.state import substituted, write_replacements
 from graphopt._capture.symbols import SYMBOLIC
 from graphopt._errors import UnsupportedError
@@ -60,8 +61,10 @@ class FlatCall:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         method: str | None = None,
+        purpose: Purpose | None = None,
     ) -> None:
         self.model = model
+        self._purpose = purpose or Purpose()
         self._function = _entry_point(model, method)
         self.inputs: list[writer.Input] = []
         self.tensors: list[Tensor] = []
@@ -105,7 +108,8 @@ class FlatCall:
         for tensor, about in zip(self.tensors, self.inputs, strict=True):
             request = about.role == "argument" and request_at(dynamic, about.label.split("."))
             dims = requested_dims(request, tensor, about.label)
-            fakes.append(examples.fake(tensor, dims, about.label))
+            fake = examples.fake(tensor, dims, about.label)
+            fakes.append(fake if about.role == "argument" else self._purpose.state_as_held(fake))
         return fakes
 
     def run(self, inputs: Sequence[Tensor]) -> list[Any]:
@@ -152,6 +156,7 @@ class FlatCall:
         }
         assigned = Snapshot({"": [*replacements.values(), *(each.new for each in changes)]}).tensors
         self.latest = Run(self.torch_calls, inputs, [*outputs, *assigned], last_writes)
+        outputs = self._purpose.detach_outputs(outputs, result)
         return _separately_differentiable(write_replacements(state, replacements, outputs), inputs)
 
     def convention(self, results: list[Description]) -> Description:

@@ -14,9 +14,9 @@ namespace {
 DType pickled_dtype(const std::string& global) {
   using enum DType;
   static const std::map<std::string, DType, std::less<>> storages = {
-      {"ByteStorage", U8},    {"CharStorage", I8},      {"ShortStorage", I16},
-      {"IntStorage", I32},    {"LongStorage", I64},     {"HalfStorage", F16},
-      {"FloatStorage", F32},  {"DoubleStorage", F64},   {"BoolStorage", Bool},
+      {"ByteStorage", U8},      {"CharStorage", I8},    {"ShortStorage", I16},
+      {"IntStorage", I32},      {"LongStorage", I64},   {"HalfStorage", F16},
+      {"FloatStorage", F32},    {"DoubleStorage", F64}, {"BoolStorage", Bool},
       {"BFloat16Storage", BF16}};
   const std::string name = global.substr(global.find(' ') + 1);
   const auto dtype = storages.contains(name) ? storages.at(name) : parse_dtype(name);
