@@ -126,15 +126,15 @@ def test_a_symbolic_pair_is_rebuilt_for_other_sizes(function, opset, tmp_path):
     assert all(is_core(op) if opset == "core" else op.startswith("aten.") for op in ops)
     graphs = graphopt.to_fx(path)
     assert isinstance(next(iter(graphs.forward.graph.nodes)).meta["val"].shape[0], torch.SymInt)
-    ours, theirs = (
-        [torch.arange(30.0).view(5, 6).sin().requires_grad_(), torch.arange(30.0).view(5, 6).cos()]
-        for _ in range(2)
-    )
-    torch.testing.assert_close(
-        (run_pair(graphs, ours), ours), (eager_pair(function, theirs, theirs), theirs)
-    )
-    with pytest.raises(RuntimeError, match="n >= 2"):
-        graphs.forward(torch.randn(1, 6), torch.randn(1, 6))
+    least = 1 if function is attention else 2
+    for rows in (5, 1) if least == 1 else (5,):
+        x = torch.arange(rows * 6.0).view(rows, 6)
+        ours, theirs = ([x.sin().requires_grad_(), x.cos()] for _ in range(2))
+        torch.testing.assert_close(
+            (run_pair(graphs, ours), ours), (eager_pair(function, theirs, theirs), theirs)
+        )
+    with pytest.raises(RuntimeError, match=f"n >= {least}"):
+        graphs.forward(torch.randn(least - 1, 6), torch.randn(least - 1, 6))
 
 
 def test_an_op_outside_core_aten_is_named(tmp_path):

@@ -395,7 +395,8 @@ def test_hints_specialize_a_captured_pair(tmp_path):
     assert "symbols" not in json.loads(
         succeed(graph, "-o", "-", "--emit=json", "--shape=0=5x3x6x8")
     )
-    assert "at least 2" in refusal(2, graph, "-o", "-", "--shape=0=1x3x6x8")
+    assert "f32[1, 4, 4, 6]" in emitted(graph, "0=1x3x6x8")
+    assert "at least 1" in refusal(2, graph, "-o", "-", "--shape=0=0x3x6x8")
 
 
 @pytest.mark.parametrize(

@@ -279,6 +279,16 @@ def test_a_pt2_does_at_one_what_its_module_does_or_refuses(function, tmp_path):
             assert_close(found, module(x))
 
 
+@torch.no_grad()
+def test_a_pt2_refuses_the_statistics_of_one_value(tmp_path):
+    model = nn.Sequential(nn.Flatten(0, 1), nn.BatchNorm1d(4))
+    fast, _ = from_pt2(copy.deepcopy(model), torch.randn(2, 3, 4), Dim.DYNAMIC, tmp_path)
+    x = torch.randn(1, 5, 4)
+    assert_close(fast(x), model(x))
+    with pytest.raises(RuntimeError, match="more than one value for each channel"):
+        fast(x[:, :1])
+
+
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("first", [1, 4])
 def test_one_graph_serves_an_unbacked_size(first, trains):

@@ -64,6 +64,12 @@ Answer convolution(Recorder& recorder, const Call& call) {
 Answer batch_norm(Recorder& recorder, const Call& call) {
   if (!call.op().schema.find("running_mean")) return std::nullopt;
   const std::vector<Arg> rates = {call.arg("momentum"), call.arg("eps")};
+  // Python raises for a single value, whose variance is not defined, but a file has only the op.
+  if (Shape others = call.type("input").sizes; call.flag("training") && others.size() >= 2) {
+    others.erase(others.begin() + 1);
+    if (product(others).example() != 1)
+      call.require(not_equal(product(others), 1), "more than one value for each channel");
+  }
   if (!call.has("running_mean") && !call.has("running_var")) {
     return recorder.call(
         "aten._native_batch_norm_legit.no_stats",
