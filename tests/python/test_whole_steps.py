@@ -181,7 +181,7 @@ def test_a_language_model_keeps_its_fusions_and_returns_its_other_outputs(tmp_pa
         num_hidden_layers=1, hidden_size=16, intermediate_size=32, num_attention_heads=2,
         vocab_size=1024, tie_word_embeddings=True, use_cache=False, attn_implementation="eager",
     )  # fmt: skip
-    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(1024, (2, 8))
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(1024, (8, 20))
     optimizer = AdamW(model.parameters(), lr=1e-2, eps=1e-5)
     graph, library = tmp_path / "in.json", tmp_path / "out.so"
     graphopt.export(model, tokens, graph, kwargs={"labels": tokens}, optimizer=optimizer)
@@ -278,7 +278,7 @@ def test_a_step_that_fails_changes_nothing(compiled, hook, culprit):
     step(*args)
     before, bad = snapshot(step), [tensor.clone() for tensor in args]
     bad[culprit][-1] = 11
-    with pytest.raises(IndexError):
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
         step(*bad)
     torch.testing.assert_close(snapshot(step), before, rtol=0, atol=0)
     step(*args)
