@@ -13,7 +13,9 @@ double as_number(const Json& json, const char* what) {
   return json.get<double>();
 }
 
-double number_in(const Json& object, const char* key) { return as_number(member(object, key), key); }
+double number_in(const Json& object, const char* key) {
+  return as_number(member(object, key), key);
+}
 
 bool flag_in(const Json& object, const char* key) {
   const Json& flag = member(object, key);

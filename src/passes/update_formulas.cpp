@@ -19,7 +19,8 @@ Var count_of(const UpdateOperands& x) { return x.state("step", contiguous_type(D
 
 // Replaces a part of the state by `formula` of it, and returns that.
 template <class Formula>
-Var advance(Update& update, const UpdateOperands& x, std::string_view name, const Formula& formula) {
+Var advance(Update& update, const UpdateOperands& x, std::string_view name,
+            const Formula& formula) {
   const Var old = x.state(name, x.parameter.type());
   const Var advanced = formula(old);
   update.state.emplace_back(old, advanced);

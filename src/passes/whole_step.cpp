@@ -178,7 +178,8 @@ class StepMaker {
     const size_t earliest =
         std::max({places.after_definition(each.gradient), places.after_definition(each.current),
                   places.after_last_read(each.parameter), places.after_last_library_call()});
-    Builder builder = places.builder_at(factor != nullptr ? places.end() : earliest, *each.parameter);
+    Builder builder =
+        places.builder_at(factor != nullptr ? places.end() : earliest, *each.parameter);
     const Var gradient(builder, each.gradient);
     const Var rates(builder, input("optimizer.lr",
                                    contiguous_type(DType::F64, {std::ssize(optimizer_.groups)})));

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from graphopt._capture import writer
 from graphopt._capture.document import capture
-from graphopt._capture.purpose import Purpose
 from graphopt._capture.optimizer import WholeStep, loss_in
+from graphopt._capture.purpose import Purpose
 from graphopt._capture.weights import check_weights_can_go_beside, write_with_weights
 from graphopt._files import write_atomically
 

@@ -189,14 +189,17 @@ class ProgramReader {
   Value* add_inner_tensor(const std::string& label, const std::string& kind,
                           const std::string& path) {
     const std::string& record = file_.pickled(label)->record;
-    const PickledTensors::Part part = in_context([&] { return fmt::format("'{}.{}'", label, path); },
-                                                 [&] { return records_.pickled(record).part(path); });
+    const PickledTensors::Part part =
+        in_context([&] { return fmt::format("'{}.{}'", label, path); },
+                   [&] { return records_.pickled(record).part(path); });
     return stored_.value_of(
         {.label = label + "." + path,
          .role = kind == "parameter" ? Input::Role::Parameter : Input::Role::Buffer,
          .type = part.type,
          .storage = record + "/" + part.record,
-         .bytes = [&records = records_, &record, part] { return records.read(record, part.record); }});
+         .bytes = [&records = records_, &record, part] {
+           return records.read(record, part.record);
+         }});
   }
 
   // A functional program gives the new values of what it updates as outputs.

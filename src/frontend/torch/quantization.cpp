@@ -116,7 +116,8 @@ class AffineQuantization {
     const auto bound = [&](std::string_view name, int64_t otherwise) {
       return static_cast<int64_t>(given(name, otherwise).to_real().example());
     };
-    return {bound("quant_min", ranges.at(dtype).first), bound("quant_max", ranges.at(dtype).second)};
+    return {bound("quant_min", ranges.at(dtype).first),
+            bound("quant_max", ranges.at(dtype).second)};
   }
 
   Value* op(const std::string& name, std::vector<Arg> args) {
@@ -124,7 +125,8 @@ class AffineQuantization {
   }
   Value* view(const Arg& x, const Shape& sizes) { return op("reshape", {x, sizes}); }
   Value* cast(Value* x, DType dtype) {
-    return x->type().dtype == dtype ? x : recorder_.tensor("aten._to_copy", {x}, {{"dtype", dtype}});
+    return x->type().dtype == dtype ? x
+                                    : recorder_.tensor("aten._to_copy", {x}, {{"dtype", dtype}});
   }
 
   Recorder& recorder_;
