@@ -40,7 +40,9 @@ Strided Lowering::input_memory(int input) const {
 }
 
 void Lowering::before_node(const Node& node) {
-  if (fallible_nodes_.contains(&node)) write_what_is_ready();
+  if (!fallible_nodes_.contains(&node)) return;
+  node_ = nullptr;
+  write_what_is_ready();
 }
 
 // A whole step writes to a parameter and its state at once, which frees the parameter's gradient.
@@ -71,7 +73,6 @@ void Lowering::write_what_is_ready() {
   pending_writes_.erase(due.begin(), due.end());
   if (mutations.empty()) return;
 
-  node_ = nullptr;
   // Later nodes may still read an input's old values, so those are copied aside. Fusion drops the
   // copy if nothing reads it.
   std::map<int, int> old_values;

@@ -48,8 +48,8 @@ class CheckedIndices {
   }
 
  private:
-  using Checks =
-      std::set<std::pair<int, Sym>>;  // an input's buffer, and the size of the indexed dim
+  // An input's buffer, and the size of the dim that it indexes.
+  using Checks = std::set<std::pair<int, Sym>>;
 
   [[nodiscard]] Checks checks_of_inputs(const ExprNode& bind) const {
     Checks checks;

@@ -137,6 +137,23 @@ def test_a_bound_model_is_updated_in_place_from_the_optimizers_state(compiled):
     assert_same_run(step, model, optimizer)
 
 
+def test_a_step_at_a_size_that_needs_its_own_graph(exported, tmp_path):
+    class Branching(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return (y if len(x) == 1 else y - y.mean(0) / 2).square().mean()
+
+    model = Branching(3, 2)
+    optimizer = AdamW(model.parameters(), lr=0.1)
+    assert exported(model, torch.ones(4, 3), dynamic=[{0: "n"}], optimizer=optimizer)["cases"]
+    graphopt.compile(tmp_path / "in.json", tmp_path / "out.so")
+    step = graphopt.load(tmp_path / "out.so")
+    for size in (3, 1, 5, 1):
+        x = torch.randn(size, 3)
+        torch.testing.assert_close(step(x), eager_step(model, optimizer, [x]))
+    assert_same_run(step, model, optimizer)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_parameters_of_other_dtypes(compiled, dtype):
     class Fit(nn.Module):

@@ -41,7 +41,7 @@ def export(
     `weights=True` also writes the parameters and buffers, as in.safetensors for in.json.
 
     With `optimizer`, the model returns a loss, and each call of the library is a whole training
-    step. That implies `weights=True`. `max_grad_norm` clips the gradients as `clip_grad_norm_` does.
+    step. That implies `weights=True`. `max_grad_norm` clips as `clip_grad_norm_` does.
     """
     if max_grad_norm is not None and optimizer is None:
         raise ValueError("max_grad_norm needs an optimizer")

@@ -185,6 +185,10 @@ class Binding:
             self._check()
         return self._state
 
+    def found(self) -> dict[str, Tensor]:
+        """The state by name, as it was last looked up."""
+        return dict(zip(self._names, self._state, strict=True))
+
     def _find_state(self) -> None:
         self._state = [self._find(name) for name in self._names]
 

@@ -11,6 +11,7 @@ from graphopt._native import extension
 from graphopt._runtime.binding import Binding, describe_model
 from graphopt._runtime.entry_point import EntryPoint, Stored, convention_of
 from graphopt._runtime.library import LibraryFile
+from graphopt._runtime.optimizers import RATES
 from graphopt._runtime.structure import Description
 
 
@@ -58,7 +59,11 @@ class Loaded(EntryPoint):
                 f"the library holds only what rules made of '{folded[0]}', so it cannot follow a "
                 "model's weights; load it without the model, or compile with --disable fold_weights"
             )
-        return Binding(model, state, self.weights, _exported_model(convention, model))
+        binding = Binding(model, state, self.weights, _exported_model(convention, model))
+        if RATES in self._stored:
+            # A whole step trains the model's tensors. `weights` must not keep their first values.
+            self._stored.update(binding.found())
+        return binding
 
     def _open_entry_points(self, bindings: list[Binding | None]) -> None:
         super().__init__(self._libraries[0], self._stored, bindings[0])
@@ -97,7 +102,7 @@ class Loaded(EntryPoint):
             raise Error("a library that was loaded with a model has the model's state; reset that")
         for library in self._libraries:
             for n, port in enumerate(library.inputs):
-                is_state = port.is_written or port.name == "optimizer.lr"
+                is_state = port.is_written or port.name == RATES
                 if is_state and (state := self._stored.get(port.name)) is not None:
                     if (value := library.stored_weight(n)) is None:
                         raise Error("the stored values lie beside the library; load it again")
