@@ -97,6 +97,14 @@ void Library::open_weights_beside() {
   find_weights();
 }
 
+void Library::evict_stored(size_t input, size_t bytes) const {
+  if (beside_) return;  // Some of those weights are copies, which would be lost.
+  const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
+  char* start = static_cast<char*>(const_cast<void*>(stored_data(input)));
+  const size_t head = -reinterpret_cast<uintptr_t>(start) % page;
+  if (bytes >= head + page) madvise(start + head, (bytes - head) / page * page, MADV_DONTNEED);
+}
+
 Library::~Library() {
   frozen_weights_.reset();
   if (--libraries_loaded == 0) trim_pool();

@@ -63,6 +63,8 @@ class Library {
   [[nodiscard]] const void* stored_data(size_t input) const {
     return weights_.empty() ? nullptr : weights_.at(input);
   }
+  // Takes the pages of a weight in the library's own file out of resident memory, until it is read.
+  void evict_stored(size_t input, size_t bytes) const;
   // Maps the file beside the library, whose tensors then count as stored.
   void open_weights_beside();
   [[nodiscard]] int entry_count() const { return has_instances() ? abi_->entry_count : 1; }

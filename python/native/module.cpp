@@ -141,6 +141,7 @@ std::optional<at::Tensor> stored_weight(const Library& library, size_t input) {
       {port.example_shape, rank}, {port.example_strides, rank}, bridge::to_torch(port.dtype));
   if (copy.nbytes() > 0)
     std::memcpy(copy.mutable_data_ptr(), library.stored_data(input), copy.nbytes());
+  library.evict_stored(input, copy.nbytes());
   if (!library.is_for_gpu()) return copy;
   return without_gil([&] { return copy.to(gpu().current_device()); });
   END_HANDLE_TH_ERRORS_PYBIND

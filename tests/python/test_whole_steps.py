@@ -141,7 +141,7 @@ def test_a_step_at_a_size_that_needs_its_own_graph(exported, tmp_path):
     class Branching(nn.Linear):
         def forward(self, x):
             y = super().forward(x)
-            return (y if len(x) == 1 else y - y.mean(0) / 2).square().mean()
+            return (y if x.shape[0] == 1 else y - y.mean(0) / 2).square().mean()
 
     model = Branching(3, 2)
     optimizer = AdamW(model.parameters(), lr=0.1)
