@@ -137,6 +137,23 @@ def test_a_bound_model_is_updated_in_place_from_the_optimizers_state(compiled):
     assert_same_run(step, model, optimizer)
 
 
+def test_a_step_at_a_size_that_needs_its_own_graph(exported, tmp_path):
+    class Branching(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return (y if x.shape[0] == 1 else y - y.mean(0) / 2).square().mean()
+
+    model = Branching(3, 2)
+    optimizer = AdamW(model.parameters(), lr=0.1)
+    assert exported(model, torch.ones(4, 3), dynamic=[{0: "n"}], optimizer=optimizer)["cases"]
+    graphopt.compile(tmp_path / "in.json", tmp_path / "out.so")
+    step = graphopt.load(tmp_path / "out.so")
+    for size in (3, 1, 5, 1):
+        x = torch.randn(size, 3)
+        torch.testing.assert_close(step(x), eager_step(model, optimizer, [x]))
+    assert_same_run(step, model, optimizer)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_parameters_of_other_dtypes(compiled, dtype):
     class Fit(nn.Module):
@@ -181,7 +198,7 @@ def test_a_language_model_keeps_its_fusions_and_returns_its_other_outputs(tmp_pa
         num_hidden_layers=1, hidden_size=16, intermediate_size=32, num_attention_heads=2,
         vocab_size=1024, tie_word_embeddings=True, use_cache=False, attn_implementation="eager",
     )  # fmt: skip
-    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(1024, (2, 8))
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(1024, (8, 20))
     optimizer = AdamW(model.parameters(), lr=1e-2, eps=1e-5)
     graph, library = tmp_path / "in.json", tmp_path / "out.so"
     graphopt.export(model, tokens, graph, kwargs={"labels": tokens}, optimizer=optimizer)
@@ -278,7 +295,7 @@ def test_a_step_that_fails_changes_nothing(compiled, hook, culprit):
     step(*args)
     before, bad = snapshot(step), [tensor.clone() for tensor in args]
     bad[culprit][-1] = 11
-    with pytest.raises(IndexError):
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
         step(*bad)
     torch.testing.assert_close(snapshot(step), before, rtol=0, atol=0)
     step(*args)
