@@ -197,7 +197,8 @@ def tiny_encoder():
 
 def test_a_cpp_program_generates_eagers_tokens(tmp_path):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
-    config = hf.LlamaConfig(90, 32, 48, initializer_range=0.5, tie_word_embeddings=True, **heads)
+    sizes = {"vocab_size": 90, "hidden_size": 32, "intermediate_size": 48}
+    config = hf.LlamaConfig(initializer_range=0.5, tie_word_embeddings=True, **sizes, **heads)
     lm, module = hf.LlamaForCausalLM(config).eval(), example("generate/run.py")
     library = module.build(lm, 32, tmp_path)
     for prompt in ([5], [5, 17, 3], [*range(3, 20)]):
