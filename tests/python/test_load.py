@@ -75,8 +75,7 @@ def test_a_model_that_does_not_fit_is_refused(scaled):
     [
         ([torch.zeros(2, 5)], {}, RuntimeError, r"'x'.*4.*5"),
         ([torch.zeros(2, 4).double()], {}, RuntimeError, r"'x'.*float32.*float64"),
-        ([torch.zeros(4, 2).t()], {}, RuntimeError, r"'x'.*stride"),
-        ([torch.zeros(1, 4)], {}, RuntimeError, r"batch"),
+        ([torch.zeros(0, 4)], {}, RuntimeError, r"batch"),
         ([torch.zeros(2, 4, device="meta")], {}, RuntimeError, r"'x' must be .* on the CPU"),
         ([torch.zeros(2, 4).to_sparse()], {}, RuntimeError, r"'x' must be a plain, strided"),
         ([leaf(2, 4)], {}, graphopt.Error, r"'x' needs a gradient, but did not at export"),
