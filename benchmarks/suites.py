@@ -182,13 +182,13 @@ SUITES = {
     "step-memory": Suite(
         "Peak memory of an exported step, with its weights and AdamW's state",
         whole_steps.peak_bytes,
-        cases=("smollm2",),
+        cases=tuple(whole_steps.CASES),
         unit="MiB",
         ratio=lambda figures: figures["graphopt"] / figures["Inductor"],
         ratio_name="graphopt / Inductor",
         environment=memory.ENVIRONMENT,
     ),
-    "step-time": Suite("An exported step with AdamW", whole_steps.times, cases=("smollm2",)),
+    "step-time": Suite("An exported step with AdamW", whole_steps.times, tuple(whole_steps.CASES)),
     "compile": Suite(
         "Cold first step, and the cold command line",
         compilation.times,

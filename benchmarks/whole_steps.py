@@ -14,6 +14,8 @@ import memory
 import training
 from measure import Figures, Settings
 
+# Each with its workload, and graphopt's memory budget. The peers keep their defaults.
+CASES = {"smollm2": ("smollm2", 1.0), "smollm2/budget-0.8": ("smollm2", 0.8)}
 CHECKED_STEPS = 3
 # Adam moves a weight by the whole rate even if its gradient is only rounding error.
 TOLERANCES = {"losses": 2e-3, "updates": 3e-2}
@@ -52,12 +54,12 @@ class _InLibrary:
 
     bytes_before_start = 0
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, memory_budget: float) -> None:
         model, self._args = training.build(name)
         self._folder = tempfile.TemporaryDirectory()
         graph, self._path = (Path(self._folder.name, x) for x in ("in.json", "out.so"))
         graphopt.export(model, self._args, graph, optimizer=_adamw(model))
-        graphopt.compile(graph, self._path, flags=["--no-fallback"])
+        graphopt.compile(graph, self._path, memory_budget=memory_budget, flags=["--no-fallback"])
 
     def start(self) -> None:
         self._library: Any = graphopt.load(self._path)
@@ -73,17 +75,18 @@ class _InLibrary:
 Run = _InPyTorch | _InLibrary
 
 
-def _prepare(name: str, system: str) -> Run:
-    return _InLibrary(name) if system == "graphopt" else _InPyTorch(name, system)
+def _prepare(case: str, system: str) -> Run:
+    name, memory_budget = CASES[case]
+    return _InLibrary(name, memory_budget) if system == "graphopt" else _InPyTorch(name, system)
 
 
 def _first_losses(run: Run) -> list[Tensor]:
     return [run.step()["losses"][0] for _ in range(CHECKED_STEPS)]
 
 
-def _checker(name: str) -> Callable[[str, Run, list[Tensor]], None]:
+def _checker(case: str) -> Callable[[str, Run, list[Tensor]], None]:
     """Holds a run's first losses, and what those steps did to its weights, against eager's."""
-    eager = _InPyTorch(name, "eager")
+    eager = _prepare(case, "eager")
     initial = {label: weight.detach().clone() for label, weight in eager.weights().items()}
 
     def answer(run: Run, losses: list[Tensor]) -> measure.Answer:
@@ -95,12 +98,12 @@ def _checker(name: str) -> Callable[[str, Run, list[Tensor]], None]:
     return lambda system, *run: measure.check(system, answer(*run), expected, TOLERANCES)
 
 
-def peak_bytes(name: str, settings: Settings) -> Figures:
+def peak_bytes(case: str, settings: Settings) -> Figures:
     """The parameters and the optimizer's state count, and for graphopt the library's code too."""
-    check = _checker(name)
+    check = _checker(case)
 
     def peak_of(system: str) -> float:
-        run = _prepare(name, system)
+        run = _prepare(case, system)
         before = memory.restart_peak()
         run.start()
         memory.restart_peak()
@@ -112,11 +115,11 @@ def peak_bytes(name: str, settings: Settings) -> Figures:
     return {system: peak_of(system) for system in settings.among(*training.SYSTEMS)}
 
 
-def times(name: str, settings: Settings) -> Figures:
-    check = _checker(name)
+def times(case: str, settings: Settings) -> Figures:
+    check = _checker(case)
     # Building a workload resets torch.compile, so Inductor's comes last.
     systems = settings.among("eager", "graphopt", "Inductor")
-    runs = {system: _prepare(name, system) for system in systems}
+    runs = {system: _prepare(case, system) for system in systems}
     for system, run in runs.items():
         run.start()
         check(system, run, _first_losses(run))
