@@ -263,20 +263,27 @@ def test_a_pt2_takes_sizes_of_one(name, dim, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "function",
-    [*DIFFERENT_AT_ONE.values(), lambda x: x * torch.sym_max(x.shape[0], 2)],
-    ids=[*DIFFERENT_AT_ONE, "sym_max"],
+    ("name", "dims_refused"),
+    [
+        ("branch", []),
+        ("squeeze", [0, 1]),
+        ("squeeze of a dim", [0]),
+        ("contiguous", [0, 1]),
+        ("reshape", [0, 1]),
+        ("clamped slice", []),
+        ("sym_max", [0]),
+    ],
 )
-def test_a_pt2_does_at_one_what_its_module_does_or_refuses(function, tmp_path):
+def test_a_pt2_does_at_one_what_its_module_does_or_refuses(name, dims_refused, tmp_path):
+    function = DIFFERENT_AT_ONE.get(name, lambda x: x * torch.sym_max(x.shape[0], 2))
     fast, module = from_pt2(function, torch.randn(3, 6), Dim.AUTO, tmp_path)
     for sizes in SIZES:
         x = torch.randn(sizes)
-        try:
-            found = fast(x)
-        except RuntimeError as error:
-            assert 1 in sizes and "must" in str(error)  # noqa: PT017
+        if 1 in [sizes[dim] for dim in dims_refused]:
+            with pytest.raises(RuntimeError, match="must"):
+                fast(x)
         else:
-            assert_close(found, module(x))
+            assert_close(fast(x), module(x))
 
 
 @torch.no_grad()

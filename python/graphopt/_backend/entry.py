@@ -103,7 +103,7 @@ def compile_graph(
         return eagerly(module)
     call = compilation.direct_call or wrapped
     views_storage = any(each.name == "as_strided" for each in driver.calls)
-    # Dynamo's graph is no stand-in for eager at 1, since it has fixed such things as a result's ndim.
+    # Dynamo's graph cannot stand in for eager at 1, since it has fixed each result's ndim.
     if (compilation.writes_inputs or views_storage or driver.unbacked) and not differs_at_one:
         return _eagerly_if_refused(call, module, driver)
     return _eagerly_if_failed(call, module) if compilation.has_deferred_writes else call

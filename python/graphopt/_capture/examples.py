@@ -74,7 +74,7 @@ def _widened(tensor: Tensor, dims: Dims) -> Tensor:
     sizes = [_INSTEAD_OF_ONE if n == 1 and d in dims else n for d, n in enumerate(tensor.shape)]
     order = [*range(tensor.ndim)]
     if not tensor.is_contiguous():
-        order.sort(key=lambda dim: -tensor.stride(dim))
+        order.sort(key=tensor.stride().__getitem__, reverse=True)
     return torch.empty_permuted(sizes, order, device="meta")
 
 
@@ -102,6 +102,8 @@ class Examples:
             self._size(tensor, dim, dims[dim], label) if dim in dims else size
             for dim, size in enumerate(tensor.shape)
         ]
+        # A dim that is 1 in the example and stays so is as if it had not been asked for.
+        dims = {d: n for d, n in dims.items() if tensor.shape[d] > 1 or type(sizes[d]) is not int}
         layout = _widened(tensor, dims) if any(tensor.shape[dim] == 1 for dim in dims) else tensor
         strides = self._strides(layout, sizes, label) if dims else tensor.stride()
         with self.mode:

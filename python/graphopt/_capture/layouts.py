@@ -95,7 +95,7 @@ def check_observed_layouts(calls: Sequence[Call]) -> None:
 
 
 def layout_may_matter(call: Call) -> bool:
-    """Whether it reads its operand's strides, or may view an operand that is written at any time."""
+    """Whether it reads its operand's strides, or may view an operand that is ever written."""
     if call.name in MAY_BE_VIEW and (call.name != "to" or "memory_format" in call.kwargs):
         return any(map(_is_written, call.operands + tensors_in(call.result)))
     return call.name in READS_STRIDES

@@ -13,7 +13,7 @@ from graphopt._torch import LAYOUT_CODE, SYMBOLIC_NUMBER_CODE, running_derivativ
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 
-# The C++ of these functions and of their derivatives asks whether a size is 1 only to choose strides
+# The C++ of these functions and their derivatives asks whether a size is 1 only to choose strides
 # or to save work, most often in is_contiguous(). What it does for larger sizes is right at 1 too.
 _SAME_AT_ONE = re.compile(
     r"(native|unsafe)?("

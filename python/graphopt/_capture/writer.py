@@ -145,7 +145,7 @@ def to_text(document: Json) -> str:
     def text(value: Any, indent: str, levels: int) -> str:
         if levels == 0 or not value or not isinstance(value, (dict, list)):
             return json.dumps(value, allow_nan=False)
-        if value is document.get("cases"):
+        if isinstance(value, list) and value is document.get("cases"):
             lines, brackets = [text(case, indent + " ", 3) for case in value], "[]"
         elif isinstance(value, list):
             lines, brackets = [text(item, "", 0) for item in value], "[]"
