@@ -271,12 +271,18 @@ def test_a_pt2_takes_sizes_of_one(name, dim, tmp_path):
         ("contiguous", [0, 1]),
         ("reshape", [0, 1]),
         ("clamped slice", []),
-        ("sym_max", [0]),
+        ("sym_max", []),
+        ("size of a slice", [0]),
     ],
 )
 def test_a_pt2_does_at_one_what_its_module_does_or_refuses(name, dims_refused, tmp_path):
-    function = DIFFERENT_AT_ONE.get(name, lambda x: x * torch.sym_max(x.shape[0], 2))
-    fast, module = from_pt2(function, torch.randn(3, 6), Dim.AUTO, tmp_path)
+    functions = {
+        **DIFFERENT_AT_ONE,
+        "sym_max": lambda x: x * torch.sym_max(x.shape[0], 2),
+        "size of a slice": lambda x: x + x[2:].shape[0],
+    }
+    function = functions[name]
+    fast, module = from_pt2(function, torch.randn(7, 6), Dim.AUTO, tmp_path)
     for sizes in SIZES:
         x = torch.randn(sizes)
         if 1 in [sizes[dim] for dim in dims_refused]:
