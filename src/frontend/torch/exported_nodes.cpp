@@ -141,8 +141,7 @@ void ExportedNodes::read_node(const Json& node) {
   if (is_among(family, "aten.sym_stride aten.sym_storage_offset"))
     return require_recorded_layout(node, name);
   // The file has the expression for each number that follows from sizes.
-  if (has_only_numbers && (!is_op || is_among(family, "aten.sym_size aten.sym_numel")))
-    return require_recorded_size(node, target);
+  if (has_only_numbers && (!is_op || is_among(family, "aten.sym_size aten.sym_numel"))) return;
   if (family == "export.access_subclass_inner_tensor")
     return read_inner_tensor(node, outputs.at(0).name);
   if (target == "_operator.getitem") {  // of an op whose other results are unused
@@ -165,31 +164,6 @@ void ExportedNodes::read_inner_tensor(const Json& node, const std::string& resul
   const Parts part = wrapper->second;
   define(result, [=] { return part(name); });
   define_wrapper(result, [=](const std::string& path) { return part(name + "." + path); });
-}
-
-// PyTorch simplified the recorded expression for sizes of at least 2, and so may have turned
-// max(n, 2) into n. Its loaded module computes the number anew.
-void ExportedNodes::require_recorded_size(const Json& node, const std::string& target) {
-  const Json& inputs = list_in(node, "inputs");
-  const auto operand = [&](size_t i) { return arg(member(inputs.at(i), "arg")); };
-  const std::optional<Number> recorded = number(list_in(node, "outputs").at(0));
-  const Sym* expected = recorded ? std::get_if<Sym>(&*recorded) : nullptr;
-  if (expected == nullptr) return;
-  std::optional<Sym> found;
-  if (target.ends_with("aten.sym_size.int")) {
-    const Shape& sizes = operand(0).as<Value*>()->type().sizes;
-    const int64_t dim = operand(1).as<Sym>().example();
-    found = sizes.at(dim < 0 ? dim + std::ssize(sizes) : dim);
-  } else if (target.ends_with("aten.sym_numel.default")) {
-    found = operand(0).as<Value*>()->type().numel();
-  } else if (target.ends_with(".sym_max") || target.ends_with(".sym_min")) {
-    if (!operand(0).is<Sym>() || !operand(1).is<Sym>()) return;
-    const Sym a = operand(0).as<Sym>();
-    const Sym b = operand(1).as<Sym>();
-    found = target.ends_with("max") ? max(a, b) : min(a, b);
-  }
-  if (!found || *found == *expected || recorder_.depends_on_data(equal(*found, *expected))) return;
-  recorder_.graph().require(equal(*found, *expected), "the model was exported for certain sizes");
 }
 
 // The numbers that the model read from stride() during export are those of the record.

@@ -42,7 +42,6 @@ class ExportedNodes {
   void read_node(const Json& node);
   void read_op(const Json& node, const std::string& name, const std::vector<Output>& outputs);
   void read_inner_tensor(const Json& node, const std::string& result);
-  void require_recorded_size(const Json& node, const std::string& target);
   void require_recorded_layout(const Json& node, const std::string& observer);
   void rename(const Value* before, Value* after);
   Results read_higher_order(const Json& node, const std::string& name, const Types* recorded);
