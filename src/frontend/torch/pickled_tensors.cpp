@@ -3,6 +3,7 @@
 #include <map>
 #include <ranges>
 
+#include "ir/expression_parser.h"
 #include "support/format.h"
 
 namespace graphopt::readers {
