@@ -141,11 +141,12 @@ def _write_modules(shared: "_Shared", names: Mapping[fx.Node, Any]) -> list[Json
 
 def to_text(document: Json) -> str:
     """Puts each node, input and symbol on a line of its own."""
+    cases: list[Json] = document.get("cases", [])
 
     def text(value: Any, indent: str, levels: int) -> str:
         if levels == 0 or not value or not isinstance(value, (dict, list)):
             return json.dumps(value, allow_nan=False)
-        if isinstance(value, list) and value is document.get("cases"):
+        if value is cases:
             lines, brackets = [text(case, indent + " ", 3) for case in value], "[]"
         elif isinstance(value, list):
             lines, brackets = [text(item, "", 0) for item in value], "[]"
