@@ -39,6 +39,10 @@ struct Command {
 std::shared_ptr<const Target> find_target(const std::string& name) {
   if (name == "cpu") return cpu_target();
   if (name == "cuda") return cuda_target();
+  if (std::error_code missing; !std::filesystem::exists(name, missing) &&
+                               name.find_first_of("./") == name.npos && name != "-")
+    fail("there is no target named '{}'\n  help: --target takes cpu, cuda, or a target's file",
+         name);
   return load_target(name);
 }
 

@@ -158,6 +158,9 @@ void print_run(const Json& report, std::ostream& out) {
 }
 
 void run_library(const RunFlags& flags) {
+  if (std::isnan(flags.tolerance)) fail("--tolerance takes a number");
+  if (!flags.inputs.empty() && !flags.shapes.empty())
+    fail("--shape is for seeded inputs, and --inputs has the sizes already");
   check_kind(
       flags.library, kind_of_file(flags.library), {FileKind::Library},
       {"a library that graphopt compiled", "compile a graph with 'graphopt FILE -o LIB.so'"});
@@ -183,6 +186,9 @@ void run_library(const RunFlags& flags) {
   const run::Tensors results = call_once(instance, flags.entry, arguments);
   Json report = {{"first_ms", opening + milliseconds_since(start)}, {"results", Json::object()}};
   for (const auto& [name, tensor] : results) report["results"][name] = type_of(tensor);
+  // These come first, since they are needed most when the comparison fails.
+  if (!flags.output.empty())
+    replace_files({{flags.output, to_safetensors(results), false, {flags.library}}});
   if (!flags.expected.empty()) report["error"] = compare(results, flags);
 
   std::vector<double> times;
@@ -204,8 +210,6 @@ void run_library(const RunFlags& flags) {
     entry.observe(nullptr);
     report["steps"] = profile.per_call(calls);
   }
-  if (!flags.output.empty())
-    replace_files({{flags.output, to_safetensors(results), false, {flags.library}}});
   std::ostream& out = flags.output == "-" ? std::cerr : std::cout;
   if (!flags.as_json) return print_run(report, out);
   out << report.dump(1, ' ', false, Json::error_handler_t::replace) << '\n';

@@ -221,11 +221,15 @@ class Graph : public Declarations {
   /// `input.value` is ignored.
   Value* add_input(std::string name, TensorType type, Input input = {});
   void set_weight(int input, std::shared_ptr<const std::string> storage);
+  void set_label(int input, std::string label);
   /// They must be unused, and alias nothing. Returns each former input's new index, or -1.
   std::vector<int> remove_inputs(const std::vector<Value*>& values);
   Value* add_tangent(std::string name, TensorType type, int output);
   Value* add_constant(std::string name, TensorType type, std::string bytes);
+  /// They must be unused.
+  void remove_tangents();
   void add_exit(Exit exit);
+  void replace_exits(const std::vector<Exit>& exits);
   void set_exit_value(int exit, Value* value);
   [[nodiscard]] const std::vector<Input>& inputs() const { return inputs_; }
   [[nodiscard]] const std::vector<Tangent>& tangents() const { return tangents_; }

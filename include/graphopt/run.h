@@ -2,6 +2,7 @@
 #pragma once
 
 #include <dlfcn.h>
+#include <sys/stat.h>
 
 #include <filesystem>
 #include <map>
@@ -105,10 +106,24 @@ class Instance {
     if (has_instances()) check(library_->open_instance, nullptr, &instance_);
   }
 
+  // dlopen gives the library that it has loaded by a name, even if another file now has that name.
+  // So the path spells out the file's inode number, in parts that lead nowhere else.
+  static std::string name_of_this_file(const std::filesystem::path& file) {
+    struct stat status{};
+    if (stat(file.c_str(), &status) != 0) return std::filesystem::absolute(file);
+    std::string name;
+    for (auto bits = status.st_ino; bits != 0; bits /= 2) name += bits % 2 == 0 ? "/." : "//.";
+    return name + std::filesystem::canonical(file).string();
+  }
+
   static Library open(const std::filesystem::path& file) {
-    void* opened = dlopen(std::filesystem::absolute(file).c_str(), RTLD_NOW | RTLD_LOCAL);
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): each thread has its own message.
-    if (opened == nullptr) throw Error(dlerror(), GRAPHOPT_FAILED);
+    void* opened = dlopen(name_of_this_file(file).c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (opened == nullptr) {
+      const std::string_view reason = dlerror();
+      throw Error(
+          std::string(reason.substr(std::max<size_t>(reason.find_first_not_of("/."), 1) - 1)),
+          GRAPHOPT_FAILED);
+    }
     const std::shared_ptr<void> handle(opened, dlclose);
     const auto entry =
         reinterpret_cast<graphopt_entry_function>(dlsym(opened, GRAPHOPT_ENTRY_NAME));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "format/json_text.h"
 #include "format/optimizer.h"
 #include "format/weights.h"
 #include "runtime/program.h"
@@ -18,7 +19,41 @@ void add_written_labels(const Graph& graph, std::set<std::string>& labels) {
   }
 }
 
+// The entry in a graph's metadata that the keys lead to; or null.
+Json noted(const Graph& graph, std::initializer_list<const char*> keys) {
+  Json entry = Json::parse(graph.metadata, nullptr, false);
+  for (const char* key : keys) entry = entry.is_object() ? entry.value(key, Json()) : Json();
+  return entry;
+}
+
+// A .pt2 file may know a tied weight by any of its names, and export knows it by the first.
+void follow_ties(const std::vector<EntryPoint>& entries) {
+  std::map<std::string, std::string> first_names;
+  for (const EntryPoint& entry : entries) {
+    const Json ties = noted(*entry.graph, {"python", "model", "ties"});
+    for (const auto& tie : ties.items()) {
+      if (tie.value().is_string()) first_names.emplace(tie.key(), tie.value());
+    }
+  }
+  for (const EntryPoint& entry : entries) {
+    for (int i = 0; i < std::ssize(entry.graph->inputs()); ++i) {
+      const Input& input = entry.graph->inputs()[i];
+      const auto first = first_names.find(input.label);
+      if (input.role == Input::Role::Argument || first == first_names.end()) continue;
+      entry.graph->set_label(i, first->second);
+      for (Graph* other : entry.cases) other->set_label(i, first->second);
+    }
+  }
+}
+
 void check_same(const EntryPoint& first, const Input& a, const EntryPoint& second, const Input& b) {
+  if (a.label == runtime::kLearningRates && &first != &second &&
+      noted(*first.graph, {"optimizer"}) != noted(*second.graph, {"optimizer"})) {
+    fail<UnsupportedError>(
+        "'{}' and '{}' have different optimizers, but a library has the state of one\n  help: give "
+        "each step a library, or train both with one optimizer of several groups",
+        first.name, second.name);
+  }
   const TensorType& x = a.value->type();
   const TensorType& y = b.value->type();
   if (x.dtype != y.dtype || x.sizes != y.sizes || !same_strides(x.sizes, x.strides, y.strides)) {
@@ -37,6 +72,7 @@ void check_same(const EntryPoint& first, const Input& a, const EntryPoint& secon
 
 void share_weights(const std::vector<EntryPoint>& entries) {
   if (entries.size() < 2) return;
+  follow_ties(entries);
   // For each label, its first input that has a stored value; or its first.
   std::map<std::string, std::pair<const EntryPoint*, const Input*>> owners;
   for (const EntryPoint& entry : entries) {
@@ -76,6 +112,15 @@ std::set<std::string> state_labels(const std::vector<EntryPoint>& entries) {
   for (const EntryPoint& entry : entries) {
     add_written_labels(*entry.graph, labels);
     for (const Graph* other : entry.cases) add_written_labels(*other, labels);
+  }
+  for (const EntryPoint& entry : entries) {
+    for (const Json& viewed : noted(*entry.graph, {"viewed_by_constants"})) {
+      if (!viewed.is_string() || !labels.contains(viewed)) continue;
+      fail<UnsupportedError>(
+          "'{}' reads a tensor that shares memory with '{}', and would miss the library's writes "
+          "to that\n  help: take the view inside the model's call, not ahead of it",
+          entry.name, viewed.get<std::string>());
+    }
   }
   return labels;
 }

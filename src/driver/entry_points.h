@@ -27,6 +27,8 @@ void share_weights(const std::vector<EntryPoint>& entries);
 bool reads_others_state(const EntryPoint& entry, const std::vector<EntryPoint>& entries);
 
 // The rest are for optimized graphs.
+
+// Throws if a graph holds a constant copy of one of these.
 std::set<std::string> state_labels(const std::vector<EntryPoint>& entries);
 
 // Each entry point's inputs in turn.

@@ -165,6 +165,20 @@ void Graph::set_weight(int input, std::shared_ptr<const std::string> storage) {
   inputs_.at(input).weight = std::move(storage);
 }
 
+void Graph::set_label(int input, std::string label) { inputs_.at(input).label = std::move(label); }
+
+void Graph::remove_tangents() {
+  for (const Tangent& tangent : tangents_)
+    invariant(!tangent.value->is_used(), "that a removed tangent is unused");
+  tangents_.clear();
+}
+
+void Graph::replace_exits(const std::vector<Exit>& exits) {
+  for (const Exit& exit : exits_) exit.value->exits_.clear();
+  exits_.clear();
+  for (const Exit& exit : exits) add_exit(exit);
+}
+
 std::vector<int> Graph::remove_inputs(const std::vector<Value*>& values) {
   std::vector<int> places(inputs_.size());
   for (const Value* value : values) {

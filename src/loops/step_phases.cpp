@@ -5,8 +5,6 @@
 #include <set>
 #include <unordered_set>
 
-#include "ir/ports.h"
-
 namespace graphopt {
 namespace {
 
@@ -93,7 +91,7 @@ std::unique_ptr<Graph> split_after_outputs(const Graph& step) {
     if (exit.kind == Exit::Kind::Mutation && in_backward.contains(target(exit)))
       exit.phase = Phase::Backward;
   }
-  replace_exits(*pair, exits);
+  pair->replace_exits(exits);
   return pair;
 }
 

@@ -7,7 +7,6 @@
 
 #include "format/optimizer.h"
 #include "graphopt/passes.h"
-#include "ir/ports.h"
 #include "passes/update_formulas.h"
 #include "support/format.h"
 
@@ -125,7 +124,7 @@ class StepMaker {
     Builder builder = places.builder_at(places.backward_start(), *tangent);
     graph_.replace_uses(
         tangent, builder.call("aten.scalar_tensor", {1.0}, {{"dtype", tangent->type().dtype}}));
-    remove_tangents(graph_);
+    graph_.remove_tangents();
   }
 
   // A parameter without a gradient is left alone, as in eager.
@@ -142,7 +141,7 @@ class StepMaker {
         kept.push_back(exit);
       }
     }
-    replace_exits(graph_, kept);
+    graph_.replace_exits(kept);
 
     std::vector<Trained> trained;
     for (size_t group = 0; group < optimizer_.groups.size(); ++group) {
@@ -214,7 +213,7 @@ void drop_unused_gradients(Graph& graph) {
   std::erase_if(exits, [&](const Exit& exit) {
     return exit.kind == Exit::Kind::Gradient && !trained.contains(graph.inputs()[exit.input].label);
   });
-  replace_exits(graph, exits);
+  graph.replace_exits(exits);
   eliminate_dead_code(graph);
 }
 

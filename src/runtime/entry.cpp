@@ -1,5 +1,6 @@
 // The C interface of a compiled library.
 #include <dlfcn.h>
+#include <sys/stat.h>
 
 #include <array>
 #include <cstdio>
@@ -30,6 +31,7 @@ struct OpenLibrary {
   std::mutex stored_mutex;
   std::optional<Slots> slots;
   std::unique_ptr<Instance> stored;  // of which all others are copies, which so share its packs
+  ino_t stored_file = 0;             // the one beside the library from which that was loaded
 };
 
 OpenLibrary& library() {
@@ -147,15 +149,26 @@ graphopt_packs* open_packs() {
 
 void close_packs(graphopt_packs* packs) { delete static_cast<Packs*>(packs); }
 
-const Instance& stored_instance() {
+fs::path weights_file() {
+  fs::path file = library().file;
+  return graphopt_tables.has_weights_beside ? file.replace_extension(".safetensors") : file;
+}
+
+Instance* copy_stored_instance() {
+  require(first_program().device().is_host(), "only a library for the CPU has instances");
   OpenLibrary& open = library();
   const std::scoped_lock lock(open.stored_mutex);
-  if (open.stored) return *open.stored;
-  require(first_program().device().is_host(), "only a library for the CPU has instances");
-  auto stored = std::make_unique<Instance>(open.slots.emplace(open.entries));
-  if (graphopt_tables.has_weights_beside)
-    stored->load(fs::path(open.file).replace_extension(".safetensors"));
-  return *(open.stored = std::move(stored));
+  if (!open.slots) open.slots.emplace(open.entries);
+  // A file that has taken the place of the weights' is the one that new instances get.
+  struct stat beside{};
+  if (graphopt_tables.has_weights_beside) stat(weights_file().c_str(), &beside);
+  if (!open.stored || beside.st_ino != open.stored_file) {
+    auto stored = std::make_unique<Instance>(*open.slots);
+    if (graphopt_tables.has_weights_beside) stored->load(weights_file());
+    open.stored = std::move(stored);
+    open.stored_file = beside.st_ino;
+  }
+  return new Instance(*open.stored);
 }
 
 // Runs `action`, unless one of its pointers is null.
@@ -176,7 +189,7 @@ Instance& as_instance(graphopt_instance* instance) { return *static_cast<Instanc
 graphopt_status open_instance(const graphopt_instance* original, graphopt_instance** instance,
                               graphopt_error* error) {
   const auto open = [&] {
-    *instance = new Instance(original != nullptr ? as_instance(original) : stored_instance());
+    *instance = original != nullptr ? new Instance(as_instance(original)) : copy_stored_instance();
   };
   return given(error, open, instance);
 }
@@ -197,10 +210,8 @@ graphopt_status save_tensors(const graphopt_instance* instance, const char* path
                              int32_t only_state, graphopt_error* error) {
   const auto save = [&] {
     // The weights become no more readable than the file that they came from.
-    fs::path source = library().file;
-    if (graphopt_tables.has_weights_beside) source.replace_extension(".safetensors");
     std::error_code missing;
-    const fs::perms readers = fs::status(source, missing).permissions();
+    const fs::perms readers = fs::status(weights_file(), missing).permissions();
     const fs::perms own = fs::perms::owner_read | fs::perms::owner_write;
     as_instance(instance).save(path, only_state != 0, missing ? own : readers | own);
   };
@@ -223,7 +234,7 @@ graphopt_status reset_state(graphopt_instance* instance, graphopt_error* error) 
 OpenLibrary::OpenLibrary() {
   if (Dl_info info; dladdr(&graphopt_tables, &info) != 0) {
     std::error_code ignored;
-    file = fs::absolute(info.dli_fname, ignored);
+    file = fs::canonical(info.dli_fname, ignored);
   }
   const void* const* weights = graphopt_weights;
   for (const EntryPoint& entry : graphopt_tables.entry_points) {

@@ -177,6 +177,7 @@ void Instance::load(const std::filesystem::path& path) {
                             reinterpret_cast<uintptr_t>(given.data) % (given.dtype.bits / 8) == 0;
       values[found->second] = can_stay ? Value{held.data, true} : value_from(found->second, given);
     }
+    if (values.empty() && unknown.empty()) refuse("it has no tensors");
     // A checkpoint may hold more than the graph uses, or only a part. Both at once is a misnaming.
     for (size_t slot = 0; !unknown.empty() && slot < slots_.all.size(); ++slot) {
       const graphopt_port& port = *slots_.all[slot].port;

@@ -57,7 +57,7 @@ int main(int /*argc*/, char** argv) try {
   std::deque<Instance> instances;
   instances.emplace_back(argv[1]);
   std::cout.precision(9);
-  for (std::string line; std::getline(std::cin, line); std::cout << '\n') {
+  for (std::string line; std::getline(std::cin, line); std::cout << '\n' << std::flush) {
     try {
       obey(instances, line);
     } catch (const graphopt::run::Error& error) {

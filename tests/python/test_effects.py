@@ -438,3 +438,19 @@ def test_a_constant_brings_only_its_own_elements(compiled, own):
     library = compiled(lambda x: x * constant, torch.ones(1))
     assert b"SECR" not in library.read_bytes()
     torch.testing.assert_close(graphopt.load(library)(torch.ones(1)), constant)
+
+
+@pytest.mark.parametrize("second", [lambda old, x: old + 2 * x, lambda old, x: old])
+def test_tied_buffers_that_part_are_refused(exported, second):
+    class Parting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("h", zeros := torch.zeros(1))
+            self.register_buffer("c", zeros)
+
+        def forward(self, x):
+            self.h, self.c = self.h + x, second(self.c, x)
+            return self.h + self.c
+
+    with pytest.raises(graphopt.UnsupportedError, match="h is tied"):
+        exported(Parting(), torch.ones(1))

@@ -254,3 +254,67 @@ def test_named_entry_points_are_verified_and_described(model, tmp_path):
     assert report["weight_bytes"] == sum(x.nbytes for x in model.state_dict().values())
     described = json.loads(run("inspect", tmp_path / "out.so", "--json").stdout)
     assert [described["name"], described["more_entries"][0]["name"]] == ["p", "q"]
+
+
+def test_a_file_that_knows_a_tied_weight_by_another_name_follows_its_training(tmp_path):
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = nn.Embedding(5, 4), nn.Linear(4, 5, bias=False)
+            self.head.weight, self.scale = self.table.weight, torch.rand(5)
+
+        def forward(self, ids):
+            return (self.head(self.table(ids)) * self.scale).square().mean()
+
+    model, ids = Tied(), torch.arange(5)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    graphopt.export(model, ids, tmp_path / "step.json", optimizer=optimizer)
+    torch.export.save(torch.export.export(model, (ids,)), tmp_path / "score.pt2")
+    succeed(tmp_path / "step.json", tmp_path / "score.pt2", "-o", tmp_path / "out.so")
+    loaded = graphopt.load(tmp_path / "out.so")
+    for _ in range(2):
+        before = loaded(ids)
+        graphopt.restore(loaded.weights, model, optimizer)
+        torch.testing.assert_close(loaded.entries["score"](ids), model(ids))
+        assert model(ids) < before
+
+
+def test_a_view_of_state_that_was_taken_ahead_is_refused(tmp_path):
+    class Viewing(Accumulator):
+        def peek(self, x):
+            return x + self.first
+
+    model = Viewing()
+    model.first = model.total[:1]
+    first, second = export_both(model, tmp_path)
+    assert "shares memory with 'total'" in refusal(3, first, second, "-o", tmp_path / "out.so")
+    succeed(second, "-o", tmp_path / "out.so")
+
+
+def test_two_optimizers_are_refused(model, tmp_path):
+    summed = model.fc.requires_grad_()
+    summed.register_forward_hook(lambda _, __, y: y.sum())
+    for name, parameter in summed.named_parameters():
+        optimizer = torch.optim.SGD([parameter], 0.1)
+        graphopt.export(summed, full(2), tmp_path / f"{name}.json", optimizer=optimizer)
+    files = tmp_path / "weight.json", tmp_path / "bias.json"
+    assert "different optimizers" in refusal(3, *files, "-o", tmp_path / "out.so")
+
+
+@pytest.mark.parametrize("flags", [[], ["--weights-beside"]])
+def test_a_new_instance_gets_the_files_that_have_replaced_the_old(model, tmp_path, flags):
+    output = "-o", tmp_path / "out.so", *flags
+    succeed(*export_both(model, tmp_path), *output)
+    command = ["drive_instances", tmp_path / "out.so"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as old:
+        print("0 reset", file=old.stdin, flush=True)
+        old.stdout.readline()
+        other = Accumulator().requires_grad_(False)
+        if flags:
+            safetensors.torch.save_file(other.state_dict(), tmp_path / "new")
+            (tmp_path / "new").replace(tmp_path / "out.safetensors")
+        else:
+            succeed(*export_both(other, tmp_path), *output)
+        lines = old.communicate(f"0 open {output[1]}\n0 get fc.bias\n1 get fc.bias")[0].splitlines()
+    for line, each in zip(lines[1:], (model, other), strict=True):
+        torch.testing.assert_close(torch.tensor([*map(float, line.split())]), each.fc.bias)

@@ -346,3 +346,33 @@ def test_an_unbacked_size_at_which_eager_differs_is_refused(name):
     assert_close(fast(large), function(large))
     with pytest.raises(RuntimeError, match=r"x_size\d != 1"):
         fast(small)
+
+
+@pytest.mark.parametrize("has_backward", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[..., 1:] * 2,
+        lambda x: x[..., ::2].tanh().flatten(1),
+        lambda x: nn.functional.conv1d(x, torch.ones(2, 2, 3), stride=4, padding=1).relu(),
+    ],
+)
+def test_a_size_that_follows_from_another_may_be_one(compiled, function, has_backward):
+    def example(length):
+        return torch.randn(3, 2, length, requires_grad=has_backward)
+
+    loaded = graphopt.load(compiled(function, example(12), dynamic=({2: "n"},)))
+    for x in map(example, (2, 3, 4, 9)):
+        results = [f(x) for f in (loaded, function)]
+        torch.testing.assert_close(*results)
+        if has_backward:
+            torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in results))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x[1:].squeeze(0) + 1, lambda x: x + 1 if x[1:].size(0) > 1 else x - 1]
+)
+def test_a_size_that_follows_from_another_is_guarded_where_one_differs(compiled, function):
+    loaded = graphopt.load(compiled(function, torch.ones(5, 3), dynamic=({0: "n"},)))
+    with pytest.raises(RuntimeError, match="n = 2"):
+        loaded(torch.ones(2, 3))

@@ -19,6 +19,7 @@ class Traced:
     call: FlatCall
     examples: Examples
     written: Written
+    viewed_by_constants: set[str]  # the labels of those parameters and buffers
     takes_any_strides: bool
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from graphopt._capture import writer
 from graphopt._capture.absent_devices import tracing_without_devices
@@ -75,6 +76,8 @@ def capture(
     document["metadata"] = {"python": call.convention(main.written.results)}
     if all(each.takes_any_strides for each in (main, *cases)):
         document["metadata"]["any_strides"] = True
+    if viewed := set().union(*(each.viewed_by_constants for each in (main, *cases))):
+        document["metadata"]["viewed_by_constants"] = sorted(viewed)
     inputs = zip(call.inputs, call.tensors, strict=True)
     return Captured(document, {about.label: x for about, x in inputs if about.role != "argument"})
 
@@ -134,12 +137,24 @@ def _trace(
             size_names=examples.named_sizes,
             module_calls=call.module_calls,
         )
-    return Traced(call, examples, written, not layouts.depends_on_inputs)
+    return Traced(
+        call, examples, written, _viewed_by_constants(pair, call), not layouts.depends_on_inputs
+    )
 
 
 def _constants(pair: Pair) -> list[Tensor]:
     nodes = pair.module.graph.find_nodes(op="get_attr")
     return [x for node in nodes if isinstance(x := getattr(pair.module, node.target), Tensor)]
+
+
+def _viewed_by_constants(pair: Pair, call: FlatCall) -> set[str]:
+    """The graph has a copy of such a view, which no write to the parameter or buffer reaches."""
+    storages = {StorageWeakRef(x.untyped_storage()) for x in _constants(pair) if x.numel() > 0}
+    return {
+        about.label
+        for about, x in zip(call.inputs, call.tensors, strict=True)
+        if about.role != "argument" and StorageWeakRef(x.untyped_storage()) in storages
+    }
 
 
 def _check_is_self_contained(pair: Pair, call: FlatCall) -> None:

@@ -35,6 +35,8 @@ class SizesFromOne(ShapeEnv):
     ) -> Any:
         question = sym_node.expr
         answer = self._answer_above_one(question)
+        if answer is None and sym_node.has_hint():
+            answer = self._answer_for_derived_size(question)
         if answer is None:
             return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
         # With a fallback value, PyTorch says that this answer's path is right for any size.
@@ -99,6 +101,20 @@ class SizesFromOne(ShapeEnv):
         ranges = {symbol: self.var_to_range[symbol] for symbol in question.free_symbols}
         ranges |= {symbol: range_from(2, ranges[symbol]) for symbol in small}
         return static_value(self, question, ranges)
+
+    def _answer_for_derived_size(self, question: sympy.Basic) -> Any:
+        """The same for whether a size such as `n - 1` is 1, if it is larger in the example."""
+        if not question.is_Relational or not question.rhs.is_Integer or not self._open(question):
+            return None
+        size = question.lhs
+        if (
+            type(size).__name__.endswith("Mod")
+            or not size.is_integer
+            or self.value_at(size, {}) < 2
+        ):
+            return None
+        at_one, *above = (question.func(n, question.rhs) for n in (1, 2, 3, sympy.oo))
+        return above[0] if question.rhs in (1, 2) and {*above} == {~at_one} else None
 
     def _narrow_ranges(self, guard: sympy.Basic) -> None:
         """Turns `n != 1` into a range, which both PyTorch and the compiler reason with."""

@@ -39,6 +39,13 @@ def substituted(
             replacements[name] = change.new
         else:
             changes.append(change)
+    for name, new in replacements.items():
+        places = {place for place, path in names.items() if path == name}
+        if places != {(id(each.holder), each.key) for each in found if each.new is new} & places:
+            raise UnsupportedError(
+                f"{name} is tied to another parameter or buffer, and the model gives them "
+                "different values; give each a tensor of its own"
+            )
 
 
 def _swaps(model: nn.Module, state: dict[str, Tensor]) -> list[Change]:

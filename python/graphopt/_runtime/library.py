@@ -81,9 +81,9 @@ def _check_is_library(start: bytes, size: int, name: str) -> None:
 
 
 def _copy_weights(library: Path, private: Path) -> None:
-    if not (weights := library.with_suffix(".safetensors")).is_file():
+    if not (weights := library.resolve().with_suffix(".safetensors")).is_file():
         raise Error(
-            f"cannot load {library}: its weights belong in {weights}, which is missing\n"
+            f"its weights belong in {weights}, which is missing\n"
             "  help: keep the two files together"
         )
     shutil.copyfile(weights, private.with_suffix(".safetensors"))

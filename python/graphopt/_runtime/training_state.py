@@ -50,6 +50,8 @@ def restore(
         tensors, name = source, "the state"
     else:
         tensors, name = read_safetensors(Path(source))[1], os.fspath(source)
+    # A .pt2 file also stores the tensors that are plain attributes, which are not state.
+    tensors = {label: x for label, x in tensors.items() if not _is_attribute(model, label)}
     _check_fits(tensors, name, _state_of(model, optimizer), has_optimizer=optimizer is not None)
     if optimizer is not None:
         trained = [*optimizers.trained_parameters(uncompiled(model), optimizer)]
@@ -74,6 +76,14 @@ def _state_of(model: nn.Module, optimizer: Optimizer | None) -> dict[str, Tensor
     if optimizer is None:
         return tensors
     return optimizers.joined(tensors, optimizers.optimizer_state(module, optimizer))
+
+
+def _is_attribute(model: nn.Module, label: str) -> bool:
+    path, _, name = label.rpartition(".")
+    try:
+        return isinstance(vars(uncompiled(model).get_submodule(path)).get(name), Tensor)
+    except AttributeError:
+        return False
 
 
 def _check_fits(
