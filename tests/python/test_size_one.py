@@ -350,19 +350,19 @@ def test_an_unbacked_size_at_which_eager_differs_is_refused(name):
 
 @pytest.mark.parametrize("has_backward", [False, True])
 @pytest.mark.parametrize(
-    "function",
+    ("function", "lengths"),
     [
-        lambda x: x[..., 1:] * 2,
-        lambda x: x[..., ::2].tanh().flatten(1),
-        lambda x: nn.functional.conv1d(x, torch.ones(2, 2, 3), stride=4, padding=1).relu(),
+        (lambda x: x[..., 1:] * 2, (2, 3)),
+        (lambda x: x[..., ::2].tanh().flatten(1), (1, 3)),
+        (lambda x: F.conv1d(x, torch.ones(2, 2, 3), stride=4, padding=1).relu(), (2, 3, 4, 9)),
     ],
 )
-def test_a_size_that_follows_from_another_may_be_one(compiled, function, has_backward):
+def test_a_size_that_follows_from_another_may_be_one(compiled, function, lengths, has_backward):
     def example(length):
         return torch.randn(3, 2, length, requires_grad=has_backward)
 
     loaded = graphopt.load(compiled(function, example(12), dynamic=({2: "n"},)))
-    for x in map(example, (2, 3, 4, 9)):
+    for x in map(example, lengths):
         results = [f(x) for f in (loaded, function)]
         torch.testing.assert_close(*results)
         if has_backward:

@@ -37,6 +37,8 @@ class SizesFromOne(ShapeEnv):
         answer = self._answer_above_one(question)
         if answer is None and sym_node.has_hint():
             answer = self._answer_for_derived_size(question)
+        if answer is None and sym_node.has_hint():
+            answer = self._answer_for_quotients(question)
         if answer is None:
             return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
         # With a fallback value, PyTorch says that this answer's path is right for any size.
@@ -115,6 +117,27 @@ class SizesFromOne(ShapeEnv):
             return None
         at_one, *above = (question.func(n, question.rhs) for n in (1, 2, 3, sympy.oo))
         return above[0] if question.rhs in (1, 2) and {*above} == {~at_one} else None
+
+    def _answer_for_quotients(self, question: sympy.Basic) -> Any:
+        """The same where sizes such as `(n + 1) // 2` are parts of the question."""
+        quotients = [x for x in question.atoms(sympy.Function) if type(x).__name__ == "FloorDiv"]
+        sizes = {
+            quotient: sympy.Symbol(f"quotient{n}", integer=True, positive=True)
+            for n, quotient in enumerate(sorted(quotients, key=str))
+            if self._open(quotient) and self.value_at(quotient, {}) >= 2
+        }
+        if not sizes or not question.is_Relational:
+            return None
+        asked = question.xreplace(sizes)
+        if not asked.free_symbols or not asked.free_symbols <= {*sizes.values()}:
+            return None
+        unbounded = self.var_to_range[self._open(question)[0]].unknown_int()
+
+        def answer_from(least: int) -> Any:
+            ranges = dict.fromkeys(asked.free_symbols, range_from(least, unbounded))
+            return static_value(self, asked, ranges)
+
+        return answer_from(2) if answer_from(1) is None else None
 
     def _narrow_ranges(self, guard: sympy.Basic) -> None:
         """Turns `n != 1` into a range, which both PyTorch and the compiler reason with."""

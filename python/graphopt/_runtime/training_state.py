@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
@@ -80,8 +80,9 @@ def _state_of(model: nn.Module, optimizer: Optimizer | None) -> dict[str, Tensor
 
 def _is_attribute(model: nn.Module, label: str) -> bool:
     path, _, name = label.rpartition(".")
+    module: Any = uncompiled(model)
     try:
-        return isinstance(vars(uncompiled(model).get_submodule(path)).get(name), Tensor)
+        return isinstance(vars(module.get_submodule(path)).get(name), Tensor)
     except AttributeError:
         return False
 
