@@ -109,9 +109,9 @@ Report compile_files(const FileJob& job, CompileOptions options) {
     check_replaceable(holder, weights);
     return true;
   };
-  check_outputs(outputs, inputs);
   bool writes_weights =
       options.emit != Emit::Library && !graph.weights_id.empty() && must_write(graph);
+  check_outputs(outputs, inputs);
   const auto list_dependencies = [&] {
     return job.depfile.empty() ? "" : to_depfile(job.output, inputs, job.depfile_for);
   };
