@@ -12,6 +12,7 @@
 
 #include "frozen.h"
 #include "pool.h"
+#include "support/eviction.h"
 
 namespace graphopt::python {
 namespace {
@@ -98,11 +99,8 @@ void Library::open_weights_beside() {
 }
 
 void Library::evict_stored(size_t input, size_t bytes) const {
-  if (beside_) return;  // Some of those weights are copies, which would be lost.
-  const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
-  char* start = static_cast<char*>(const_cast<void*>(stored_data(input)));
-  const size_t head = -reinterpret_cast<uintptr_t>(start) % page;
-  if (bytes >= head + page) madvise(start + head, (bytes - head) / page * page, MADV_DONTNEED);
+  // Some of the weights from beside the library are copies, which would be lost.
+  if (!beside_) evict_pages(stored_data(input), bytes);
 }
 
 Library::~Library() {

@@ -5,7 +5,6 @@
 
 #include "format/json_text.h"
 #include "format/optimizer.h"
-#include "format/weights.h"
 #include "runtime/program.h"
 #include "support/format.h"
 
@@ -140,7 +139,6 @@ std::unique_ptr<Graph> gather_weights(const std::vector<EntryPoint>& entries) {
     input.aliases = -1;
     weights->add_input(input.value->name(), input.value->type(), input);
   }
-  weights->weights_id = identify_weights(*weights);
   return weights;
 }
 

@@ -8,6 +8,7 @@
 #include "format/optimizer.h"
 #include "graphopt/passes.h"
 #include "passes/update_formulas.h"
+#include "runtime/program.h"
 #include "support/format.h"
 
 namespace graphopt {
@@ -180,7 +181,7 @@ class StepMaker {
     Builder builder =
         places.builder_at(factor != nullptr ? places.end() : earliest, *each.parameter);
     const Var gradient(builder, each.gradient);
-    const Var rates(builder, input("optimizer.lr",
+    const Var rates(builder, input(runtime::kLearningRates,
                                    contiguous_type(DType::F64, {std::ssize(optimizer_.groups)})));
     const std::string& label = graph_.inputs()[each.parameter->index()].label;
     const auto state = [&](std::string_view name, const TensorType& type) {

@@ -1,6 +1,5 @@
-#include <cstring>
-
 #include "runtime/routine.h"
+#include "runtime/strided.h"
 
 namespace graphopt::runtime {
 namespace {
@@ -11,20 +10,16 @@ class Copy final : public Routine {
   explicit Copy(const Routines::Copy& copy) : from_(copy.source), to_(copy.destination) {}
 
   void run(void* const* data, std::byte* /*scratch*/) const override {
-    copy_from_dim(0, from_.in<const char>(data), to_.in<char>(data));
+    copy_elements(described(from_, data), described(to_, data));
   }
 
  private:
-  void copy_from_dim(size_t dim, const char* from, char* to) const {
-    const int64_t bytes = from_.dtype.bits / 8;
-    if (dim == from_.sizes.size()) {
-      std::memcpy(to, from, bytes);
-      return;
-    }
-    for (int64_t i = 0; i < from_.sizes[dim]; ++i) {
-      copy_from_dim(dim + 1, from + (i * from_.strides[dim] * bytes),
-                    to + (i * to_.strides[dim] * bytes));
-    }
+  static DLTensor described(const Operand& operand, void* const* data) {
+    return {.data = operand.in(data),
+            .ndim = static_cast<int32_t>(operand.sizes.size()),
+            .dtype = operand.dtype,
+            .shape = const_cast<int64_t*>(operand.sizes.data()),
+            .strides = const_cast<int64_t*>(operand.strides.data())};
   }
 
   Operand from_;

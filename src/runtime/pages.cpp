@@ -6,8 +6,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdint>
 #include <system_error>
+
+#include "support/eviction.h"
 
 namespace graphopt::runtime {
 namespace {
@@ -40,12 +41,6 @@ MappedFile map_file(const std::string& path) {
   return {bytes > 0 ? owning(start, bytes) : nullptr, bytes};
 }
 
-void evict(std::span<const std::byte> mapped) {
-  static const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
-  const size_t head = -reinterpret_cast<uintptr_t>(mapped.data()) % page;
-  if (mapped.size() < head + page) return;
-  madvise(const_cast<std::byte*>(mapped.data()) + head, (mapped.size() - head) / page * page,
-          MADV_DONTNEED);
-}
+void evict(std::span<const std::byte> mapped) { evict_pages(mapped.data(), mapped.size()); }
 
 }  // namespace graphopt::runtime

@@ -13,6 +13,7 @@
 #include "support/descriptor.h"
 #include "support/encoding.h"
 #include "support/environment.h"
+#include "support/eviction.h"
 #include "support/file_kinds.h"
 #include "support/format.h"
 #include "support/leftovers.h"
@@ -81,13 +82,7 @@ SharedBytes map_file(const fs::path& path) {
           {static_cast<const char*>(start), static_cast<size_t>(bytes)}};
 }
 
-void evict(std::string_view mapped) {
-  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  const size_t head = -reinterpret_cast<uintptr_t>(mapped.data()) % page;
-  if (mapped.size() < head + page) return;
-  madvise(const_cast<char*>(mapped.data()) + head, (mapped.size() - head) / page * page,
-          MADV_DONTNEED);
-}
+void evict(std::string_view mapped) { evict_pages(mapped.data(), mapped.size()); }
 
 std::string read_file(const fs::path& path) { return read_or_fail<SystemError>(path, SIZE_MAX); }
 
